@@ -1,0 +1,1 @@
+"""Effect Gateway's library for agents, tool authors and auditors."""

@@ -1,0 +1,1 @@
+"""The effect-gateway command, as a thin layer over the engine."""

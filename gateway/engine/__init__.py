@@ -1,0 +1,1 @@
+"""Admit, dispatch, settle, recover and change authority. Opens the transactions."""

@@ -1,0 +1,1 @@
+"""States, keys, fingerprints, receipts and problems. No I/O."""

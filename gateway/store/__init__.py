@@ -1,0 +1,1 @@
+"""PostgreSQL: the schema, named queries, batching and the embedded server."""

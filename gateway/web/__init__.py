@@ -1,0 +1,1 @@
+"""The proxy and the API, as a thin layer over the engine."""
