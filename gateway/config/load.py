@@ -1,0 +1,82 @@
+"""Reading gateway.toml, and saying what is wrong with it."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from gateway.config.settings import Config
+from gateway.config.values import Mistake
+from gateway.model.errors import GatewayError
+
+_VARIABLE = re.compile(r"\$(\$)?\{([^{}]*)\}")
+_WORDING = {
+    "missing": "this key is required",
+    "tuple_type": "write a list, in [brackets]",
+    "dict_type": "write a table",
+    "model_type": "write a table",
+}
+
+
+class ConfigError(GatewayError):
+    pass
+
+
+def load(path: Path, *, need_secrets: bool = True) -> Config:
+    """Without `need_secrets`, variables in headers may be unset: most commands call no tool."""
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise ConfigError(
+            f"{path} does not exist. Run `effect-gateway init`, or name the file with --config."
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8. Save it again as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(
+            f"{path} is not valid TOML: {error}. Text goes in straight quotes, and a path with "
+            "backslashes in 'single' ones."
+        ) from None
+    try:
+        expanded = _expand(document, (), need_secrets)
+        return Config.model_validate(expanded, context={"folder": path.absolute().parent})
+    except Mistake as mistake:
+        raise ConfigError(f"{path}: {'.'.join(mistake.key)}: {mistake}") from None
+    except ValidationError as error:
+        lines = (f"{path}: {_describe(details)}" for details in error.errors())
+        raise ConfigError("\n".join(lines)) from None
+
+
+def _expand(value: Any, key: tuple[str, ...], need_secrets: bool) -> Any:
+    def look_up(variable: re.Match[str]) -> str:
+        escaped, name = variable.groups()
+        if escaped:
+            return variable[0][1:]
+        if os.environ.get(name):
+            return os.environ[name]
+        if need_secrets or key[-2:-1] != ("headers",):
+            raise Mistake(*key, fix=f"the environment variable {name} is not set, or is empty")
+        return "unset"
+
+    if isinstance(value, dict):
+        return {name: _expand(item, (*key, name), need_secrets) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_expand(item, key, need_secrets) for item in value]
+    return _VARIABLE.sub(look_up, value) if isinstance(value, str) else value
+
+
+def _describe(details: ErrorDetails) -> str:
+    key = [str(step) for step in details["loc"] if step != "[key]"]
+    if key[:1] == ["tools"]:
+        del key[2:3]  # the kind, which pydantic counts as a step
+    cause = details.get("ctx", {}).get("error")
+    if isinstance(cause, Mistake):
+        key += cause.key
+    fix = str(cause) if cause else _WORDING.get(details["type"], details["msg"])
+    return f"{'.'.join(key)}: {fix}"

@@ -1,0 +1,76 @@
+"""The whole of gateway.toml."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Discriminator, Field, Tag, model_validator
+
+from gateway.config.tools import HttpTool, SqlTool
+from gateway.config.values import (
+    MIB,
+    Count,
+    Days,
+    File,
+    GatewayName,
+    Mistake,
+    Name,
+    Seconds,
+    SecondsOrZero,
+    Section,
+    address,
+    checked_by,
+)
+
+
+class Server(Section):
+    name: GatewayName | None = None
+    listen: Annotated[str, checked_by(address)] = "127.0.0.1:8470"
+    database_url: Annotated[str, Field(min_length=1)] | None = Field(default=None, repr=False)
+    state_dir: File = Field(default=Path(".effect-gateway"), validate_default=True)
+    lease_seconds: Annotated[Seconds, Field(ge=0.5)] = 10
+    attach_seconds: SecondsOrZero = 30
+    # Twice the default timeout of a tool, so that a call admitted last can finish and settle.
+    drain_seconds: SecondsOrZero = 60
+    database_timeout_seconds: Seconds = 10
+    prepared_statements: bool = True
+    retention_days: Days = 30
+
+
+class Limits(Section):
+    # The ceilings keep a stored message within what one PostgreSQL value can hold.
+    max_body_bytes: Annotated[Count, Field(le=256 * MIB)] = 10 * MIB
+    max_answer_bytes: Annotated[Count, Field(le=256 * MIB)] = 10 * MIB
+    max_nesting: Annotated[Count, Field(le=200)] = 64
+    max_header_bytes: Annotated[Count, Field(ge=1024, le=60 * 1024)] = 32 * 1024
+    max_requests: Count = 8192
+    request_seconds: Seconds = 30
+
+
+class Policy(Section):
+    # A revocation waits for decisions under way, so the ceiling bounds it.
+    timeout_seconds: Annotated[Seconds, Field(le=4)] = 2
+
+
+def _kind(table: Any) -> str:
+    return str(table.get("kind", "http")) if isinstance(table, dict) else "http"
+
+
+_Tool = Annotated[
+    Annotated[HttpTool, Tag("http")] | Annotated[SqlTool, Tag("sql")],
+    Discriminator(_kind, custom_error_type="kind", custom_error_message='kind is "http" or "sql"'),
+]
+
+
+class Config(Section):
+    server: Server = Field(default={}, validate_default=True)
+    limits: Limits = Limits()
+    policy: Policy = Policy()
+    tools: dict[Name, _Tool] = {}
+
+    @model_validator(mode="after")
+    def _check_room(self) -> Self:
+        for name, tool in self.tools.items():
+            if tool.max_buffered_bytes < self.limits.max_body_bytes:
+                fix = "it must be at least limits.max_body_bytes"
+                raise Mistake("tools", name, "max_buffered_bytes", fix=fix)
+        return self

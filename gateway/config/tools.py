@@ -1,0 +1,249 @@
+"""The `[tools.*]` sections."""
+
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, model_validator
+
+from gateway.config.statement import statement
+from gateway.config.values import (
+    MIB,
+    Count,
+    Days,
+    File,
+    HeaderName,
+    HeaderValue,
+    Mistake,
+    Name,
+    Seconds,
+    SecondsOrZero,
+    Section,
+    Selector,
+    Selectors,
+    Statuses,
+    checked_by,
+)
+from gateway.model import probes, schedule
+from gateway.model.effect import FINGERPRINT_VERSION, Binding, Probe, Recovery, Terms
+from gateway.model.fields import field
+from gateway.model.paths import METHODS, READ_METHODS, Route, route
+
+# What a profile sets, unless the tool sets it itself.
+_PROFILES: dict[str, dict[str, Any]] = {
+    "stripe": {
+        "recovery": "resend",
+        "dedup_window_seconds": 24 * 3600,
+        "replay_header": "Idempotent-Replayed",
+    }
+}
+# These change what a request means, so a profile binds them whatever else the tool binds.
+_PROFILE_BINDS = {"stripe": ("stripe-account", "stripe-context", "stripe-version")}
+
+
+def _check_url(url: str) -> None:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("write a URL such as https://api.example.com/v1")
+    if not url.isascii() or not url.isprintable() or " " in url:
+        raise ValueError("percent-encode spaces and characters outside ASCII")
+    if "@" in parts.netloc or "?" in url or "#" in url:
+        raise ValueError("a tool's URL has no password and no query; put credentials in `headers`")
+
+
+def _check_found(found: str) -> None:
+    if found != "body" and field(found).source != "body":
+        raise ValueError('name the look-up\'s answer, "body", or a field of it: "body.items"')
+
+
+Url = Annotated[str, checked_by(_check_url)]
+
+
+class ProbeSection(Section):
+    request: Annotated[str, checked_by(probes.fields_used)]
+    found: Annotated[str, checked_by(_check_found)] | None = None
+
+
+class AttemptSettings(Section):
+    """Set on a tool, and overridden on an operation. None leaves the default of `Terms`."""
+
+    timeout_seconds: Annotated[Seconds, Field(le=24 * 3600)] | None = None
+    max_attempts: Count | None = None
+
+
+class RecoverySettings(AttemptSettings):
+    recovery: Literal["none", "resend", "probe", "repeat"] | None = None
+    dedup_window_seconds: Seconds | None = None
+    settle_seconds: SecondsOrZero | None = None
+    backoff_seconds: Seconds | None = None
+    probe: ProbeSection | None = None
+
+
+class Operation(AttemptSettings):
+    match: Annotated[str, checked_by(route)]
+    key: Selectors = ()
+    ignore: Selectors = ()
+    subject: Selector | None = None
+    effect: bool | None = None
+
+    @property
+    def route(self) -> Route:
+        return route(self.match)
+
+    @property
+    def is_effect(self) -> bool:
+        return self.route.method not in READ_METHODS if self.effect is None else self.effect
+
+    @model_validator(mode="after")
+    def _check_fields(self) -> Self:
+        self.check_parameters("key", self.key)
+        self.check_parameters("subject", [self.subject] if self.subject else [])
+        if any(field(selector).source == "path" for selector in self.ignore):
+            raise Mistake("ignore", fix="only body. and query. fields can be ignored")
+        if self.key and not self.is_effect:
+            raise Mistake("key", fix="a read has no key; add effect = true if it has side effects")
+        return self
+
+    def check_parameters(self, key: str, selectors: tuple[str, ...] | list[str]) -> None:
+        for selector in map(field, selectors):
+            name = ".".join(selector.steps)
+            if selector.source == "path" and name not in self.route.parameters:
+                raise Mistake(key, fix=f"`match` has no {{{name}}}")
+
+
+class HttpOperation(Operation, RecoverySettings):
+    pass
+
+
+class SqlOperation(Operation):
+    sql: Annotated[str, checked_by(statement)]
+
+
+class BaseTool(AttemptSettings):
+    operations: dict[Name, Any] = {}
+    retention_days: Days | None = None
+    # Together these keep one slow tool from taking all the room that the process has.
+    max_requests: Count = 2048
+    max_buffered_bytes: Count = 128 * MIB
+
+    @cached_property
+    def routes(self) -> list[tuple[str, Route]]:
+        """The operations, with a literal segment tried before a parameter in its place."""
+        routes = [(name, operation.route) for name, operation in self.operations.items()]
+        return sorted(routes, key=lambda named: [part is None for part in named[1].literals])
+
+    @cached_property
+    def terms(self) -> dict[str | None, Terms]:
+        """By operation; None for calls that match none."""
+        return {
+            name: self._terms(self.operations.get(name or "")) for name in (None, *self.operations)
+        }
+
+    def _terms(self, operation: Operation | None) -> Terms:
+        raise NotImplementedError
+
+    def _inherited(self, settings: type[Section], operation: Operation | None) -> dict[str, Any]:
+        layers = [self, operation] if operation else [self]
+        return {"match": operation and operation.match} | {
+            name: getattr(layer, name)
+            for layer in layers
+            for name in settings.model_fields
+            if getattr(layer, name) is not None
+        }
+
+    @model_validator(mode="after")
+    def _check_operations(self) -> Self:
+        seen: dict[object, str] = {}
+        for name, found in self.routes:
+            if name.upper() in METHODS:
+                fix = "a method's name is the action of calls that match nothing; choose another"
+                raise Mistake("operations", name, fix=fix)
+            other = seen.setdefault((found.method, found.literals), name)
+            if other != name:
+                raise Mistake("operations", name, "match", fix=f"{other} matches the same calls")
+        return self
+
+
+class HttpTool(BaseTool, RecoverySettings):
+    kind: Literal["http"] = "http"
+    url: Url
+    headers: dict[HeaderName, HeaderValue] = Field(default={}, repr=False)
+    profile: Literal["stripe"] | None = None
+    ca_file: File | None = None
+    key_header: HeaderName = "idempotency-key"
+    replay_header: HeaderName | None = None
+    bind_headers: tuple[HeaderName, ...] = ()
+    succeeded_statuses: Statuses = ()
+    failed_statuses: Statuses = ()
+    released_statuses: Statuses = ()
+    in_doubt_statuses: Statuses = ()
+    # Below the idle timeout of common servers: a connection that closes as we write leaves doubt.
+    keepalive_seconds: SecondsOrZero = 1
+    operations: dict[Name, HttpOperation] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_profile(cls, table: Any) -> Any:
+        if isinstance(table, dict):
+            return _PROFILES.get(str(table.get("profile")), {}) | table
+        return table
+
+    def _terms(self, operation: Operation | None) -> Terms:
+        values = self._inherited(RecoverySettings, operation)
+        recovery = values["recovery"] = Recovery(values.get("recovery", "none"))
+        if (probe := values.pop("probe", None)) and recovery is Recovery.PROBE:
+            values["probe"] = Probe(probe.request, probe.found)
+        bound = {*self.bind_headers, *_PROFILE_BINDS.get(self.profile or "", ())}
+        ignore = operation.ignore if operation else ()
+        return Terms(Binding(FINGERPRINT_VERSION, ignore, tuple(sorted(bound))), **values)
+
+    @model_validator(mode="after")
+    def _check_recovery(self) -> Self:
+        for name, terms in self.terms.items():
+            at = ("operations", name) if name else ()
+            window = terms.dedup_window_seconds
+            if terms.recovery is Recovery.RESEND and window is None:
+                fix = 'recovery = "resend" needs the time for which the tool remembers a key'
+                raise Mistake(*at, "dedup_window_seconds", fix=fix)
+            if terms.recovery is Recovery.RESEND and window is not None:
+                if schedule.usable_window(window, terms.timeout_seconds) <= 0:
+                    fix = "it leaves no time for a re-send; it must well exceed timeout_seconds"
+                    raise Mistake(*at, "dedup_window_seconds", fix=fix)
+            if terms.recovery is Recovery.PROBE and terms.probe is None:
+                fix = 'recovery = "probe" needs a look-up: probe = { request = "GET /..." }'
+                raise Mistake(*at, "probe", fix=fix)
+            if name and terms.probe:
+                try:
+                    self.operations[name].check_parameters(
+                        "probe", probes.fields_used(terms.probe.request)
+                    )
+                except Mistake as mistake:
+                    raise Mistake(*at, "probe", fix=str(mistake)) from None
+        return self
+
+    @model_validator(mode="after")
+    def _check_headers_and_statuses(self) -> Self:
+        for name in (self.key_header, "content-length", "content-type", "transfer-encoding"):
+            if name in self.headers:
+                raise Mistake("headers", name, fix="this header belongs to each request")
+        seen: set[int] = set()
+        for state in ("succeeded", "failed", "released", "in_doubt"):
+            statuses = set(getattr(self, f"{state}_statuses"))
+            if twice := seen & statuses:
+                raise Mistake(f"{state}_statuses", fix=f"{min(twice)} is in another list too")
+            seen |= statuses
+        return self
+
+
+class SqlTool(BaseTool):
+    kind: Literal["sql"]
+    connections: Count = 8
+    operations: Annotated[dict[Name, SqlOperation], Field(min_length=1)]
+
+    def _terms(self, operation: Operation | None) -> Terms:
+        binding = Binding(FINGERPRINT_VERSION, operation.ignore if operation else ())
+        values = self._inherited(AttemptSettings, operation)
+        return Terms(binding, recovery=Recovery.TRANSACTION, **values)
+
+
+Tool = HttpTool | SqlTool

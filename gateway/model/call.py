@@ -1,0 +1,54 @@
+"""A call: a request that has been understood and waits to be admitted."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from gateway.model.content import Content
+from gateway.model.effect import Terms
+from gateway.model.messages import Request
+
+
+class Role(StrEnum):
+    AGENT = "agent"
+    APPROVER = "approver"
+    AUDITOR = "auditor"
+    OPERATOR = "operator"
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """Whose credential this is. Whether it still holds is a question for each transaction."""
+
+    caller: str
+    credential_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Intent:
+    """What makes a call an effect."""
+
+    key: str
+    key_digest: bytes
+    fingerprint: bytes
+    subject: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    identity: Identity
+    tool: str
+    operation: str | None
+    request: Request
+    content: Content
+    described: bytes  # the request as policy sees it, encoded before any lock is taken
+    terms: Terms
+    intent: Intent | None  # None for a read
+    trace_id: str | None
+
+    @property
+    def action(self) -> str:
+        return f"{self.tool}.{self.operation or self.request.method.lower()}"
+
+    @property
+    def size(self) -> int:
+        return len(self.request.body) + len(self.described)

@@ -1,0 +1,42 @@
+"""A change: an effect's next row, with the receipt and the payload that commit together with it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from msgspec.structs import replace
+
+from gateway.model import receipts
+from gateway.model.effect import Effect
+from gateway.model.receipts import Receipt
+from gateway.model.states import MOVES
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """It takes hold only if the stored row is still `before`."""
+
+    before: Effect | None
+    after: Effect
+    receipt: Receipt
+    payload: bytes | None
+
+
+def change(
+    before: Effect | None,
+    after: Effect,
+    now: datetime,
+    kind: receipts.Type,
+    payload: bytes | None = None,
+    **facts: Any,
+) -> Change:
+    """The one way to make a change, so that none escapes the table of moves or its receipt."""
+    state = before.state if before else None
+    if after.state is not state and after.state not in MOVES[state]:
+        raise AssertionError(f"an effect cannot move from {state} to {after.state}")
+    after = replace(after, revision=next_revision(before), updated_at=now)
+    return Change(before, after, receipts.of_change(kind, after, facts), payload)
+
+
+def next_revision(effect: Effect | None) -> int:
+    return effect.revision + 1 if effect else 1

@@ -1,0 +1,120 @@
+"""Changes that start an attempt."""
+
+import os
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from msgspec.structs import replace
+
+from gateway.model import keys
+from gateway.model.call import Call
+from gateway.model.change import Change, change, next_revision
+from gateway.model.effect import Effect, Recovery, new_id
+from gateway.model.receipts import Type, salted
+from gateway.model.states import State
+
+
+@dataclass(frozen=True, slots=True)
+class Warrant:
+    """Who may carry an attempt out, and on what authority."""
+
+    now: datetime
+    gateway_name: str
+    owner: str
+    grant_id: str | None
+    policy_digest: str
+
+
+def first(current: Effect | None, call: Call, warrant: Warrant) -> Change:
+    """Claim a key under which nothing has happened: a new one, or a released one."""
+    effect, request = accept(current, call, warrant), call.request.pack()
+    subject = None if effect.subject is None else effect.subject.encode()
+    return _start(
+        current,
+        effect,
+        warrant,
+        request,
+        request_digest=salted(effect.salt, request),
+        subject_digest=salted(effect.salt, subject),
+    )
+
+
+def again(current: Effect, warrant: Warrant) -> Change:
+    """Claim a further attempt with the stored request."""
+    return _start(current, current, warrant)
+
+
+def renew(current: Effect, call: Call, now: datetime) -> Change:
+    """Let recovery go on under the credential of a caller that has asked again."""
+    tries = 0 if current.terms.recovery is Recovery.REPEAT else current.tries
+    credential_id = call.identity.credential_id
+    after = replace(current, credential_id=credential_id, tries=tries, due_at=now)
+    return change(current, after, now, Type.RECOVERY_RENEWED, credential_id=credential_id)
+
+
+def accept(current: Effect | None, call: Call, warrant: Warrant) -> Effect:
+    """The effect that a call asks for, before anything is decided about it."""
+    intent, now = call.intent, warrant.now
+    assert intent is not None
+    generation = current.generation if current else 0
+    return Effect(
+        id=current.id if current else new_id(now),
+        key_digest=intent.key_digest,
+        caller=call.identity.caller,
+        tool=call.tool,
+        action=call.action,
+        key=intent.key,
+        subject=intent.subject,
+        fingerprint=intent.fingerprint,
+        salt=(current and current.salt) or os.urandom(16),
+        state=State.RELEASED,
+        attempt=current.attempt if current else 0,
+        first_attempt=current.first_attempt if current else 0,
+        heard=current.heard if current else 0,
+        generation=generation,
+        upstream_key=(current and current.upstream_key)
+        or keys.upstream_key(warrant.gateway_name, intent.key_digest, generation),
+        credential_id=call.identity.credential_id,
+        terms=call.terms,
+        request_revision=next_revision(current),
+        trace_id=call.trace_id,
+        created_at=current.created_at if current else now,
+        updated_at=now,
+    )
+
+
+def _start(
+    current: Effect | None,
+    effect: Effect,
+    warrant: Warrant,
+    request: bytes | None = None,
+    **facts: str | None,
+) -> Change:
+    now, attempt = warrant.now, effect.attempt + 1
+    deadline = now + timedelta(seconds=effect.terms.timeout_seconds)
+    after = replace(
+        effect,
+        state=State.RUNNING,
+        grounds=None,
+        attempt=attempt,
+        tries=effect.tries + 1,
+        first_attempt=effect.first_attempt if effect.doubt else attempt,
+        first_sent_at=effect.first_sent_at if effect.doubt else now,
+        owner=warrant.owner,
+        deadline=deadline,
+        due_at=None,
+        grant_id=warrant.grant_id,
+    )
+    return change(
+        current,
+        after,
+        now,
+        Type.ADMITTED,
+        request,
+        owner=warrant.owner,
+        deadline=deadline,
+        credential_id=effect.credential_id,
+        grant_id=warrant.grant_id,
+        policy_digest=warrant.policy_digest,
+        **facts,
+    )

@@ -1,0 +1,112 @@
+"""What a request means: its path, query and body, parsed once for keys, binding and policy."""
+
+import hashlib
+import re
+import zlib
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from python_multipart.multipart import parse_options_header
+
+from gateway.model import exact_json, forms
+from gateway.model.messages import Headers, Request, header
+from gateway.model.problems import Code, Problem, invalid, shown
+
+_FORM = "application/x-www-form-urlencoded"
+# Under other charsets, such as UTF-7, the same bytes can spell another JSON document.
+_JSON_CHARSET = re.compile(
+    rb"utf-?(8|16|32)[a-z-]*|(us-)?ascii|iso-?8859-\d+|latin-?1|windows-125\d"
+)
+_LOOKS_LIKE_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{]")
+
+
+class BodyKind(StrEnum):
+    JSON = "json"
+    FORM = "form"
+    PARTS = "parts"
+    BYTES = "bytes"
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    path: dict[str, str]  # the operation's parameters
+    query: dict[str, Any]
+    media_type: str
+    kind: BodyKind
+    body: Any  # None for BYTES
+    body_sha256: str | None = None  # only for BYTES
+
+
+def parse(request: Request, path: dict[str, str], max_bytes: int, max_nesting: int) -> Content:
+    query = forms.parse_urlencoded(request.query.encode(), max_nesting) if request.query else {}
+    body = request.body
+    if not body:
+        # Clients differ on the Content-Type that they send with nothing.
+        return Content(path, query, "", BodyKind.BYTES, None, _sha256(body))
+    media_type, options = _content_type(request.headers)
+    encoding = header(request.headers, "content-encoding").lower()
+    if encoding in ("gzip", "x-gzip"):
+        body = _gunzip(body, max_bytes)
+    elif encoding not in ("", "identity"):
+        declared = f"{_with_options(media_type, options)}; encoding={encoding}"
+        return Content(path, query, declared, BodyKind.BYTES, None, _sha256(body))
+
+    value: Any
+    if body and (media_type == "application/json" or media_type.endswith("+json")):
+        charset = options.pop(b"charset", b"utf-8")
+        if not _JSON_CHARSET.fullmatch(charset):
+            raise invalid(
+                f"JSON in the charset {shown(forms.text(charset))} is refused. Use UTF-8."
+            )
+        kind, value = BodyKind.JSON, exact_json.parse(body, max_nesting)
+    elif media_type == _FORM and not _LOOKS_LIKE_JSON.match(body):
+        # curl labels JSON as a form by default, and many tools then read it as JSON.
+        kind, value = BodyKind.FORM, forms.parse_urlencoded(body, max_nesting)
+    elif media_type == "multipart/form-data":
+        boundary = options.pop(b"boundary", b"")
+        kind, value = BodyKind.FORM, forms.parse_form_data(body, boundary, max_nesting)
+    elif media_type.startswith("multipart/"):
+        kind, value = BodyKind.PARTS, forms.parse_parts(body, options.pop(b"boundary", b""))
+    else:
+        declared = _with_options(media_type, options)
+        return Content(path, query, declared, BodyKind.BYTES, None, _sha256(body))
+    return Content(path, query, _with_options(media_type, options), kind, value)
+
+
+def _content_type(headers: Headers) -> tuple[str, dict[bytes, bytes]]:
+    values = {value for name, value in headers if name == "content-type"}
+    if len(values) > 1:
+        raise invalid("The request has two different Content-Type headers. Send one.")
+    declared = values.pop() if values else ""
+    if not declared.isascii() or declared.lower().count("boundary=") > 1:
+        raise invalid(f"The Content-Type {shown(declared)} is malformed.")
+    media_type, options = parse_options_header(declared)
+    options = {name.lower(): value for name, value in options.items()}
+    charset = options.pop(b"charset", b"utf-8").lower()
+    if charset not in (b"utf-8", b"utf8"):
+        options[b"charset"] = charset
+    return media_type.decode().lower(), options
+
+
+def _with_options(media_type: str, options: dict[bytes, bytes]) -> str:
+    named = [f'{forms.text(name)}="{forms.text(value)}"' for name, value in sorted(options.items())]
+    return "; ".join([media_type, *named])
+
+
+def _gunzip(body: bytes, max_bytes: int) -> bytes:
+    stream = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
+    try:
+        decoded = stream.decompress(body, max_bytes + 1)
+    except zlib.error as error:
+        raise invalid(f"The body is declared as gzip but is not: {error}.") from None
+    if len(decoded) > max_bytes:
+        raise Problem(Code.TOO_LARGE, f"The body is over {max_bytes} bytes once decompressed.")
+    # Tools differ on whether they read a second gzip member.
+    if not stream.eof or stream.unused_data:
+        raise invalid("The gzip body is cut short, or has more data after its end.")
+    return decoded
+
+
+def _sha256(body: bytes) -> str:
+    return hashlib.sha256(body).hexdigest()

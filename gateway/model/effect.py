@@ -1,0 +1,104 @@
+"""An effect: one intended side effect under one key, as the database holds it."""
+
+import os
+from datetime import datetime, timedelta
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gateway.model.states import Grounds, State
+
+
+class Recovery(StrEnum):
+    NONE = "none"
+    RESEND = "resend"
+    PROBE = "probe"
+    REPEAT = "repeat"
+    TRANSACTION = "transaction"  # a SQL tool: nothing is ever unknown
+
+
+# The next three are stored without their defaults, so a default is part of the stored format.
+
+
+class Binding(Struct, frozen=True, omit_defaults=True):
+    """How a fingerprint is made."""
+
+    version: int
+    ignore: tuple[str, ...] = ()
+    headers: tuple[str, ...] = ()
+
+
+FINGERPRINT_VERSION = 1
+
+
+class Probe(Struct, frozen=True, omit_defaults=True):
+    """The look-up that tells whether an effect happened."""
+
+    request: str
+    found: str | None = None
+
+
+class Terms(Struct, frozen=True, omit_defaults=True):
+    """The configuration that an effect was accepted under. Later edits cannot alter it."""
+
+    binding: Binding
+    match: str | None = None
+    recovery: Recovery = Recovery.NONE
+    timeout_seconds: float = 30
+    settle_seconds: float = 30
+    dedup_window_seconds: float | None = None
+    max_attempts: int = 20
+    backoff_seconds: float = 0.5
+    probe: Probe | None = None
+
+
+class Effect(Struct, frozen=True, kw_only=True):
+    id: str
+    key_digest: bytes
+    revision: int = 0  # raised by every write, and guards the next
+    caller: str
+    tool: str
+    action: str | None = None
+    key: str | None = None
+    subject: str | None = None
+    fingerprint: bytes | None = None  # None for a key cancelled before its first use
+    salt: bytes | None = None  # of the digests in receipts; erased with the bodies
+    state: State
+    grounds: Grounds | None = None
+    doubt: bool = False  # an attempt may have landed; this survives `running`
+    conflict: bool = False  # a late success contradicted the record; a person must look
+    attempt: int = 0
+    first_attempt: int = 0  # the last one made when nothing could have happened before it
+    tries: int = 0  # attempts that count toward `max_attempts`
+    heard: int = 0  # the attempt whose owner reported last
+    generation: int = 0
+    upstream_key: str | None = None
+    owner: str | None = None
+    deadline: datetime | None = None
+    first_sent_at: datetime | None = None
+    due_at: datetime | None = None  # when the gateway next acts on it by itself
+    credential_id: str | None = None
+    grant_id: str | None = None
+    terms: Terms
+    request_revision: int | None = None  # a payload is stored under the revision that wrote it
+    answer_revision: int | None = None
+    trace_id: str | None = None
+    erased: bool = False
+    created_at: datetime
+    updated_at: datetime
+
+    @property
+    def operation(self) -> str | None:
+        """The operation's name, where one matched."""
+        return self.action.partition(".")[2] if self.action and self.terms.match else None
+
+    @property
+    def quiet_at(self) -> datetime:
+        """After this, no attempt made so far can still land."""
+        return (self.deadline or self.created_at) + timedelta(seconds=self.terms.settle_seconds)
+
+
+def new_id(now: datetime) -> str:
+    """A version 7 UUID. Ids in time order keep the indexes that hold them compact."""
+    time, noise = f"{int(now.timestamp() * 1000):012x}", os.urandom(9).hex()
+    return f"{time[:8]}-{time[8:]}-7{noise[:3]}-a{noise[3:6]}-{noise[6:]}"

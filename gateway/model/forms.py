@@ -1,0 +1,158 @@
+"""Queries, URL-encoded forms and multipart bodies, read as nested fields."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import quote_from_bytes, unquote_to_bytes
+
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from gateway.model.exact_json import too_deep
+from gateway.model.problems import Code, Problem, invalid, shown
+
+# Far more than a real form has; each field costs time on the request's path.
+MAX_FIELDS = 10_000
+
+_NESTED_NAME = re.compile(r"[^\[\]]+(\[[^\[\]]+\])+")
+_PLAIN_TEXT = {b"text/plain", b"text/plain;charset=utf-8"}
+_NOT_UTF8 = "\ufffd"
+
+Part = tuple[dict[bytes, bytes], bytearray]
+
+
+def text(raw: bytes) -> str:
+    """Bytes as text, losing nothing: what is not UTF-8 is marked and percent-encoded."""
+    try:
+        decoded = raw.decode()
+    except UnicodeDecodeError:
+        decoded = _NOT_UTF8
+    if decoded.startswith(_NOT_UTF8):
+        return _NOT_UTF8 + quote_from_bytes(raw, safe="[]")
+    return decoded
+
+
+def parse_urlencoded(raw: bytes, max_nesting: int) -> dict[str, Any]:
+    if raw.count(b"&") >= MAX_FIELDS:
+        raise _too_many_fields()
+    pairs = (piece.replace(b"+", b" ").partition(b"=") for piece in raw.split(b"&") if piece)
+    return _nest(
+        ((text(unquote_to_bytes(name)), text(unquote_to_bytes(value))) for name, _, value in pairs),
+        max_nesting,
+    )
+
+
+def parse_form_data(raw: bytes, boundary: bytes, max_nesting: int) -> dict[str, Any]:
+    return _nest(map(_form_field, _split(raw, boundary)), max_nesting)
+
+
+def parse_parts(raw: bytes, boundary: bytes) -> list[dict[str, Any]]:
+    """The parts of a multipart body that is not a form, in order."""
+    return [_summary(headers, data) for headers, data in _split(raw, boundary)]
+
+
+def _nest(pairs: Iterable[tuple[str, Any]], max_nesting: int) -> dict[str, Any]:
+    """`a[b]=1` becomes {"a": {"b": "1"}}; a field that repeats becomes a list."""
+    flat: dict[str, list[Any]] = {}
+    for name, value in pairs:
+        flat.setdefault(name, []).append(value)
+    if "_method" in flat:
+        raise invalid("The field '_method' would change the method at the tool. Leave it out.")
+    fields: dict[str, Any] = {}
+    branches = {id(fields)}
+    for name, values in flat.items():
+        *parents, last = (
+            name.replace("]", "").split("[") if _NESTED_NAME.fullmatch(name) else [name]
+        )
+        if len(parents) >= max_nesting:
+            raise too_deep(max_nesting)
+        branch = fields
+        for parent in parents:
+            if parent not in branch:
+                branch[parent] = {}
+                branches.add(id(branch[parent]))
+            branch = branch[parent]
+            if id(branch) not in branches:
+                raise _value_and_members(name)
+        if last in branch:
+            raise _value_and_members(name)
+        branch[last] = values[0] if len(values) == 1 else values
+    return fields
+
+
+def _form_field(part: Part) -> tuple[str, Any]:
+    headers, data = part
+    _, options = parse_options_header(headers.pop(b"content-disposition", b""))
+    name = options.pop(b"name", None)
+    if name is None:
+        raise invalid("A part of the multipart form has no name in its Content-Disposition.")
+    headers.pop(b"content-length", None)
+    if headers.get(b"content-type", b"").lower().replace(b" ", b"") in _PLAIN_TEXT:
+        del headers[b"content-type"]
+    if not headers and not options:
+        return text(name), text(bytes(data))
+    options_text = {text(option): text(value) for option, value in options.items()}
+    return text(name), options_text | _summary(headers, data)
+
+
+def _summary(headers: dict[bytes, bytes], data: bytearray) -> dict[str, Any]:
+    # Fields hold only text, so the number keeps a summary from equalling nested fields.
+    return {
+        "headers": {text(name): text(value) for name, value in headers.items()},
+        "sha256": hashlib.sha256(data).hexdigest(),
+        "size": len(data),
+    }
+
+
+def _split(raw: bytes, boundary: bytes) -> list[Part]:
+    if not boundary:
+        raise invalid("The Content-Type is multipart but names no boundary.")
+    parts: list[Part] = []
+    name, value = bytearray(), bytearray()
+    ended = []
+
+    def begin_part() -> None:
+        if len(parts) == MAX_FIELDS:
+            raise _too_many_fields()
+        parts.append(({}, bytearray()))
+
+    def end_header() -> None:
+        headers, header = parts[-1][0], bytes(name.lower())
+        if header in headers:
+            raise invalid(f"A part repeats its header {shown(text(header))}. Send it once.")
+        headers[header] = bytes(value)
+        name.clear()
+        value.clear()
+
+    try:
+        MultipartParser(
+            boundary,
+            {
+                "on_part_begin": begin_part,
+                "on_header_field": lambda data, start, end: name.extend(data[start:end]),
+                "on_header_value": lambda data, start, end: value.extend(data[start:end]),
+                "on_header_end": end_header,
+                "on_part_data": lambda data, start, end: parts[-1][1].extend(data[start:end]),
+                "on_end": lambda: ended.append(True),
+            },
+        ).write(raw)
+    except FormParserError as error:
+        raise invalid(f"The multipart body is malformed: {error}.") from None
+    if not ended:
+        raise invalid("The multipart body stops before its closing boundary.")
+    # Some readers go on past the closing boundary, and would find parts that policy never saw.
+    if raw.count(b"--" + boundary) > len(parts) + 1:
+        raise invalid("The multipart boundary appears inside a part or after the last one.")
+    return parts
+
+
+def _too_many_fields() -> Problem:
+    return Problem(Code.TOO_LARGE, f"A form or query may have at most {MAX_FIELDS} fields.")
+
+
+def _value_and_members(name: str) -> Problem:
+    return invalid(
+        f"The field {shown(name)} clashes with another: one gives a value where the other gives "
+        "members. Send only one of them."
+    )

@@ -1,0 +1,101 @@
+"""Callers, and the grants that say what they may do."""
+
+import re
+from datetime import datetime, timedelta
+from decimal import Decimal
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+from gateway.model import exact_json
+from gateway.model.call import Role
+from gateway.model.fields import field
+from gateway.model.problems import invalid, shown
+
+_CALLER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,127}")
+_ACTION_GLOB = re.compile(r"[A-Za-z0-9_.*-]{1,200}")
+_AMOUNT = re.compile(r"[0-9]{1,30}(\.[0-9]{1,30})?")
+_DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([smhdw])")
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_MAX_DURATION = timedelta(days=36_600)
+
+
+class Caller(Struct, frozen=True):
+    name: str
+    role: Role
+    created_at: datetime
+    revoked_at: datetime | None = None
+
+
+class Grant(Struct, frozen=True):
+    id: str
+    caller: str
+    action: str  # a glob, in which * matches any run of characters
+    max: dict[str, Decimal]
+    created_at: datetime
+    expires_at: datetime | None = None
+    revoked_at: datetime | None = None
+
+    def covers(self, action: str) -> bool:
+        """Also true of a glob whose every action this one matches."""
+        return fnmatchcase(action, self.action)
+
+    def live(self, now: datetime) -> bool:
+        return self.revoked_at is None and (self.expires_at is None or self.expires_at > now)
+
+    def lifts_a_limit_of(self, other: "Grant") -> bool:
+        """Whether a call could escape one of the other's limits by using this grant."""
+        return self.covers(other.action) and any(
+            name not in self.max or self.max[name] > limit for name, limit in other.max.items()
+        )
+
+
+def check_caller_name(name: str) -> None:
+    if not _CALLER_NAME.fullmatch(name):
+        raise invalid(
+            f"{shown(name)} cannot name a caller. Use up to 128 letters, digits and _ . @ -"
+        )
+
+
+def check_action(glob: str) -> None:
+    if not _ACTION_GLOB.fullmatch(glob):
+        raise invalid(f"{shown(glob)} is not an action. Write tool.operation; * matches anything.")
+    if "." not in glob and "*" not in glob:
+        raise invalid(f"An action is tool.operation. For all of this tool's, write '{glob}.*'.")
+
+
+def limit(selector: str, amount: str) -> tuple[str, Decimal]:
+    """A field, spelled the one way, and its limit."""
+    try:
+        parsed = field(selector.strip())
+    except ValueError as error:
+        raise invalid(f"{error}.") from None
+    dotted = not any("." in step for step in parsed.steps)
+    name = ".".join((parsed.source, *parsed.steps)) if dotted else selector.strip()
+    return name, parse_amount(amount)
+
+
+def parse_amount(text: str) -> Decimal:
+    if not _AMOUNT.fullmatch(text.strip()):
+        raise invalid(
+            f"{shown(text)} is not a limit. Write digits with an optional decimal point, such "
+            "as 1000 or 99.50: no sign, unit or thousands separator."
+        )
+    return Decimal(exact_json.number(text.strip()))
+
+
+def expiry(text: str, now: datetime) -> datetime:
+    """Read a duration, such as 90m, or a time with its offset."""
+    if duration := _DURATION.fullmatch(text.strip()):
+        span = timedelta(seconds=float(duration[1]) * _UNIT_SECONDS[duration[2]])
+    else:
+        try:
+            span = datetime.fromisoformat(text.strip()) - now
+        except (ValueError, TypeError):
+            raise invalid(
+                f"{shown(text)} is no expiry. Write a duration (30s, 15m, 1h, 7d, 2w) or a time "
+                "with its offset (2031-01-31T17:00Z)."
+            ) from None
+    if not timedelta(0) < span <= _MAX_DURATION:
+        raise invalid(f"The expiry {shown(text)} must lie in the future, within 100 years.")
+    return now + span

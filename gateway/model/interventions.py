@@ -1,0 +1,138 @@
+"""Changes that a caller or an operator asks for."""
+
+import math
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+
+import msgspec
+from msgspec.structs import replace
+
+from gateway.model.call import Identity
+from gateway.model.change import Change, change
+from gateway.model.effect import FINGERPRINT_VERSION, Binding, Effect, Terms, new_id
+from gateway.model.keys import Key
+from gateway.model.messages import JSON_HEADERS, Answer
+from gateway.model.outcomes import Outcome, conclude
+from gateway.model.problems import Code, Problem, invalid
+from gateway.model.receipts import Type
+from gateway.model.states import RESOLVED, Grounds, State
+
+MAX_REASON_LENGTH = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Act:
+    """Who makes a change, and why. Both go into its receipt."""
+
+    actor: str
+    reason: str | None = None
+    identity: Identity | None = None  # None at the command line, where the database is the key
+
+    def __post_init__(self) -> None:
+        reason = self.reason or ""
+        if len(reason) > MAX_REASON_LENGTH or not "".join(reason.split()).isprintable():
+            raise invalid(f"A reason is printable text of at most {MAX_REASON_LENGTH} characters.")
+
+    @property
+    def facts(self) -> dict[str, str | None]:
+        return {"actor": self.actor, "reason": self.reason}
+
+
+class Resolution(StrEnum):
+    SUCCEEDED = "succeeded"
+    NOT_EXECUTED = "not-executed"
+
+
+def cancel(
+    current: Effect | None, caller: str, tool: str, key: Key, act: Act, now: datetime
+) -> Change | None:
+    """Void a key under which nothing has happened. None where that is too late, or done."""
+    if current is not None and current.state not in (State.RELEASED, State.PENDING):
+        return None
+    effect = current or Effect(
+        id=new_id(now),
+        key_digest=key.digest(caller, tool),
+        caller=caller,
+        tool=tool,
+        key=key.text,
+        state=State.CANCELLED,
+        terms=Terms(Binding(FINGERPRINT_VERSION)),
+        created_at=now,
+        updated_at=now,
+    )
+    by_caller = act.identity is not None and act.identity.caller == caller
+    grounds = Grounds.CALLER if by_caller else Grounds.OPERATOR
+    after = replace(effect, state=State.CANCELLED, grounds=grounds, due_at=None)
+    return change(current, after, now, Type.CANCELLED, None, **act.facts)
+
+
+def resolve(
+    current: Effect,
+    resolution: Resolution,
+    act: Act,
+    now: datetime,
+    *,
+    attempt: int | None,
+    evidence: str | None,
+    force: bool,
+) -> Change:
+    """Record what a person found out about an effect in doubt, or acknowledge a conflict."""
+    if not (act.reason or "").strip():
+        raise invalid("A resolution needs a reason.")
+    if attempt is not None and attempt != current.attempt:
+        raise _conflict(
+            current, f"The latest attempt is {current.attempt}, not {attempt}. Look at it again."
+        )
+    facts = {**act.facts, "resolution": resolution}
+    if current.conflict and current.state is not State.IN_DOUBT:
+        if resolution is Resolution.NOT_EXECUTED:
+            raise _conflict(current, "The tool reported a success, so it was executed.")
+        return change(current, replace(current, conflict=False), now, Type.RESOLVED, None, **facts)
+    if current.state is not State.IN_DOUBT:
+        raise _conflict(current, f"It is {current.state}; only an effect in doubt is resolved.")
+
+    statement = {"effect_id": current.id, **facts, "evidence": evidence}
+    headers = (*JSON_HEADERS, ("effect-resolved-by", Grounds.OPERATOR.value))
+    answer = Answer(200, headers, msgspec.json.encode(statement))
+    after, state = current, State.SUCCEEDED
+    if resolution is Resolution.NOT_EXECUTED:
+        wait_seconds = math.ceil((current.quiet_at - now).total_seconds())
+        if wait_seconds > 0 and not force:
+            raise Problem(
+                Code.CONFLICT,
+                f"Attempt {current.attempt} could still land. Wait {wait_seconds} seconds and "
+                "check the tool again, or force it and accept the risk of a duplicate.",
+                current,
+                wait_seconds=wait_seconds,
+            )
+        after, state = _next_generation(current), State.RELEASED
+        facts["forced"] = "true" if wait_seconds > 0 else None
+    outcome = Outcome(state, Grounds.OPERATOR, answer)
+    return conclude(current, after, state, outcome, now, Type.RESOLVED, **facts)
+
+
+def reopen(current: Effect, act: Act, now: datetime) -> Change:
+    if current.state is not State.FAILED:
+        raise _conflict(current, f"It is {current.state}; only a failed effect is reopened.")
+    after = replace(_next_generation(current), state=State.RELEASED, grounds=Grounds.OPERATOR)
+    return change(current, after, now, Type.REOPENED, None, **act.facts)
+
+
+def erase(current: Effect, act: Act, now: datetime) -> Change | None:
+    """Keep only the tombstone. None where that is all there is."""
+    if current.state not in RESOLVED or current.conflict:
+        raise _conflict(current, "It is unresolved, and recovery needs what it stores.")
+    if current.erased:
+        return None
+    after = replace(current, erased=True, key=None, subject=None, salt=None, due_at=None)
+    return change(current, after, now, Type.ERASED, None, **act.facts)
+
+
+def _next_generation(effect: Effect) -> Effect:
+    # Some APIs replay a stored error for ever, so the next attempt needs a new upstream key.
+    return replace(effect, generation=effect.generation + 1, upstream_key=None)
+
+
+def _conflict(effect: Effect, detail: str) -> Problem:
+    return Problem(Code.CONFLICT, f"Effect {effect.id}: {detail}", effect)

@@ -1,0 +1,98 @@
+"""Idempotency keys: the caller's header, or an operation's business fields."""
+
+import hashlib
+import re
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gateway.model import exact_json
+from gateway.model.content import BodyKind, Content
+from gateway.model.fields import as_text, field
+from gateway.model.problems import Code, Problem
+
+MAX_KEY_LENGTH = 255
+
+_PRINTABLE = re.compile(rf"[ -~]{{1,{MAX_KEY_LENGTH}}}")
+_QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*)"')
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    values: tuple[str, ...]
+    operation: str | None = None  # set for a business key
+
+    @property
+    def text(self) -> str:
+        """The key as people see it."""
+        if self.operation is None:
+            return self.values[0]
+        return f"{self.operation}:{exact_json.canonical(self.values).decode()}"
+
+    def digest(self, caller: str, tool: str) -> bytes:
+        """What effects are stored and found by. Changing this would make old retries new."""
+        scope = ["effect-key/1", caller, tool, self.operation, self.values]
+        return hashlib.sha256(exact_json.canonical(scope)).digest()
+
+
+def from_header(values: Sequence[str]) -> Key:
+    """Read `Idempotency-Key`, quoted as a structured field or bare as most clients send it."""
+    if not values:
+        raise Problem(
+            Code.KEY_MISSING,
+            "This call has side effects, so it needs an Idempotency-Key header. Choose a key "
+            "that names the intent and stays the same when you retry.",
+        )
+    keys = {plain(_unquoted(value)) for value in values}
+    if len(keys) > 1:
+        raise Problem(Code.KEY_INVALID, "The request has two different keys. Send one.")
+    return keys.pop()
+
+
+def plain(text: str) -> Key:
+    if not _PRINTABLE.fullmatch(text):
+        raise Problem(
+            Code.KEY_INVALID, f"A key is 1 to {MAX_KEY_LENGTH} printable ASCII characters."
+        )
+    return Key((text,))
+
+
+def from_fields(operation: str, selectors: Sequence[str], content: Content) -> Key:
+    values = []
+    for selector in selectors:
+        value = field(selector).value(content)
+        if value is None or value == "":
+            unread = field(selector).source == "body" and content.kind is BodyKind.BYTES
+            raise Problem(
+                Code.KEY_MISSING,
+                f"The operation {operation} is identified by {selector}, which this request lacks."
+                + (
+                    " Its body was not read: for JSON, send Content-Type: application/json."
+                    * unread
+                ),
+            )
+        text = as_text(value)
+        if text is None or len(text) > MAX_KEY_LENGTH:
+            raise Problem(
+                Code.KEY_INVALID,
+                f"The operation {operation} is identified by {selector}, which must be one "
+                f"string or number of at most {MAX_KEY_LENGTH} characters.",
+            )
+        values.append(text)
+    return Key(tuple(values), operation)
+
+
+def upstream_key(gateway_name: str, key_digest: bytes, generation: int) -> str:
+    """The key that the tool sees. It is shaped as a UUID, which the strictest APIs ask for."""
+    scope = ["upstream-key/1", gateway_name, key_digest.hex(), generation]
+    digest = hashlib.sha256(exact_json.canonical(scope)).digest()
+    return str(uuid.UUID(bytes=digest[:16], version=4))
+
+
+def _unquoted(value: str) -> str:
+    if not value.startswith('"'):
+        return value
+    quoted = _QUOTED.fullmatch(value)
+    if quoted is None:
+        raise Problem(Code.KEY_INVALID, "The key starts with a quote but is not one quoted string.")
+    return re.sub(r"\\(.)", r"\1", quoted[1])

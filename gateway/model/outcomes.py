@@ -1,0 +1,113 @@
+"""Changes that end an attempt: its own answer, a late one, its owner's silence, or a look-up."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from msgspec.structs import replace
+
+from gateway.model import schedule
+from gateway.model.change import Change, change, next_revision
+from gateway.model.effect import Effect, Recovery
+from gateway.model.messages import Answer
+from gateway.model.receipts import Type, salted
+from gateway.model.states import Grounds, State
+
+EVIDENCE_BYTES = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What one attempt showed, taken by itself."""
+
+    state: State
+    grounds: Grounds
+    answer: Answer | None = None
+    note: str = ""  # for the caller, where there is no answer
+    replayed: bool = False  # the tool says that this is the first attempt's own answer
+    facts: dict[str, Any] = field(default_factory=dict)  # for the receipt
+
+
+def settle(current: Effect, claimed: Effect, outcome: Outcome, now: datetime) -> Change | None:
+    """Record the outcome of the attempt `claimed`. None where it is already recorded."""
+    # The ids differ only where the database lost the claim and the key was used anew.
+    same = current.id == claimed.id
+    if same and current.heard == claimed.attempt:
+        return None
+    heard = replace(current, heard=claimed.attempt) if same else current
+    unsettled = current.state in (State.RUNNING, State.IN_DOUBT)
+    if same and unsettled and current.attempt == claimed.attempt:
+        state = _state_after(claimed, outcome)
+        kind = Type.DENIED if outcome.grounds is Grounds.DENIED else Type(state)
+        return conclude(current, heard, state, outcome, now, kind)
+
+    late = {"late": True, "attempt": claimed.attempt}
+    if outcome.state is State.SUCCEEDED:
+        idle = current.state in (State.RELEASED, State.PENDING)
+        ran_again = not same or claimed.attempt < current.first_attempt
+        contradicted = current.state is State.CANCELLED or (ran_again and not idle)
+        heard = replace(heard, conflict=current.conflict or contradicted)
+        if current.state not in (State.SUCCEEDED, State.CANCELLED):
+            kind = Type.CONFLICT if contradicted else Type.SUCCEEDED
+            return conclude(current, heard, State.SUCCEEDED, outcome, now, kind, **late)
+        if contradicted:
+            return keep(current, heard, outcome, now, Type.CONFLICT, **late)
+    return keep(current, heard, outcome, now, Type.LATE_ANSWER, **late)
+
+
+def abandon(current: Effect, grounds: Grounds, now: datetime) -> Change:
+    """End an attempt whose owner is dead or overdue."""
+    # A SQL tool commits only with a guarded write to this row, which this change defeats.
+    fenced = current.terms.recovery is Recovery.TRANSACTION
+    state = State.RELEASED if fenced else State.IN_DOUBT
+    recoverable = current.terms.recovery is Recovery.PROBE or schedule.may_resend(current, now)
+    after = replace(
+        current, state=state, grounds=grounds, doubt=not fenced, due_at=now if recoverable else None
+    )
+    return change(current, after, now, Type(state), owner=current.owner)
+
+
+def conclude(
+    current: Effect,
+    effect: Effect,
+    state: State,
+    outcome: Outcome,
+    now: datetime,
+    kind: Type,
+    **facts: Any,
+) -> Change:
+    """Move to `state`, with the outcome's answer as the effect's answer or latest evidence."""
+    doubt = state is State.IN_DOUBT
+    answered = outcome.answer is not None and not current.erased
+    after = replace(
+        effect,
+        state=state,
+        grounds=outcome.grounds,
+        doubt=doubt,
+        due_at=schedule.after_attempt(effect, now) if doubt else None,
+        answer_revision=next_revision(current) if answered else effect.answer_revision,
+    )
+    return keep(current, after, outcome, now, kind, **facts)
+
+
+def keep(
+    current: Effect, after: Effect, outcome: Outcome, now: datetime, kind: Type, **facts: Any
+) -> Change:
+    """Store what an outcome showed, whatever it did to the state."""
+    answer, payload = outcome.answer, None
+    if answer is not None:
+        replayable = answer.whole and outcome.state in (State.SUCCEEDED, State.FAILED)
+        if not current.erased:
+            payload = (answer if replayable else answer.start(EVIDENCE_BYTES)).pack()
+        facts |= {"status": answer.status, "answer_digest": salted(current.salt, payload)}
+    if outcome.state is not after.state:
+        facts["outcome"] = outcome.state
+    return change(current, after, now, kind, payload, **outcome.facts, **facts)
+
+
+def _state_after(claimed: Effect, outcome: Outcome) -> State:
+    # A later attempt proves nothing about an earlier one, unless it repeats that one's answer.
+    proves = outcome.state is State.SUCCEEDED or (
+        outcome.state is State.FAILED and outcome.replayed
+    )
+    return State.IN_DOUBT if claimed.doubt and not proves else outcome.state

@@ -1,0 +1,69 @@
+"""Look-ups that tell whether an effect in doubt happened."""
+
+import re
+from urllib.parse import quote
+
+from gateway.model import exact_json, paths
+from gateway.model.content import Content
+from gateway.model.effect import Probe
+from gateway.model.fields import Field, as_text, field
+from gateway.model.messages import Answer, Headers, Request
+from gateway.model.problems import Problem, invalid
+
+_PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
+_UPSTREAM_KEY = "upstream_key"
+_MAX_NESTING = 200
+_MAX_TARGET_LENGTH = 8000
+
+
+def fields_used(template: str) -> list[str]:
+    """Check a probe's `request`, and list the fields in it. Raises ValueError."""
+    if not re.fullmatch(r"GET /[!-~]*", _PLACEHOLDER.sub("x", template)) or "#" in template:
+        raise ValueError('write GET and a path, such as "GET /refunds?reference={upstream_key}"')
+    names = _PLACEHOLDER.findall(template)
+    if not names:
+        raise ValueError("it must name the effect by {upstream_key} or a field such as {body.id}")
+    selectors = [name for name in names if name != _UPSTREAM_KEY]
+    for selector in selectors:
+        field(selector)
+    return selectors
+
+
+def request(probe: Probe, content: Content, upstream_key: str, headers: Headers = ()) -> Request:
+    """The look-up for one effect. Its values stay values, whatever characters they hold."""
+
+    def fill(placeholder: re.Match[str]) -> str:
+        name = placeholder[1]
+        value = upstream_key if name == _UPSTREAM_KEY else as_text(field(name).value(content))
+        if not value:
+            raise invalid(
+                f"This call needs {name} as a string or number: after a lost answer, the "
+                "gateway looks the effect up by it."
+            )
+        return quote(value, safe="")
+
+    target = _PLACEHOLDER.sub(fill, probe.request.removeprefix("GET "))
+    if len(target) > _MAX_TARGET_LENGTH:
+        raise invalid("The fields that this effect would be looked up by are too long for a URL.")
+    path, _, query = target.partition("?")
+    paths.loosest_segments(path)
+    return Request("GET", path, query, (*headers, ("cache-control", "no-cache")), b"")
+
+
+def found(probe: Probe, answer: Answer) -> bool | None:
+    """Whether the look-up found the effect. None where its answer shows neither."""
+    if answer.status != 200 or not answer.whole:
+        # Where a list was expected, a 404 is more likely a wrong URL than an absent effect.
+        return False if answer.status == 404 and probe.found is None else None
+    try:
+        document = exact_json.parse(answer.body, _MAX_NESTING)
+    except Problem:
+        return True if probe.found is None else None
+    if probe.found is None:
+        # An empty list under 200 is a search with no results, and needs `found` to be read.
+        return True if document else None
+    if probe.found == "body":
+        return bool(document)
+    *parents, last = field(probe.found).steps
+    holder = Field("body", tuple(parents)).within(document)
+    return bool(holder[last]) if isinstance(holder, dict) and last in holder else None

@@ -1,0 +1,38 @@
+"""The gateway's own answers."""
+
+from typing import Any
+
+from effect_client.problems import Code
+from gateway.model.effect import Effect
+from gateway.model.errors import GatewayError
+
+__all__ = ["Code", "Problem", "invalid", "shown"]
+
+
+class Problem(GatewayError):
+    """A refusal from the catalogue. `detail` is written for a model or a person to act on."""
+
+    def __init__(
+        self,
+        code: Code,
+        detail: str,
+        effect: Effect | None = None,
+        *,
+        retry_after_seconds: int = 1,
+        **members: Any,
+    ) -> None:
+        super().__init__(detail)
+        self.code = code
+        self.detail = detail
+        self.effect = effect
+        self.retry_after_seconds = retry_after_seconds
+        self.members = members
+
+
+def invalid(detail: str) -> Problem:
+    return Problem(Code.REQUEST_INVALID, detail)
+
+
+def shown(text: str) -> str:
+    """Quote a user's text for a message: short, and with nothing that a terminal would obey."""
+    return repr(text if len(text) <= 80 else text[:77] + "...")

@@ -1,0 +1,107 @@
+"""Receipts. One can never be erased, so it holds no body, no secret and no clear key or subject."""
+
+import hashlib
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct
+
+from gateway.model.call import Call
+from gateway.model.effect import Effect
+
+FORMAT_VERSION = 1
+
+
+class Type(StrEnum):
+    ADMITTED = "admitted"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    RELEASED = "released"
+    IN_DOUBT = "in_doubt"
+    CANCELLED = "cancelled"
+    DENIED = "denied"
+    PAYLOAD_MISMATCH = "payload_mismatch"
+    RECOVERY_RENEWED = "recovery_renewed"
+    LATE_ANSWER = "late_answer"
+    CONFLICT = "conflict"
+    RESOLVED = "resolved"
+    REOPENED = "reopened"
+    ERASED = "erased"
+    OWNER_DEAD = "owner_dead"
+    KEY_CHANGE_CONFIRMED = "key_change_confirmed"
+    CALLER_ADDED = "caller_added"
+    CALLER_REVOKED = "caller_revoked"
+    TOKEN_ROTATED = "token_rotated"
+    GRANT_ADDED = "grant_added"
+    GRANT_REVOKED = "grant_revoked"
+
+
+class Receipt(Struct, frozen=True):
+    """A receipt as it is written. The database adds the authority version in force."""
+
+    type: Type
+    time: datetime
+    facts: dict[str, Any]
+    caller: str | None = None
+    tool: str | None = None
+    effect_id: str | None = None
+    revision: int | None = None  # set where it records a write to the effect
+    version: int = FORMAT_VERSION
+
+
+def receipt(
+    kind: Type, now: datetime, caller: str | None = None, tool: str | None = None, **facts: Any
+) -> Receipt:
+    """A receipt that concerns no effect."""
+    return Receipt(kind, now, _present(facts), caller, tool)
+
+
+def of_change(kind: Type, effect: Effect, facts: dict[str, Any]) -> Receipt:
+    """The receipt of the write that produced `effect`."""
+    facts = {
+        "key_digest": effect.key_digest.hex(),
+        "state": effect.state,
+        "action": effect.action,
+        "attempt": effect.attempt,
+        "grounds": effect.grounds,
+        "trace_id": effect.trace_id,
+        **facts,
+    }
+    return Receipt(
+        kind,
+        effect.updated_at,
+        _present(facts),
+        effect.caller,
+        effect.tool,
+        effect.id,
+        effect.revision,
+    )
+
+
+def of_refusal(
+    kind: Type, now: datetime, call: Call, effect: Effect | None, **facts: Any
+) -> Receipt:
+    """The receipt of a call that was turned away and changed nothing."""
+    facts |= {
+        "key_digest": call.intent and call.intent.key_digest.hex(),
+        "state": effect and effect.state,
+        "action": call.action,
+        "credential_id": call.identity.credential_id,
+        "trace_id": call.trace_id,
+    }
+    effect_id = effect.id if effect else None
+    return Receipt(kind, now, _present(facts), call.identity.caller, call.tool, effect_id)
+
+
+def salted(salt: bytes | None, value: bytes | None) -> str | None:
+    """A digest that shows nothing, even of a guessable value, once the salt is erased."""
+    if salt is None or value is None:
+        return None
+    digest = hashlib.sha256(salt)
+    digest.update(value)
+    return digest.hexdigest()
+
+
+def _present(facts: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in facts.items() if value is not None}

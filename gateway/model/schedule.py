@@ -1,0 +1,45 @@
+"""When the gateway next tries to recover an effect."""
+
+from datetime import datetime, timedelta
+
+from gateway.model.effect import Effect, Recovery
+
+_MAX_BACKOFF_SECONDS = 300
+_MAX_PAUSE_SECONDS = 3600
+# Room for the tool's clock and ours to differ at the end of its window.
+_MAX_MARGIN_SECONDS = 60
+
+
+def window_open(effect: Effect, at: datetime) -> bool:
+    """Whether an attempt begun at this time could not cause a second effect."""
+    terms = effect.terms
+    if terms.recovery is not Recovery.RESEND:
+        return terms.recovery in (Recovery.REPEAT, Recovery.TRANSACTION)
+    assert effect.first_sent_at is not None and terms.dedup_window_seconds is not None
+    usable = usable_window(terms.dedup_window_seconds, terms.timeout_seconds)
+    return (at - effect.first_sent_at).total_seconds() < usable
+
+
+def usable_window(window_seconds: float, timeout_seconds: float) -> float:
+    """How long after the first send a re-send may begin."""
+    return window_seconds - timeout_seconds - min(_MAX_MARGIN_SECONDS, window_seconds / 10)
+
+
+def may_resend(effect: Effect, at: datetime) -> bool:
+    return effect.tries < effect.terms.max_attempts and window_open(effect, at)
+
+
+def after_attempt(effect: Effect, now: datetime) -> datetime | None:
+    """When recovery follows an attempt that told nothing. None where only a person can help."""
+    if effect.terms.recovery is Recovery.PROBE:
+        return now
+    backoff = effect.terms.backoff_seconds * 2 ** min(effect.tries - 1, 32)
+    at = now + timedelta(seconds=min(backoff, _MAX_BACKOFF_SECONDS))
+    return at if may_resend(effect, at) else None
+
+
+def after_no_progress(effect: Effect, now: datetime) -> datetime:
+    """When to come back after a denial or a look-up that told nothing: ever more rarely."""
+    pause = max((now - effect.updated_at).total_seconds() / 4, effect.terms.backoff_seconds)
+    at = now + timedelta(seconds=min(pause, _MAX_PAUSE_SECONDS))
+    return min(at, effect.quiet_at) if now < effect.quiet_at else at

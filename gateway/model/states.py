@@ -1,0 +1,48 @@
+"""The states of an effect, and the only moves between them. Read this file first."""
+
+from enum import StrEnum
+
+
+class State(StrEnum):
+    PENDING = "pending"  # waits for approval
+    RUNNING = "running"  # one owner is carrying it out
+    SUCCEEDED = "succeeded"  # it happened
+    FAILED = "failed"  # the tool refused it
+    RELEASED = "released"  # it did not happen, and may be tried again
+    IN_DOUBT = "in_doubt"  # it may have happened
+    CANCELLED = "cancelled"  # it never will
+
+
+# None stands for a key that has not been used. Every way into `succeeded` that does not start at
+# `running` or `in_doubt` is a late answer: a tool's success outranks what we concluded without it.
+MOVES: dict[State | None, frozenset[State]] = {
+    None: frozenset({State.RUNNING, State.PENDING, State.CANCELLED}),
+    State.PENDING: frozenset({State.RUNNING, State.RELEASED, State.CANCELLED, State.SUCCEEDED}),
+    State.RUNNING: frozenset({State.SUCCEEDED, State.FAILED, State.RELEASED, State.IN_DOUBT}),
+    State.IN_DOUBT: frozenset({State.RUNNING, State.SUCCEEDED, State.FAILED, State.RELEASED}),
+    State.RELEASED: frozenset({State.RUNNING, State.PENDING, State.CANCELLED, State.SUCCEEDED}),
+    State.FAILED: frozenset({State.RELEASED, State.SUCCEEDED}),
+    State.SUCCEEDED: frozenset(),
+    State.CANCELLED: frozenset(),
+}
+
+# An effect in one of these states needs nothing more, so what it retains may expire.
+RESOLVED = frozenset({State.SUCCEEDED, State.FAILED, State.RELEASED, State.CANCELLED})
+
+
+class Grounds(StrEnum):
+    """How the gateway knows an effect's state."""
+
+    TOOL_ANSWERED = "tool_answered"
+    NO_CONNECTION = "no_connection"
+    NOT_SENT = "not_sent"
+    TIMEOUT = "timeout"
+    CONNECTION_LOST = "connection_lost"
+    GATEWAY_ERROR = "gateway_error"
+    ROLLED_BACK = "rolled_back"
+    DENIED = "denied"
+    OWNER_DEAD = "owner_dead"
+    DEADLINE_PASSED = "deadline_passed"
+    PROBE = "probe"
+    OPERATOR = "operator"
+    CALLER = "caller"

@@ -1,0 +1,108 @@
+"""Callers, credentials and grants: the ordinary queries."""
+
+from collections.abc import Sequence
+
+import msgspec
+from psycopg.types.json import Jsonb
+from sqlalchemy import delete, select, update
+from sqlalchemy.dialects.postgresql import insert
+
+from gateway.model.call import Identity, Role
+from gateway.model.grants import Caller, Grant
+from gateway.store.byte_array import ByteArray
+from gateway.store.database import Transaction
+from gateway.store.schema import callers, credentials, gateway, grants, operation_keys
+
+_IDENTITIES = """
+SELECT token_digest, caller, id FROM effect_gateway.credentials WHERE token_digest = ANY($1)
+"""
+
+
+async def gateway_name(tx: Transaction) -> str:
+    return str((await tx.run(select(gateway.c.name)))[0]["name"])
+
+
+async def raise_version(tx: Transaction) -> None:
+    await tx.run(update(gateway).values(authority_version=gateway.c.authority_version + 1))
+
+
+async def identities(tx: Transaction, token_digests: Sequence[bytes]) -> dict[bytes, Identity]:
+    rows = await tx.rows(_IDENTITIES, ByteArray(token_digests))
+    return {digest: Identity(caller, credential_id) for digest, caller, credential_id in rows}
+
+
+async def live_role(tx: Transaction, identity: Identity) -> Role | None:
+    """None where the credential or its caller is revoked."""
+    rows = await tx.run(
+        select(callers.c.role)
+        .join(credentials)
+        .where(credentials.c.id == identity.credential_id)
+        .where(credentials.c.revoked_at.is_(None), callers.c.revoked_at.is_(None))
+    )
+    return Role(rows[0]["role"]) if rows else None
+
+
+async def find_callers(tx: Transaction, name: str | None = None) -> list[Caller]:
+    query = select(callers).order_by(callers.c.name)
+    if name is not None:
+        query = query.where(callers.c.name == name)
+    return msgspec.convert(await tx.run(query), list[Caller])
+
+
+async def add_caller(tx: Transaction, name: str, role: Role) -> None:
+    await tx.run(insert(callers).values(name=name, role=role.value, created_at=tx.now))
+
+
+async def revoke_caller(tx: Transaction, name: str) -> None:
+    await tx.run(update(callers).where(callers.c.name == name).values(revoked_at=tx.now))
+
+
+async def add_credential(tx: Transaction, identity: Identity, token_digest: bytes) -> None:
+    await tx.run(
+        insert(credentials).values(
+            id=identity.credential_id,
+            caller=identity.caller,
+            token_digest=token_digest,
+            created_at=tx.now,
+        )
+    )
+
+
+async def revoke_credentials(tx: Transaction, caller: str) -> list[str]:
+    rows = await tx.run(
+        update(credentials)
+        .where(credentials.c.caller == caller, credentials.c.revoked_at.is_(None))
+        .values(revoked_at=tx.now)
+        .returning(credentials.c.id)
+    )
+    return [row["id"] for row in rows]
+
+
+async def find_grants(
+    tx: Transaction, *, caller: str | None = None, grant_id: str | None = None
+) -> list[Grant]:
+    query = select(grants).order_by(grants.c.created_at, grants.c.id)
+    if caller is not None:
+        query = query.where(grants.c.caller == caller)
+    if grant_id is not None:
+        query = query.where(grants.c.id == grant_id)
+    return msgspec.convert(await tx.run(query), list[Grant])
+
+
+async def add_grant(tx: Transaction, grant: Grant) -> None:
+    values = msgspec.structs.asdict(grant) | {"max": Jsonb(msgspec.to_builtins(grant.max))}
+    await tx.run(insert(grants).values(values))
+
+
+async def revoke_grant(tx: Transaction, grant_id: str) -> None:
+    await tx.run(update(grants).where(grants.c.id == grant_id).values(revoked_at=tx.now))
+
+
+async def business_keys(tx: Transaction) -> dict[str, list[str]]:
+    return {row["action"]: row["fields"] for row in await tx.run(select(operation_keys))}
+
+
+async def replace_business_keys(tx: Transaction, keys: dict[str, list[str]]) -> None:
+    await tx.run(delete(operation_keys))
+    for action, fields in keys.items():
+        await tx.run(insert(operation_keys).values(action=action, fields=Jsonb(fields)))

@@ -1,0 +1,137 @@
+"""Reading and writing effects. Every write is one guarded statement, shared by all changes.
+
+A batch travels as one JSON parameter: the driver's per-column arrays cost more than the rest of
+an admission together.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy import Column, LargeBinary
+from sqlalchemy.dialects.postgresql.base import PGDialect
+
+from gateway.model.change import Change
+from gateway.model.effect import Effect
+from gateway.model.receipts import Receipt
+from gateway.store import schema
+from gateway.store.byte_array import ByteArray
+from gateway.store.database import Transaction
+
+_encode = msgspec.json.Encoder().encode
+_decode_effects = msgspec.json.Decoder(list[Effect]).decode
+
+
+def _is_bytes(column: Column[Any]) -> bool:
+    return isinstance(column.type, LargeBinary)
+
+
+def _json_type(column: Column[Any]) -> str:
+    return "text" if _is_bytes(column) else column.type.compile(PGDialect())  # type: ignore[no-untyped-call]
+
+
+def _each(plain: str, binary: str | None = None) -> str:
+    """A phrase for each column of an effect. JSON carries bytes as base64."""
+    return ", ".join(
+        (binary if binary and _is_bytes(column) else plain).format(
+            name=column.name, type=_json_type(column)
+        )
+        for column in schema.effects.columns
+    )
+
+
+# The rows named `e`, as JSON that `decode` reads.
+AS_JSON = "coalesce(json_agg(json_build_object({})), '[]')".format(
+    _each("'{name}', e.{name}", "'{name}', encode(e.{name}, 'base64')")
+)
+
+_WRITE = f"""
+WITH change AS (
+    SELECT * FROM ROWS FROM (
+        json_to_recordset($1::json) AS ({_each("{name} {type}")}),
+        unnest($2::bytea[])
+    ) AS change ({_each("{name}")}, message)
+), written AS (
+    -- An upsert has no plan to get wrong. Rows are locked in key order, so batches can't deadlock.
+    INSERT INTO effect_gateway.effects AS e ({_each("{name}")})
+    SELECT {_each("{name}", "decode({name}, 'base64')")} FROM change ORDER BY change.key_digest
+    ON CONFLICT (key_digest) DO UPDATE SET {_each("{name} = excluded.{name}")}
+    WHERE e.id = excluded.id AND e.revision = excluded.revision - 1
+    RETURNING id
+), payload AS (
+    INSERT INTO effect_gateway.payloads (effect_id, revision, message)
+    SELECT id, revision, message FROM change
+    WHERE message IS NOT NULL AND (id IN (SELECT id FROM written)) IS TRUE
+), receipt AS (
+    INSERT INTO effect_gateway.receipts
+        (time, authority_version, version, revision, effect_id, type, caller, tool, facts)
+    SELECT time, (SELECT authority_version FROM effect_gateway.gateway WHERE singleton),
+           version, revision, effect_id, type, caller, tool, facts
+    FROM json_to_recordset($3::json) AS (
+        time timestamptz, version integer, revision integer, effect_id uuid,
+        type text, caller text, tool text, facts jsonb
+    )
+    WHERE revision IS NULL OR effect_id IN (SELECT id FROM written)
+)
+SELECT coalesce(string_agg(id::text, ' '), '') FROM written
+"""
+
+_BY_KEY = (
+    f"SELECT {AS_JSON}::text FROM effect_gateway.effects e WHERE key_digest = ANY($1::bytea[])"
+)
+
+_BY_ID = f"SELECT {AS_JSON}::text FROM effect_gateway.effects e WHERE id = $1::uuid"
+
+_REVISIONS = "SELECT id::text, revision FROM effect_gateway.effects WHERE id = ANY($1::uuid[])"
+
+_PAYLOADS = """
+SELECT (SELECT CASE WHEN octet_length(message) <= $2 THEN message ELSE '' END
+        FROM effect_gateway.payloads
+        WHERE effect_id = (wanted->>0)::uuid AND revision = (wanted->>1)::integer)
+FROM json_array_elements($1::json) AS wanted
+"""
+
+
+def decode(rows: str) -> list[Effect]:
+    return _decode_effects(rows)
+
+
+async def write(
+    tx: Transaction, changes: Sequence[Change], receipts: Sequence[Receipt] = ()
+) -> list[bool]:
+    """Apply each change whose effect is still as it was read; say which were. Add `receipts`."""
+    first = {change.after.key_digest: change for change in reversed(changes)}
+    unique = [change for change in changes if first[change.after.key_digest] is change]
+    if not unique and not receipts:
+        return []
+    written = await tx.value(
+        _WRITE,
+        _encode([change.after for change in unique]).decode(),
+        ByteArray([change.payload for change in unique]),
+        _encode([*(change.receipt for change in unique), *receipts]).decode(),
+    )
+    ids = set(written.split())
+    return [
+        change.after.id in ids and first[change.after.key_digest] is change for change in changes
+    ]
+
+
+async def by_key(tx: Transaction, key_digests: Sequence[bytes]) -> dict[bytes, Effect]:
+    found = decode(await tx.value(_BY_KEY, ByteArray(key_digests)))
+    return {effect.key_digest: effect for effect in found}
+
+
+async def by_id(tx: Transaction, effect_id: str) -> Effect | None:
+    return next(iter(decode(await tx.value(_BY_ID, effect_id))), None)
+
+
+async def revisions(tx: Transaction, effect_ids: Sequence[str]) -> dict[str, int]:
+    return dict(await tx.rows(_REVISIONS, "{" + ",".join(effect_ids) + "}"))
+
+
+async def payloads(
+    tx: Transaction, wanted: Sequence[tuple[str, int | None]], max_bytes: int = 2**31 - 1
+) -> list[bytes | None]:
+    """By effect and revision: None where there is none, and empty where it is over `max_bytes`."""
+    rows = await tx.rows(_PAYLOADS, _encode(wanted).decode(), max_bytes, binary=True)
+    return [message for (message,) in rows]

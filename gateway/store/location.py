@@ -1,0 +1,19 @@
+"""The database that a configuration names: the user's own, or the embedded one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gateway.config.settings import Server
+from gateway.store.database import Endpoint
+from gateway.store.embedded import EmbeddedPostgres
+
+
+@contextmanager
+def locate(server: Server) -> Iterator[Endpoint]:
+    """An embedded server runs for as long as the block does."""
+    timeout_seconds, prepare = server.database_timeout_seconds, server.prepared_statements
+    if server.database_url is not None:
+        yield Endpoint(server.database_url, timeout_seconds, prepare)
+        return
+    with EmbeddedPostgres(server.state_dir) as embedded:
+        yield Endpoint(embedded.url, timeout_seconds, prepare, embedded.ensure_running)

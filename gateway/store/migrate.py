@@ -1,0 +1,96 @@
+"""Bringing the schema to this release's version, or saying why that is not ours to do."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psycopg
+from alembic import command
+from alembic.config import Config
+from alembic.script import ScriptDirectory
+from sqlalchemy import Connection, NullPool, create_engine
+from sqlalchemy.exc import DBAPIError
+
+from gateway.bundled import MIGRATIONS
+from gateway.model.errors import GatewayError
+from gateway.store.database import AUTHORITY_LOCK, Endpoint, translated
+from gateway.store.schema import SCHEMA
+
+log = logging.getLogger(__name__)
+
+_MIGRATION_LOCK = AUTHORITY_LOCK + 1
+_OLDEST_POSTGRESQL = 15
+
+
+class SchemaError(GatewayError):
+    pass
+
+
+def ensure_schema(endpoint: Endpoint, *, upgrade: bool, create: bool = True) -> str | None:
+    """Fill an empty database, and upgrade an older one if asked. Returns the version found."""
+    config = Config()
+    config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+    known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
+    with connect(endpoint) as connection:
+        _check_server(connection)
+        if (found := _version(connection)) == known[0]:
+            return found
+        # Whoever comes second waits here, and then finds the work done.
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        found = _version(connection)
+        if found is not None and found not in known:
+            raise SchemaError(
+                f"The database's schema is at version {found}, which is newer than this release "
+                f"knows ({known[0]}). Upgrade effect-gateway."
+            )
+        if found not in (None, known[0]) and not upgrade:
+            raise SchemaError(
+                f"The database's schema is at version {found}, and this release needs "
+                f"{known[0]}. Back the database up, then run `effect-gateway migrate`."
+            )
+        if found is not None or create:
+            config.attributes["connection"] = connection
+            command.upgrade(config, "head")
+        return found
+
+
+@contextmanager
+def connect(endpoint: Endpoint) -> Iterator[Connection]:
+    """One transaction through SQLAlchemy, as Alembic needs."""
+    engine = create_engine(
+        "postgresql+psycopg://",
+        creator=lambda: psycopg.connect(prepare_threshold=None, **endpoint.parameters()),
+        poolclass=NullPool,
+        isolation_level="READ COMMITTED",
+    )
+    try:
+        with engine.begin() as connection:
+            yield connection
+    except DBAPIError as error:
+        assert isinstance(error.orig, psycopg.Error)
+        raise translated(error.orig) from error
+
+
+def _check_server(connection: Connection) -> None:
+    version, encoding, fsync = connection.exec_driver_sql(
+        "SELECT current_setting('server_version_num')::int / 10000, "
+        "current_setting('server_encoding'), current_setting('fsync')"
+    ).one()
+    if version < _OLDEST_POSTGRESQL:
+        raise SchemaError(f"PostgreSQL {version} is too old: use {_OLDEST_POSTGRESQL} or later.")
+    if encoding != "UTF8":
+        raise SchemaError(f"The database's encoding is {encoding}. Create it as UTF8.")
+    if fsync != "on":
+        log.warning("PostgreSQL runs with fsync off: a power cut can lose keys and repeat effects")
+
+
+def _version(connection: Connection) -> str | None:
+    # A query of the catalogue sees a table made while we waited; to_regclass's cache may not.
+    exists = connection.exec_driver_sql(
+        f"SELECT count(*) FROM pg_tables WHERE (schemaname, tablename) = ('{SCHEMA}', 'alembic_version')"
+    ).scalar()
+    if not exists:
+        return None
+    query = f"SELECT version_num FROM {SCHEMA}.alembic_version"
+    version: str | None = connection.exec_driver_sql(query).scalar()
+    return version

@@ -1,0 +1,196 @@
+"""Every table. A test holds the migrations to this file."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    DateTime,
+    ForeignKey,
+    Identity,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+    Uuid,
+    text,
+)
+from sqlalchemy.dialects.postgresql import JSONB
+
+SCHEMA = "effect_gateway"
+
+metadata = MetaData(
+    schema=SCHEMA,
+    naming_convention={"pk": "%(table_name)s_pkey", "fk": "%(table_name)s_%(column_0_name)s_fkey"},
+)
+
+_TIME = DateTime(timezone=True)
+_UUID = Uuid(as_uuid=False)
+
+
+def _required(name: str, *details: Any) -> Column[Any]:
+    return Column(name, *details, nullable=False)
+
+
+gateway = Table(
+    "gateway",
+    metadata,
+    Column("singleton", Boolean, primary_key=True),
+    _required("name", Text),  # used where gateway.toml gives none
+    _required("authority_version", BigInteger),
+    CheckConstraint("singleton", name="gateway_has_one_row"),
+)
+
+callers = Table(
+    "callers",
+    metadata,
+    Column("name", Text, primary_key=True),
+    _required("role", Text),
+    _required("created_at", _TIME),
+    Column("revoked_at", _TIME),
+    CheckConstraint("role IN ('agent', 'approver', 'auditor', 'operator')", name="callers_role"),
+)
+
+credentials = Table(
+    "credentials",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("caller", Text, ForeignKey(callers.c.name)),
+    _required("token_digest", LargeBinary),
+    _required("created_at", _TIME),
+    Column("revoked_at", _TIME),
+    UniqueConstraint("token_digest", name="credentials_token"),
+    Index("credentials_by_caller", "caller"),
+)
+
+grants = Table(
+    "grants",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("caller", Text, ForeignKey(callers.c.name)),
+    _required("action", Text),
+    _required("max", JSONB),  # field -> decimal as text
+    _required("created_at", _TIME),
+    Column("expires_at", _TIME),
+    Column("revoked_at", _TIME),
+    Index("grants_live", "caller", postgresql_where=text("revoked_at IS NULL")),
+)
+
+# The business keys that have been served, so that a change to one cannot pass unnoticed.
+operation_keys = Table(
+    "operation_keys",
+    metadata,
+    Column("action", Text, primary_key=True),
+    _required("fields", JSONB),
+)
+
+owners = Table(
+    "owners",
+    metadata,
+    Column("id", _UUID, primary_key=True),
+    _required("host", Text),
+    _required("pid", Integer),
+    _required("started_at", _TIME),
+    _required("lease_until", _TIME),
+    Column("ended_at", _TIME),  # declared dead, or left; never unset
+    Index("owners_live", "id", postgresql_where=text("ended_at IS NULL")),
+)
+
+# The columns are those of gateway.model.effect.Effect, which explains them. The three busy
+# tables have no foreign keys: each would lock a shared row for every effect.
+effects = Table(
+    "effects",
+    metadata,
+    Column("id", _UUID, primary_key=True),
+    _required("created_at", _TIME),
+    _required("updated_at", _TIME),
+    Column("deadline", _TIME),
+    Column("first_sent_at", _TIME),
+    Column("due_at", _TIME),
+    _required("revision", Integer),
+    _required("attempt", Integer),
+    _required("first_attempt", Integer),
+    _required("tries", Integer),
+    _required("heard", Integer),
+    _required("generation", Integer),
+    Column("request_revision", Integer),
+    Column("answer_revision", Integer),
+    Column("upstream_key", _UUID),
+    Column("owner", _UUID),
+    _required("doubt", Boolean),
+    _required("conflict", Boolean),
+    _required("erased", Boolean),
+    _required("key_digest", LargeBinary),
+    Column("fingerprint", LargeBinary),
+    Column("salt", LargeBinary),
+    _required("caller", Text),
+    _required("tool", Text),
+    Column("action", Text),
+    Column("key", Text),
+    Column("subject", Text),
+    _required("state", Text),
+    Column("grounds", Text),
+    Column("credential_id", Text),
+    Column("grant_id", Text),
+    Column("trace_id", Text),
+    _required("terms", JSONB),
+    UniqueConstraint("key_digest", name="effects_one_per_key"),
+    CheckConstraint(
+        "state IN ('pending', 'running', 'succeeded', 'failed', 'released', 'in_doubt', "
+        "'cancelled')",
+        name="effects_state",
+    ),
+    # Recovery finds a running effect by its owner and its deadline.
+    CheckConstraint(
+        "state <> 'running' OR (owner IS NOT NULL AND deadline IS NOT NULL)",
+        name="effects_running_is_owned",
+    ),
+    # Nothing that may have happened is ever offered for a fresh attempt.
+    CheckConstraint("state = 'running' OR doubt = (state = 'in_doubt')", name="effects_doubt"),
+    CheckConstraint("NOT erased OR (key IS NULL AND subject IS NULL)", name="effects_erased"),
+    Index("effects_by_caller", "caller", "id"),
+    Index("effects_running", "id", postgresql_where=text("state = 'running'")),
+    Index("effects_due", "due_at", postgresql_where=text("due_at IS NOT NULL")),
+    Index("effects_waiting", "id", postgresql_where=text("state IN ('pending', 'in_doubt')")),
+    Index("effects_in_conflict", "id", postgresql_where=text("conflict")),
+    Index("effects_by_subject", "subject", "id", postgresql_where=text("subject IS NOT NULL")),
+    Index(
+        "effects_retained",
+        "tool",
+        "updated_at",
+        postgresql_where=text(
+            "NOT erased AND state IN ('succeeded', 'failed', 'released', 'cancelled')"
+        ),
+    ),
+)
+
+# Requests, answers and evidence, as bytes: jsonb would rewrite them and refuse NUL.
+payloads = Table(
+    "payloads",
+    metadata,
+    Column("effect_id", _UUID, primary_key=True),
+    Column("revision", Integer, primary_key=True, autoincrement=False),
+    _required("message", LargeBinary),
+)
+
+receipts = Table(
+    "receipts",
+    metadata,
+    # The order of writing. It has gaps, and a lower id may commit later, so it is no cursor.
+    Column("id", BigInteger, Identity(always=True), primary_key=True),
+    _required("time", _TIME),
+    _required("authority_version", BigInteger),
+    _required("version", Integer),
+    Column("revision", Integer),
+    Column("effect_id", _UUID),
+    _required("type", Text),
+    Column("caller", Text),
+    Column("tool", Text),
+    _required("facts", JSONB),
+    Index("receipts_by_effect", "effect_id", postgresql_where=text("effect_id IS NOT NULL")),
+)

@@ -1,0 +1,71 @@
+"""The one read that a decision rests on. It runs under the authority lock, and is never cached."""
+
+from collections.abc import Collection
+
+import msgspec
+from msgspec import Struct
+
+from gateway.model.call import Role
+from gateway.model.effect import Effect
+from gateway.model.grants import Grant
+from gateway.store import effects
+from gateway.store.byte_array import ByteArray
+from gateway.store.database import Transaction
+
+
+class Holder(Struct, frozen=True):
+    """A credential's caller, as things stand."""
+
+    role: Role
+    caller_revoked: bool
+    credential_revoked: bool
+    grants: list[Grant]  # live ones, oldest first
+
+
+class Standing(Struct, frozen=True):
+    owner_live: bool
+    holders: dict[str, Holder]  # by credential
+    effects: list[Effect]
+
+
+_READ = f"""
+SELECT json_build_object(
+    'owner_live', EXISTS (
+        SELECT FROM effect_gateway.owners
+        WHERE id = $1::uuid AND ended_at IS NULL AND lease_until > $2
+    ),
+    'holders', (
+        SELECT coalesce(json_object_agg(credential.id, (
+            SELECT json_build_object(
+                'role', role,
+                'caller_revoked', revoked_at IS NOT NULL,
+                'credential_revoked', credential.revoked_at IS NOT NULL,
+                'grants', (
+                    SELECT coalesce(json_agg(g ORDER BY created_at, id), '[]')
+                    FROM effect_gateway.grants g
+                    WHERE caller = credential.caller AND revoked_at IS NULL
+                      AND (expires_at IS NULL OR expires_at > $2)
+                )
+            )
+            FROM effect_gateway.callers WHERE name = credential.caller
+        )), '{{}}')
+        FROM effect_gateway.credentials credential
+        WHERE id = ANY(string_to_array($3, ' '))
+    ),
+    'effects', (
+        SELECT {effects.AS_JSON} FROM effect_gateway.effects e WHERE key_digest = ANY($4)
+    )
+)::text
+"""
+
+_decode = msgspec.json.Decoder(Standing).decode
+
+
+async def read(
+    tx: Transaction,
+    owner: str | None,
+    credential_ids: Collection[str],
+    key_digests: Collection[bytes] = (),
+) -> Standing:
+    keys = ByteArray(list(key_digests))
+    return _decode(await tx.value(_READ, owner, tx.now, " ".join(credential_ids), keys))
