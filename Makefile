@@ -15,6 +15,13 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Needs opa. The build is committed, so that the gateway runs without it.
+policy:
+	opa test policies
+	cd policies && opa build -t wasm -e gateway/batch/decisions default.rego lib -o build.tar.gz
+	tar -xzOf policies/build.tar.gz /policy.wasm > policies/default.wasm 2>/dev/null
+	rm policies/build.tar.gz
+
 bench: .venv/.dev
 	$(BIN)/python -m bench.throughput
 

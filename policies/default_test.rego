@@ -2,7 +2,13 @@ package effects_test
 
 import data.effects
 
-grant(id, action, limits) := {"id": id, "action": action, "max": limits}
+grant(id, action, limits) := {
+	"id": id,
+	"action": action,
+	"max": limits,
+	"approve_over": {},
+	"fields": [field | some field, _ in limits],
+}
 
 call(action, grants, numbers) := {
 	"phase": "admit",
@@ -75,4 +81,33 @@ test_a_batch_keeps_its_order if {
 	calls := [call("pay.refund", capped, {"body.amount": amount}) | some amount in [500, 5]]
 	decisions := data.gateway.batch.decisions with input as calls
 	[found[0].allow | some found in decisions] == [false, true]
+}
+
+supervised := object.union(grant("g1", "pay.*", {}), {
+	"approve_over": {"body.amount": 100},
+	"fields": ["body.amount"],
+})
+
+test_approval_is_needed_only_over_the_threshold if {
+	decide("pay.refund", [supervised], {"body.amount": 100}) == {"allow": true, "grant": "g1"}
+	decide("pay.refund", [supervised], {"body.amount": 100.01}) == {
+		"allow": true,
+		"approval_required": true,
+		"grant": "g1",
+		"rule": "approve_over",
+		"reason": "Grant g1 needs approval for body.amount over 100, and this call has 100.01.",
+	}
+}
+
+test_a_grant_that_needs_no_approval_comes_before_an_older_one if {
+	decision := decide("pay.refund", [supervised, grant("g2", "*", {})], {"body.amount": 500})
+	decision == {"allow": true, "grant": "g2"}
+}
+
+test_a_threshold_or_budget_denies_a_call_without_its_field if {
+	every numbers in [{}, {"body.amount": -1}, {"body.amount": null}] {
+		decision := decide("pay.refund", [supervised], numbers)
+		decision.allow == false
+		startswith(decision.reason, "Grant g1 needs body.amount as a number from 0")
+	}
 }

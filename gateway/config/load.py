@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.config.settings import Config
-from gateway.config.values import Mistake
+from gateway.config.values import UNSET, Mistake
 from gateway.model.errors import GatewayError
 
 _VARIABLE = re.compile(r"\$(\$)?\{([^{}]*)\}")
@@ -60,15 +60,21 @@ def _expand(value: Any, key: tuple[str, ...], need_secrets: bool) -> Any:
             return variable[0][1:]
         if os.environ.get(name):
             return os.environ[name]
-        if need_secrets or key[-2:-1] != ("headers",):
+        if need_secrets or not _is_secret(key):
             raise Mistake(*key, fix=f"the environment variable {name} is not set, or is empty")
-        return "unset"
+        return UNSET
 
     if isinstance(value, dict):
         return {name: _expand(item, (*key, name), need_secrets) for name, item in value.items()}
     if isinstance(value, list):
         return [_expand(item, key, need_secrets) for item in value]
     return _VARIABLE.sub(look_up, value) if isinstance(value, str) else value
+
+
+def _is_secret(key: tuple[str, ...]) -> bool:
+    if key[0] == "webhooks":
+        return key[-1] in ("secret", "url")
+    return key[-2:-1] == ("headers",) or key == ("receipts", "signing_key")
 
 
 def _describe(details: ErrorDetails) -> str:

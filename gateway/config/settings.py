@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
+from gateway.config.receipts import Receipts, Webhook
 from gateway.config.tools import HttpTool, SqlTool
 from gateway.config.values import (
     MIB,
@@ -51,6 +52,11 @@ class Policy(Section):
     timeout_seconds: Annotated[Seconds, Field(le=4)] = 2
 
 
+class Approvals(Section):
+    wait_seconds: Seconds = 7 * 24 * 3600
+    valid_seconds: Seconds = 3600
+
+
 def _kind(table: Any) -> str:
     return str(table.get("kind", "http")) if isinstance(table, dict) else "http"
 
@@ -65,6 +71,9 @@ class Config(Section):
     server: Server = Field(default={}, validate_default=True)
     limits: Limits = Limits()
     policy: Policy = Policy()
+    approvals: Approvals = Approvals()
+    receipts: Receipts = Receipts()
+    webhooks: dict[Name, Webhook] = {}
     tools: dict[Name, _Tool] = {}
 
     @model_validator(mode="after")

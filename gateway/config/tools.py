@@ -202,10 +202,10 @@ class HttpTool(BaseTool, RecoverySettings):
         for name, terms in self.terms.items():
             at = ("operations", name) if name else ()
             window = terms.dedup_window_seconds
-            if terms.recovery is Recovery.RESEND and window is None:
-                fix = 'recovery = "resend" needs the time for which the tool remembers a key'
-                raise Mistake(*at, "dedup_window_seconds", fix=fix)
-            if terms.recovery is Recovery.RESEND and window is not None:
+            if terms.recovery is Recovery.RESEND:
+                if window is None:
+                    fix = 'recovery = "resend" needs the time for which the tool remembers a key'
+                    raise Mistake(*at, "dedup_window_seconds", fix=fix)
                 if schedule.usable_window(window, terms.timeout_seconds) <= 0:
                     fix = "it leaves no time for a re-send; it must well exceed timeout_seconds"
                     raise Mistake(*at, "dedup_window_seconds", fix=fix)

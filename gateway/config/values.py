@@ -19,6 +19,7 @@ from pydantic import (
 from gateway.model.fields import field
 
 MIB = 1024 * 1024
+UNSET = "unset"  # stands for a missing secret, in a command that does not need it
 _YEAR_SECONDS = 366 * 24 * 3600
 
 

@@ -21,6 +21,7 @@ class Identity:
 
     caller: str
     credential_id: str
+    claims: bytes | None = None  # a JWT's, as JSON
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +41,6 @@ class Call:
     operation: str | None
     request: Request
     content: Content
-    described: bytes  # the request as policy sees it, encoded before any lock is taken
     terms: Terms
     intent: Intent | None  # None for a read
     trace_id: str | None
@@ -51,4 +51,4 @@ class Call:
 
     @property
     def size(self) -> int:
-        return len(self.request.body) + len(self.described)
+        return len(self.request.body)

@@ -7,11 +7,11 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from gateway.model import keys
-from gateway.model.call import Call
+from gateway.model.call import Call, Identity
 from gateway.model.change import Change, change, next_revision
-from gateway.model.effect import Effect, Recovery, new_id
+from gateway.model.effect import Charge, Effect, Recovery, new_id
 from gateway.model.receipts import Type, salted
-from gateway.model.states import State
+from gateway.model.states import Grounds, State
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,33 +23,43 @@ class Warrant:
     owner: str
     grant_id: str | None
     policy_digest: str
+    charges: tuple[Charge, ...] = ()  # beyond those that an effect in doubt holds
 
 
 def first(current: Effect | None, call: Call, warrant: Warrant) -> Change:
     """Claim a key under which nothing has happened: a new one, or a released one."""
     effect, request = accept(current, call, warrant), call.request.pack()
-    subject = None if effect.subject is None else effect.subject.encode()
-    return _start(
-        current,
-        effect,
-        warrant,
-        request,
-        request_digest=salted(effect.salt, request),
-        subject_digest=salted(effect.salt, subject),
-    )
+    return _start(current, effect, warrant, request, **digests(effect, request))
 
 
 def again(current: Effect, warrant: Warrant) -> Change:
-    """Claim a further attempt with the stored request."""
+    """Claim an attempt with the stored request."""
     return _start(current, current, warrant)
 
 
-def renew(current: Effect, call: Call, now: datetime) -> Change:
-    """Let recovery go on under the credential of a caller that has asked again."""
-    tries = 0 if current.terms.recovery is Recovery.REPEAT else current.tries
-    credential_id = call.identity.credential_id
-    after = replace(current, credential_id=credential_id, tries=tries, due_at=now)
-    return change(current, after, now, Type.RECOVERY_RENEWED, credential_id=credential_id)
+def renew(current: Effect, identity: Identity, now: datetime) -> Change:
+    """Let the gateway go on under the credential of a caller that has asked again."""
+    after = replace(current, credential_id=identity.credential_id, claims=identity.claims)
+    if current.state is State.IN_DOUBT:
+        tries = 0 if current.terms.recovery is Recovery.REPEAT else current.tries
+        after = replace(after, tries=tries, due_at=now)
+    return change(current, after, now, Type.RECOVERY_RENEWED, credential_id=identity.credential_id)
+
+
+def stand_down(current: Effect, now: datetime, rule: str | None = None) -> Change:
+    """The gateway will do no more by itself. What has not happened is released."""
+    if current.state is State.IN_DOUBT:
+        return change(current, replace(current, due_at=None), now, Type.RECOVERY_ENDED, rule=rule)
+    after = replace(current, state=State.RELEASED, grounds=Grounds.DENIED, due_at=None)
+    return change(current, after, now, Type.DENIED, rule=rule)
+
+
+def digests(effect: Effect, request: bytes) -> dict[str, str | None]:
+    subject = None if effect.subject is None else effect.subject.encode()
+    return {
+        "request_digest": salted(effect.salt, request),
+        "subject_digest": salted(effect.salt, subject),
+    }
 
 
 def accept(current: Effect | None, call: Call, warrant: Warrant) -> Effect:
@@ -75,6 +85,7 @@ def accept(current: Effect | None, call: Call, warrant: Warrant) -> Effect:
         upstream_key=(current and current.upstream_key)
         or keys.upstream_key(warrant.gateway_name, intent.key_digest, generation),
         credential_id=call.identity.credential_id,
+        claims=call.identity.claims,
         terms=call.terms,
         request_revision=next_revision(current),
         trace_id=call.trace_id,
@@ -104,6 +115,7 @@ def _start(
         deadline=deadline,
         due_at=None,
         grant_id=warrant.grant_id,
+        charges=(effect.charges if effect.doubt else ()) + warrant.charges,
     )
     return change(
         current,
@@ -116,5 +128,6 @@ def _start(
         credential_id=effect.credential_id,
         grant_id=warrant.grant_id,
         policy_digest=warrant.policy_digest,
+        approved_by=effect.approval and effect.approval.by,
         **facts,
     )

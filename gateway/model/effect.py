@@ -2,6 +2,7 @@
 
 import os
 from datetime import datetime, timedelta
+from decimal import Decimal
 from enum import StrEnum
 
 from msgspec import Struct
@@ -52,6 +53,20 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     probe: Probe | None = None
 
 
+class Approval(Struct, frozen=True):
+    by: str
+    at: datetime
+    credential_id: str | None  # None from the command line
+
+
+class Charge(Struct, frozen=True):
+    """What an effect takes from one budget."""
+
+    grant_id: str
+    meter: str
+    amount: Decimal
+
+
 class Effect(Struct, frozen=True, kw_only=True):
     id: str
     key_digest: bytes
@@ -74,11 +89,14 @@ class Effect(Struct, frozen=True, kw_only=True):
     generation: int = 0
     upstream_key: str | None = None
     owner: str | None = None
-    deadline: datetime | None = None
+    deadline: datetime | None = None  # of the attempt; while pending, of the wait
     first_sent_at: datetime | None = None
     due_at: datetime | None = None  # when the gateway next acts on it by itself
     credential_id: str | None = None
+    claims: bytes | None = None  # of the caller's JWT, for decisions made in its absence
     grant_id: str | None = None
+    charges: tuple[Charge, ...] = ()
+    approval: Approval | None = None
     terms: Terms
     request_revision: int | None = None  # a payload is stored under the revision that wrote it
     answer_revision: int | None = None

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from msgspec import Struct
 
 from gateway.model import exact_json
+from gateway.model.budgets import CALLS, Budget, Window
 from gateway.model.call import Role
 from gateway.model.fields import field
 from gateway.model.problems import invalid, shown
@@ -35,6 +36,13 @@ class Grant(Struct, frozen=True):
     created_at: datetime
     expires_at: datetime | None = None
     revoked_at: datetime | None = None
+    approve_over: dict[str, Decimal] = {}
+    budgets: tuple[Budget, ...] = ()
+
+    @property
+    def fields(self) -> set[str]:
+        """The fields that a call must give as numbers."""
+        return {*self.max, *self.approve_over, *(each.field for each in self.budgets)} - {CALLS}
 
     def covers(self, action: str) -> bool:
         """Also true of a glob whose every action this one matches."""
@@ -45,13 +53,30 @@ class Grant(Struct, frozen=True):
 
     def lifts_a_limit_of(self, other: "Grant") -> bool:
         """Whether a call could escape one of the other's limits by using this grant."""
-        return self.covers(other.action) and any(
-            name not in self.max or self.max[name] > limit for name, limit in other.max.items()
+        if not self.covers(other.action):
+            return False
+        ceilings = self.max | self.approve_over
+        return (
+            _lifts(self.max, other.max)
+            or _lifts(ceilings, other.approve_over)
+            or bool(other.budgets and not self.budgets)
         )
 
 
+def is_live(grant_id: str | None, live: list[Grant]) -> bool:
+    return any(grant.id == grant_id for grant in live)
+
+
+def _lifts(own: dict[str, Decimal], others: dict[str, Decimal]) -> bool:
+    return any(name not in own or own[name] > limit for name, limit in others.items())
+
+
+def is_caller_name(name: str) -> bool:
+    return _CALLER_NAME.fullmatch(name) is not None
+
+
 def check_caller_name(name: str) -> None:
-    if not _CALLER_NAME.fullmatch(name):
+    if not is_caller_name(name):
         raise invalid(
             f"{shown(name)} cannot name a caller. Use up to 128 letters, digits and _ . @ -"
         )
@@ -73,6 +98,24 @@ def limit(selector: str, amount: str) -> tuple[str, Decimal]:
     dotted = not any("." in step for step in parsed.steps)
     name = ".".join((parsed.source, *parsed.steps)) if dotted else selector.strip()
     return name, parse_amount(amount)
+
+
+def budget(selector: str, allowance: str) -> Budget:
+    """From `body.amount` or `calls`, and `500/day`."""
+    amount, _, window = allowance.partition("/")
+    try:
+        period = Window(window.strip().lower())
+    except ValueError:
+        raise invalid(
+            f"{shown(allowance)} is no budget. Write an amount and a period, such as 500/day; "
+            f"the periods are {', '.join(Window)}."
+        ) from None
+    if selector.strip().lower() != CALLS:
+        return Budget(*limit(selector, amount), period)
+    calls = parse_amount(amount)
+    if calls != calls.to_integral_value():
+        raise invalid(f"A budget of calls is a whole number, and {shown(amount)} is not.")
+    return Budget(CALLS, calls, period)
 
 
 def parse_amount(text: str) -> Decimal:

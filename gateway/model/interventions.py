@@ -81,18 +81,18 @@ def resolve(
     if not (act.reason or "").strip():
         raise invalid("A resolution needs a reason.")
     if attempt is not None and attempt != current.attempt:
-        raise _conflict(
+        raise conflict(
             current, f"The latest attempt is {current.attempt}, not {attempt}. Look at it again."
         )
-    facts = {**act.facts, "resolution": resolution}
+    facts = {**act.facts, "resolution": resolution, "evidence": evidence}
     if current.conflict and current.state is not State.IN_DOUBT:
         if resolution is Resolution.NOT_EXECUTED:
-            raise _conflict(current, "The tool reported a success, so it was executed.")
+            raise conflict(current, "The tool reported a success, so it was executed.")
         return change(current, replace(current, conflict=False), now, Type.RESOLVED, None, **facts)
     if current.state is not State.IN_DOUBT:
-        raise _conflict(current, f"It is {current.state}; only an effect in doubt is resolved.")
+        raise conflict(current, f"It is {current.state}; only an effect in doubt is resolved.")
 
-    statement = {"effect_id": current.id, **facts, "evidence": evidence}
+    statement = {"effect_id": current.id, **facts}
     headers = (*JSON_HEADERS, ("effect-resolved-by", Grounds.OPERATOR.value))
     answer = Answer(200, headers, msgspec.json.encode(statement))
     after, state = current, State.SUCCEEDED
@@ -114,7 +114,7 @@ def resolve(
 
 def reopen(current: Effect, act: Act, now: datetime) -> Change:
     if current.state is not State.FAILED:
-        raise _conflict(current, f"It is {current.state}; only a failed effect is reopened.")
+        raise conflict(current, f"It is {current.state}; only a failed effect is reopened.")
     after = replace(_next_generation(current), state=State.RELEASED, grounds=Grounds.OPERATOR)
     return change(current, after, now, Type.REOPENED, None, **act.facts)
 
@@ -122,10 +122,12 @@ def reopen(current: Effect, act: Act, now: datetime) -> Change:
 def erase(current: Effect, act: Act, now: datetime) -> Change | None:
     """Keep only the tombstone. None where that is all there is."""
     if current.state not in RESOLVED or current.conflict:
-        raise _conflict(current, "It is unresolved, and recovery needs what it stores.")
+        raise conflict(current, "It is unresolved, and recovery needs what it stores.")
     if current.erased:
         return None
-    after = replace(current, erased=True, key=None, subject=None, salt=None, due_at=None)
+    after = replace(
+        current, erased=True, key=None, subject=None, claims=None, salt=None, due_at=None
+    )
     return change(current, after, now, Type.ERASED, None, **act.facts)
 
 
@@ -134,5 +136,5 @@ def _next_generation(effect: Effect) -> Effect:
     return replace(effect, generation=effect.generation + 1, upstream_key=None)
 
 
-def _conflict(effect: Effect, detail: str) -> Problem:
+def conflict(effect: Effect, detail: str) -> Problem:
     return Problem(Code.CONFLICT, f"Effect {effect.id}: {detail}", effect)

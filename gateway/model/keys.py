@@ -6,6 +6,8 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from gateway.model import exact_json
 from gateway.model.content import BodyKind, Content
 from gateway.model.fields import as_text, field
@@ -80,6 +82,21 @@ def from_fields(operation: str, selectors: Sequence[str], content: Content) -> K
             )
         values.append(text)
     return Key(tuple(values), operation)
+
+
+def business(operation: str, values: Sequence[str]) -> Key:
+    if not all(0 < len(value) <= MAX_KEY_LENGTH for value in values):
+        raise Problem(Code.KEY_INVALID, f"A key's value is 1 to {MAX_KEY_LENGTH} characters.")
+    return Key(tuple(values), operation)
+
+
+def from_text(text: str) -> Key | None:
+    """The business key that `Key.text` shows as this, if any."""
+    operation, _, values = text.partition(":")
+    try:
+        return Key(msgspec.json.decode(values, type=tuple[str, ...]), operation)
+    except (msgspec.DecodeError, UnicodeError):
+        return None
 
 
 def upstream_key(gateway_name: str, key_digest: bytes, generation: int) -> str:

@@ -14,6 +14,9 @@ FORMAT_VERSION = 1
 
 
 class Type(StrEnum):
+    PENDING = "pending"
+    APPROVED = "approved"
+    REJECTED = "rejected"
     ADMITTED = "admitted"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
@@ -23,6 +26,7 @@ class Type(StrEnum):
     DENIED = "denied"
     PAYLOAD_MISMATCH = "payload_mismatch"
     RECOVERY_RENEWED = "recovery_renewed"
+    RECOVERY_ENDED = "recovery_ended"
     LATE_ANSWER = "late_answer"
     CONFLICT = "conflict"
     RESOLVED = "resolved"
@@ -35,6 +39,13 @@ class Type(StrEnum):
     TOKEN_ROTATED = "token_rotated"
     GRANT_ADDED = "grant_added"
     GRANT_REVOKED = "grant_revoked"
+    TOOL_PAUSED = "tool_paused"
+    TOOL_RESUMED = "tool_resumed"
+    POLICY_ACTIVATED = "policy_activated"
+    SIGNING_KEY_ADDED = "signing_key_added"
+    SIGNING_KEY_RETIRED = "signing_key_retired"
+    WEBHOOK_MOVED = "webhook_moved"
+    LOG_RESTORED = "log_restored"
 
 
 class Receipt(Struct, frozen=True):

@@ -46,3 +46,5 @@ class Grounds(StrEnum):
     PROBE = "probe"
     OPERATOR = "operator"
     CALLER = "caller"
+    REJECTED = "rejected"
+    LAPSED = "lapsed"

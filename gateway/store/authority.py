@@ -1,6 +1,7 @@
 """Callers, credentials and grants: the ordinary queries."""
 
 from collections.abc import Sequence
+from datetime import datetime
 
 import msgspec
 from psycopg.types.json import Jsonb
@@ -11,7 +12,7 @@ from gateway.model.call import Identity, Role
 from gateway.model.grants import Caller, Grant
 from gateway.store.byte_array import ByteArray
 from gateway.store.database import Transaction
-from gateway.store.schema import callers, credentials, gateway, grants, operation_keys
+from gateway.store.schema import callers, credentials, gateway, grants, operation_keys, paused_tools
 
 _IDENTITIES = """
 SELECT token_digest, caller, id FROM effect_gateway.credentials WHERE token_digest = ANY($1)
@@ -68,10 +69,11 @@ async def add_credential(tx: Transaction, identity: Identity, token_digest: byte
     )
 
 
-async def revoke_credentials(tx: Transaction, caller: str) -> list[str]:
+async def revoke_tokens(tx: Transaction, caller: str) -> list[str]:
     rows = await tx.run(
         update(credentials)
         .where(credentials.c.caller == caller, credentials.c.revoked_at.is_(None))
+        .where(credentials.c.issuer.is_(None))
         .values(revoked_at=tx.now)
         .returning(credentials.c.id)
     )
@@ -90,12 +92,27 @@ async def find_grants(
 
 
 async def add_grant(tx: Transaction, grant: Grant) -> None:
-    values = msgspec.structs.asdict(grant) | {"max": Jsonb(msgspec.to_builtins(grant.max))}
+    values = msgspec.structs.asdict(grant) | {
+        name: Jsonb(msgspec.to_builtins(getattr(grant, name)))
+        for name in ("max", "approve_over", "budgets")
+    }
     await tx.run(insert(grants).values(values))
 
 
 async def revoke_grant(tx: Transaction, grant_id: str) -> None:
     await tx.run(update(grants).where(grants.c.id == grant_id).values(revoked_at=tx.now))
+
+
+async def paused(tx: Transaction) -> dict[str, datetime]:
+    return {row["tool"]: row["paused_at"] for row in await tx.run(select(paused_tools))}
+
+
+async def pause(tx: Transaction, tool: str) -> None:
+    await tx.run(insert(paused_tools).values(tool=tool, paused_at=tx.now))
+
+
+async def resume(tx: Transaction, tool: str) -> None:
+    await tx.run(delete(paused_tools).where(paused_tools.c.tool == tool))
 
 
 async def business_keys(tx: Transaction) -> dict[str, list[str]]:

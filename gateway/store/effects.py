@@ -5,16 +5,18 @@ an admission together.
 """
 
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import msgspec
 from sqlalchemy import Column, LargeBinary
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
+from gateway.model import budgets
 from gateway.model.change import Change
 from gateway.model.effect import Effect
 from gateway.model.receipts import Receipt
-from gateway.store import schema
+from gateway.store import meters, schema
 from gateway.store.byte_array import ByteArray
 from gateway.store.database import Transaction
 
@@ -104,6 +106,14 @@ async def write(
     unique = [change for change in changes if first[change.after.key_digest] is change]
     if not unique and not receipts:
         return []
+    movements = {
+        change.after.id: moved
+        for change in unique
+        if (change.after.charges or (change.before and change.before.charges))
+        and (moved := budgets.movement(change.before, change.after))
+    }
+    if movements:
+        await meters.lock(tx, {meter for moved in movements.values() for meter in moved})
     written = await tx.value(
         _WRITE,
         _encode([change.after for change in unique]).decode(),
@@ -111,6 +121,12 @@ async def write(
         _encode([*(change.receipt for change in unique), *receipts]).decode(),
     )
     ids = set(written.split())
+    totals: dict[str, Decimal] = {}
+    for effect_id in ids & movements.keys():
+        for meter, amount in movements[effect_id].items():
+            totals[meter] = budgets.EXACT.add(totals.get(meter, 0), amount)
+    if totals:
+        await meters.add(tx, totals)
     return [
         change.after.id in ids and first[change.after.key_digest] is change for change in changes
     ]

@@ -87,7 +87,8 @@ def _check_server(connection: Connection) -> None:
 def _version(connection: Connection) -> str | None:
     # A query of the catalogue sees a table made while we waited; to_regclass's cache may not.
     exists = connection.exec_driver_sql(
-        f"SELECT count(*) FROM pg_tables WHERE (schemaname, tablename) = ('{SCHEMA}', 'alembic_version')"
+        "SELECT count(*) FROM pg_tables "
+        f"WHERE (schemaname, tablename) = ('{SCHEMA}', 'alembic_version')"
     ).scalar()
     if not exists:
         return None

@@ -39,7 +39,8 @@ UPDATE effect_gateway.effects SET due_at = $3 WHERE id = $1::uuid AND revision =
 
 _EXPIRE = """
 UPDATE effect_gateway.effects
-SET erased = true, key = NULL, subject = NULL, salt = NULL, revision = revision + 1
+SET erased = true, key = NULL, subject = NULL, claims = NULL, salt = NULL,
+    revision = revision + 1
 WHERE id = ANY(ARRAY(
     SELECT id FROM effect_gateway.effects
     WHERE tool = $1 AND updated_at < $2

@@ -14,6 +14,7 @@ from sqlalchemy import (
     Integer,
     LargeBinary,
     MetaData,
+    Numeric,
     Table,
     Text,
     UniqueConstraint,
@@ -37,12 +38,21 @@ def _required(name: str, *details: Any) -> Column[Any]:
     return Column(name, *details, nullable=False)
 
 
+policies = Table(
+    "policies",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    _required("bundle", LargeBinary),  # as `opa build -t wasm` writes it
+    _required("activated_at", _TIME),  # most recently
+)
+
 gateway = Table(
     "gateway",
     metadata,
     Column("singleton", Boolean, primary_key=True),
     _required("name", Text),  # used where gateway.toml gives none
     _required("authority_version", BigInteger),
+    Column("policy_digest", Text, ForeignKey(policies.c.digest)),  # null for the default policy
     CheckConstraint("singleton", name="gateway_has_one_row"),
 )
 
@@ -61,7 +71,9 @@ credentials = Table(
     metadata,
     Column("id", Text, primary_key=True),
     _required("caller", Text, ForeignKey(callers.c.name)),
-    _required("token_digest", LargeBinary),
+    _required("token_digest", LargeBinary),  # of a token, or of an issuer and a subject
+    Column("issuer", Text),
+    Column("subject", Text),
     _required("created_at", _TIME),
     Column("revoked_at", _TIME),
     UniqueConstraint("token_digest", name="credentials_token"),
@@ -75,10 +87,28 @@ grants = Table(
     _required("caller", Text, ForeignKey(callers.c.name)),
     _required("action", Text),
     _required("max", JSONB),  # field -> decimal as text
+    _required("approve_over", JSONB),
+    _required("budgets", JSONB),
     _required("created_at", _TIME),
     Column("expires_at", _TIME),
     Column("revoked_at", _TIME),
     Index("grants_live", "caller", postgresql_where=text("revoked_at IS NULL")),
+)
+
+# How much of a budget is used in one period.
+meters = Table(
+    "meters",
+    metadata,
+    Column("name", Text, primary_key=True),
+    _required("ends_at", _TIME),
+    _required("used", Numeric),
+)
+
+paused_tools = Table(
+    "paused_tools",
+    metadata,
+    Column("tool", Text, primary_key=True),
+    _required("paused_at", _TIME),
 )
 
 # The business keys that have been served, so that a change to one cannot pass unnoticed.
@@ -128,6 +158,7 @@ effects = Table(
     _required("key_digest", LargeBinary),
     Column("fingerprint", LargeBinary),
     Column("salt", LargeBinary),
+    Column("claims", LargeBinary),
     _required("caller", Text),
     _required("tool", Text),
     Column("action", Text),
@@ -139,6 +170,8 @@ effects = Table(
     Column("grant_id", Text),
     Column("trace_id", Text),
     _required("terms", JSONB),
+    _required("charges", JSONB),
+    Column("approval", JSONB),
     UniqueConstraint("key_digest", name="effects_one_per_key"),
     CheckConstraint(
         "state IN ('pending', 'running', 'succeeded', 'failed', 'released', 'in_doubt', "

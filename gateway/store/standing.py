@@ -24,6 +24,8 @@ class Holder(Struct, frozen=True):
 
 class Standing(Struct, frozen=True):
     owner_live: bool
+    policy_digest: str | None  # None for the default policy
+    paused: frozenset[str]
     holders: dict[str, Holder]  # by credential
     effects: list[Effect]
 
@@ -34,6 +36,8 @@ SELECT json_build_object(
         SELECT FROM effect_gateway.owners
         WHERE id = $1::uuid AND ended_at IS NULL AND lease_until > $2
     ),
+    'policy_digest', (SELECT policy_digest FROM effect_gateway.gateway WHERE singleton),
+    'paused', ARRAY(SELECT tool FROM effect_gateway.paused_tools ORDER BY tool),
     'holders', (
         SELECT coalesce(json_object_agg(credential.id, (
             SELECT json_build_object(

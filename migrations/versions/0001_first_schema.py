@@ -47,6 +47,7 @@ def upgrade() -> None:
         sa.Column("key_digest", sa.LargeBinary(), nullable=False),
         sa.Column("fingerprint", sa.LargeBinary(), nullable=True),
         sa.Column("salt", sa.LargeBinary(), nullable=True),
+        sa.Column("claims", sa.LargeBinary(), nullable=True),
         sa.Column("caller", sa.Text(), nullable=False),
         sa.Column("tool", sa.Text(), nullable=False),
         sa.Column("action", sa.Text(), nullable=True),
@@ -58,6 +59,8 @@ def upgrade() -> None:
         sa.Column("grant_id", sa.Text(), nullable=True),
         sa.Column("trace_id", sa.Text(), nullable=True),
         sa.Column("terms", postgresql.JSONB(), nullable=False),
+        sa.Column("charges", postgresql.JSONB(), nullable=False),
+        sa.Column("approval", postgresql.JSONB(), nullable=True),
         sa.CheckConstraint(
             "state <> 'running' OR (owner IS NOT NULL AND deadline IS NOT NULL)",
             name="effects_running_is_owned",
@@ -66,8 +69,8 @@ def upgrade() -> None:
             "state = 'running' OR doubt = (state = 'in_doubt')", name="effects_doubt"
         ),
         sa.CheckConstraint(
-            "state IN ('pending', 'running', 'succeeded', 'failed', 'released', 'in_doubt', "
-            "'cancelled')",
+            "state IN ('pending', 'running', 'succeeded', 'failed', 'released', "
+            "'in_doubt', 'cancelled')",
             name="effects_state",
         ),
         sa.CheckConstraint(
@@ -123,12 +126,11 @@ def upgrade() -> None:
         postgresql_where=sa.text("state IN ('pending', 'in_doubt')"),
     )
     op.create_table(
-        "gateway",
-        sa.Column("singleton", sa.Boolean(), nullable=False),
+        "meters",
         sa.Column("name", sa.Text(), nullable=False),
-        sa.Column("authority_version", sa.BigInteger(), nullable=False),
-        sa.CheckConstraint("singleton", name="gateway_has_one_row"),
-        sa.PrimaryKeyConstraint("singleton", name=op.f("gateway_pkey")),
+        sa.Column("ends_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("used", sa.Numeric(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name=op.f("meters_pkey")),
         schema=SCHEMA,
     )
     op.create_table(
@@ -153,11 +155,26 @@ def upgrade() -> None:
         "owners_live", "owners", ["id"], schema=SCHEMA, postgresql_where=sa.text("ended_at IS NULL")
     )
     op.create_table(
+        "paused_tools",
+        sa.Column("tool", sa.Text(), nullable=False),
+        sa.Column("paused_at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("tool", name=op.f("paused_tools_pkey")),
+        schema=SCHEMA,
+    )
+    op.create_table(
         "payloads",
         sa.Column("effect_id", sa.Uuid(as_uuid=False), nullable=False),
         sa.Column("revision", sa.Integer(), autoincrement=False, nullable=False),
         sa.Column("message", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("effect_id", "revision", name=op.f("payloads_pkey")),
+        schema=SCHEMA,
+    )
+    op.create_table(
+        "policies",
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("bundle", sa.LargeBinary(), nullable=False),
+        sa.Column("activated_at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("digest", name=op.f("policies_pkey")),
         schema=SCHEMA,
     )
     op.create_table(
@@ -187,6 +204,8 @@ def upgrade() -> None:
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("caller", sa.Text(), nullable=False),
         sa.Column("token_digest", sa.LargeBinary(), nullable=False),
+        sa.Column("issuer", sa.Text(), nullable=True),
+        sa.Column("subject", sa.Text(), nullable=True),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
         sa.Column("revoked_at", sa.DateTime(timezone=True), nullable=True),
         sa.ForeignKeyConstraint(
@@ -198,11 +217,28 @@ def upgrade() -> None:
     )
     op.create_index("credentials_by_caller", "credentials", ["caller"], schema=SCHEMA)
     op.create_table(
+        "gateway",
+        sa.Column("singleton", sa.Boolean(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("authority_version", sa.BigInteger(), nullable=False),
+        sa.Column("policy_digest", sa.Text(), nullable=True),
+        sa.CheckConstraint("singleton", name="gateway_has_one_row"),
+        sa.ForeignKeyConstraint(
+            ["policy_digest"],
+            ["effect_gateway.policies.digest"],
+            name=op.f("gateway_policy_digest_fkey"),
+        ),
+        sa.PrimaryKeyConstraint("singleton", name=op.f("gateway_pkey")),
+        schema=SCHEMA,
+    )
+    op.create_table(
         "grants",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("caller", sa.Text(), nullable=False),
         sa.Column("action", sa.Text(), nullable=False),
         sa.Column("max", postgresql.JSONB(), nullable=False),
+        sa.Column("approve_over", postgresql.JSONB(), nullable=False),
+        sa.Column("budgets", postgresql.JSONB(), nullable=False),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
         sa.Column("expires_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("revoked_at", sa.DateTime(timezone=True), nullable=True),

@@ -1,7 +1,9 @@
 # Deciding by grants. Every rule is positive, so whatever is missing or malformed denies.
 package gateway.grants
 
-decision := {"allow": true, "grant": covering[0].id} if {
+decision := {"allow": true, "grant": unaided[0].id} if {
+	count(unaided) > 0
+} else := needs_approval(covering[0]) if {
 	count(covering) > 0
 } else := {"allow": false, "rule": "limit", "reason": concat(" ", breaches)} if {
 	count(matching) > 0
@@ -20,6 +22,16 @@ covering := [grant |
 	every field, limit in grant.max {
 		within(field, limit)
 	}
+	every field in grant.fields {
+		amount(field) >= 0
+	}
+]
+
+unaided := [grant |
+	some grant in covering
+	every field, limit in grant.approve_over {
+		within(field, limit)
+	}
 ]
 
 # The first two cases only spare compiling a glob, which is slow.
@@ -34,23 +46,44 @@ matches(pattern) if {
 }
 
 # `input.numbers` holds a field only if the request gives it once, as a number.
-within(field, limit) if {
+amount(field) := value if {
 	value := input.numbers[field]
 	is_number(value)
 	value >= 0
-	value <= limit
 }
 
-breaches := [breach(grant, field, limit) |
-	some grant in matching
-	some field, limit in grant.max
-	not within(field, limit)
-]
+within(field, limit) if amount(field) <= limit
 
-breach(grant, field, limit) := concat("", [
-	"Grant ", grant.id, " allows ", field, " from 0 to ", json.marshal(limit), ", and ",
-	given(field), ".",
-])
+needs_approval(grant) := {
+	"allow": true,
+	"approval_required": true,
+	"grant": grant.id,
+	"rule": "approve_over",
+	"reason": concat(" ", [concat("", [
+		"Grant ", grant.id, " needs approval for ", field, " over ", json.marshal(limit), ", and ",
+		given(field), ".",
+	]) |
+		some field, limit in grant.approve_over
+		not within(field, limit)
+	]),
+}
+
+breaches := array.concat(
+	[concat("", [
+		"Grant ", grant.id, " allows ", field, " from 0 to ", json.marshal(limit), ", and ",
+		given(field), ".",
+	]) |
+		some grant in matching
+		some field, limit in grant.max
+		not within(field, limit)
+	],
+	[concat("", ["Grant ", grant.id, " needs ", field, " as a number from 0, and ", given(field), "."]) |
+		some grant in matching
+		some field in grant.fields
+		not field in object.keys(grant.max)
+		not amount(field)
+	],
+)
 
 given(field) := concat("", ["this call has ", json.marshal(value)]) if {
 	value := input.numbers[field]

@@ -1,0 +1,65 @@
+"""Budgets: how much a grant may be used in a calendar period."""
+
+import decimal
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gateway.model.effect import Effect
+from gateway.model.states import State
+
+CALLS = "calls"
+# Sums are never rounded.
+EXACT = decimal.Context(prec=decimal.MAX_PREC)
+
+# An effect uses its budgets for as long as it may have happened.
+_HOLDING = frozenset({State.RUNNING, State.IN_DOUBT, State.SUCCEEDED})
+
+
+class Window(StrEnum):
+    MINUTE = "minute"
+    HOUR = "hour"
+    DAY = "day"
+    WEEK = "week"
+    MONTH = "month"
+
+    def around(self, now: datetime) -> tuple[datetime, datetime]:
+        """The start and end of the period, in UTC. A week starts on Monday."""
+        minute = now.astimezone(UTC).replace(second=0, microsecond=0)
+        day = minute.replace(hour=0, minute=0)
+        if self is Window.MONTH:
+            first = day.replace(day=1)
+            return first, (first + timedelta(days=31)).replace(day=1)
+        start = {
+            Window.MINUTE: minute,
+            Window.HOUR: minute.replace(minute=0),
+            Window.DAY: day,
+            Window.WEEK: day - timedelta(days=day.weekday()),
+        }[self]
+        return start, start + timedelta(**{f"{self}s": 1})
+
+
+class Budget(Struct, frozen=True):
+    field: str  # or CALLS
+    limit: Decimal
+    window: Window
+
+    def __str__(self) -> str:
+        return f"{self.field}={self.limit:f}/{self.window}"
+
+    def meter(self, grant_id: str, now: datetime) -> str:
+        """The name under which this period's use is counted."""
+        start, _ = self.window.around(now)
+        return f"{grant_id} {self.field}/{self.window} {start:%Y-%m-%dT%H:%M}"
+
+
+def movement(before: Effect | None, after: Effect) -> dict[str, Decimal]:
+    """What a write adds to each meter. Use follows from state, so it is refunded exactly once."""
+    moved: dict[str, Decimal] = {}
+    for effect, apply in ((after, EXACT.add), (before, EXACT.subtract)):
+        if effect is not None and effect.state in _HOLDING:
+            for charge in effect.charges:
+                moved[charge.meter] = apply(moved.get(charge.meter, 0), charge.amount)
+    return {meter: amount for meter, amount in moved.items() if amount}

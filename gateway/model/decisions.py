@@ -1,0 +1,75 @@
+"""What policy is asked, and what it answers."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from gateway.model.call import Call
+from gateway.model.effect import Approval, Effect
+from gateway.model.problems import Code, Problem
+
+
+class Phase(StrEnum):
+    ADMIT = "admit"  # an attempt is about to start
+    COMMIT = "commit"  # a SQL tool's transaction is about to commit
+    REPLAY = "replay"  # the key is in use, and its caller asks what became of it
+    READ = "read"
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    phase: Phase
+    call: Call
+    approval: Approval | None = None
+    spent: frozenset[str] = frozenset()  # grants to leave out, since their budgets have no room
+
+
+# An unknown member is an error: a misspelt `approval_required` must not let a call through.
+class Decision(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    allow: bool
+    grant: str | None = None
+    approval_required: bool = False  # counts only beside `allow`
+    # It goes into receipts, so it is a name and not a text.
+    rule: Annotated[str, Meta(pattern=r"\A[\w./:-]{1,100}\Z")] | None = None
+    reason: str | None = None
+
+
+class Rule(StrEnum):
+    """The rules that the gateway itself applies, whatever the policy says."""
+
+    CALLER_REVOKED = "gateway.caller_revoked"
+    TOKEN_REVOKED = "gateway.token_revoked"
+    TOOL_PAUSED = "gateway.tool_paused"
+    BUDGET = "gateway.budget"
+    APPROVAL = "gateway.approval"
+    UNDEFINED = "gateway.policy_undefined"
+    POLICY_ERROR = "gateway.policy_error"
+    POLICY_UNAVAILABLE = "gateway.policy_unavailable"
+
+
+_CODES: dict[str | None, Code] = {
+    Rule.CALLER_REVOKED: Code.UNAUTHENTICATED,
+    Rule.TOKEN_REVOKED: Code.UNAUTHENTICATED,
+    Rule.POLICY_UNAVAILABLE: Code.UNAVAILABLE,
+}
+_MAX_REASON_LENGTH = 2000
+
+
+def deny(rule: Rule, reason: str) -> Decision:
+    return Decision(False, rule=rule, reason=reason)
+
+
+def code(denial: Decision) -> Code:
+    return _CODES.get(denial.rule, Code.DENIED)
+
+
+def problem(denial: Decision, effect: Effect | None) -> Problem:
+    named = f" by the rule {denial.rule}" if denial.rule else ""
+    detail = (denial.reason or f"The policy refuses this call{named}.")[:_MAX_REASON_LENGTH]
+    if code(denial) is Code.UNAUTHENTICATED:
+        return Problem(Code.UNAUTHENTICATED, detail)
+    if effect is not None:
+        detail += f" The effect under this key is {effect.state}."
+    return Problem(code(denial), detail, effect, rule=denial.rule)
