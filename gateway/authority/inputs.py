@@ -1,0 +1,72 @@
+"""The `input` document that a policy judges."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from gateway.model.call import Call, Role
+from gateway.model.decisions import Question
+from gateway.model.fields import field
+from gateway.model.grants import Grant
+from gateway.model.messages import header
+
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+
+
+def document(
+    question: Question, role: Role, grants: Sequence[Grant], now: datetime, with_request: bool
+) -> bytes:
+    call, approval = question.call, question.approval
+    offered = [(grant, grant.fields) for grant in grants if grant.id not in question.spent]
+    limited = {name for _, names in offered for name in names}
+    return _encode(
+        {
+            "phase": question.phase,
+            "time": int(now.timestamp()),
+            "caller": {
+                "name": call.identity.caller,
+                "role": role,
+                "claims": msgspec.Raw(call.identity.claims or b"{}"),
+            },
+            "action": call.action,
+            "tool": call.tool,
+            "operation": call.operation,
+            "request": _request(call) if with_request else None,
+            "numbers": {
+                name: number
+                for name in sorted(limited)
+                if (number := field(name).number(call.content)) is not None
+            },
+            "grants": [
+                {
+                    "id": grant.id,
+                    "action": grant.action,
+                    "max": grant.max,
+                    "approve_over": grant.approve_over,
+                    "fields": sorted(names),
+                }
+                for grant, names in offered
+            ],
+            "approval": approval and {"by": approval.by, "time": int(approval.at.timestamp())},
+        }
+    )
+
+
+def _request(call: Call) -> dict[str, Any]:
+    request, content = call.request, call.content
+    return {
+        "method": request.method,
+        "path": request.path or "/",
+        "params": content.path,
+        "query": content.query,
+        "media_type": content.media_type,
+        "body": content.body,
+        # Only bound headers: a retry could change any other without being noticed.
+        "headers": {
+            name: value
+            for name in call.terms.binding.headers
+            if (value := header(request.headers, name))
+        },
+    }

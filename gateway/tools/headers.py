@@ -1,0 +1,122 @@
+"""Which headers cross the gateway, in each direction."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from gateway.config.tools import HttpTool, Tool
+from gateway.model.messages import Answer, Headers
+from gateway.model.problems import invalid, shown
+
+_HOP_BY_HOP = {
+    "connection",
+    "content-length",
+    "http2-settings",
+    "keep-alive",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+}
+_NOT_FOR_THE_TOOL = _HOP_BY_HOP | {
+    "authorization",
+    "cookie",
+    "expect",
+    "forwarded",
+    "host",
+    "idempotency-key",
+    "x-real-ip",
+    # With these a tool would run another method or path than the one that policy judged.
+    "x-http-method",
+    "x-http-method-override",
+    "x-method-override",
+    "x-original-method",
+    "x-original-uri",
+    "x-original-url",
+    "x-override-url",
+    "x-rewrite-url",
+}
+_NOT_FOR_THE_CALLER = _HOP_BY_HOP | {
+    "alt-svc",
+    "date",
+    "idempotent-replayed",
+    "set-cookie",
+    "set-cookie2",
+    "strict-transport-security",
+}
+_VIA = ("via", "1.1 effect-gateway")
+_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_NO_SECRET = re.compile(r"accept.*|user-agent|.*version")
+_MIN_SECRET_LENGTH = 6
+
+RawHeaders = Iterable[tuple[bytes, bytes]]
+
+
+def for_tool(raw: RawHeaders, tool: Tool, token: str) -> Headers:
+    """The caller's headers that are passed on and stored. ASGI gives names in lower case."""
+    headers = []
+    for raw_name, raw_value in raw:
+        try:
+            headers.append((raw_name.decode(), raw_value.decode()))
+        except UnicodeDecodeError:
+            raise invalid(f"The header {shown(raw_name.decode())} is not ASCII or UTF-8.") from None
+    dropped = _named_by_connection(headers)
+    if isinstance(tool, HttpTool):
+        dropped |= {name.replace("_", "-") for name in (tool.key_header, *tool.headers)}
+    kept = []
+    for name, value in headers:
+        # CGI and its heirs read an underscore as a hyphen.
+        plain = name.replace("_", "-")
+        if plain in _NOT_FOR_THE_TOOL or plain in dropped or token in value:
+            continue
+        if plain != name and (plain.startswith("content-") or plain in _bound(tool)):
+            continue
+        if not plain.startswith(("effect-", "proxy-", "x-forwarded-")):
+            kept.append((name, value))
+    return (*kept, _VIA)
+
+
+def for_caller(raw: RawHeaders) -> Headers:
+    headers = [(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in raw]
+    dropped = _named_by_connection(headers)
+    return tuple(
+        (name, value)
+        for name, value in headers
+        if name not in _NOT_FOR_THE_CALLER
+        and name not in dropped
+        and not name.startswith(("effect-", "proxy-"))
+        and _NAME.fullmatch(name)
+        and not _CONTROL.search(value)
+    )
+
+
+def secrets_in(configured: Mapping[str, str]) -> list[str]:
+    """The credentials in a tool's headers: `Bearer abc` holds `abc`."""
+    words = {
+        value.split()[-1] for name, value in configured.items() if not _NO_SECRET.fullmatch(name)
+    }
+    return sorted(
+        (word for word in words if len(word) >= _MIN_SECRET_LENGTH), key=len, reverse=True
+    )
+
+
+def redacted(answer: Answer, secrets: list[str]) -> Answer:
+    """Error pages often quote the request, and with it the tool's credential."""
+    body, headers = answer.body, answer.headers
+    for secret in secrets:
+        body = body.replace(secret.encode(), b"[redacted]")
+        headers = tuple((name, value.replace(secret, "[redacted]")) for name, value in headers)
+    return Answer(answer.status, headers, body, answer.whole)
+
+
+def _bound(tool: Tool) -> tuple[str, ...]:
+    return tool.terms[None].binding.headers
+
+
+def _named_by_connection(headers: list[tuple[str, str]]) -> set[str]:
+    return {
+        option.strip().lower()
+        for name, value in headers
+        if name == "connection"
+        for option in value.split(",")
+    }

@@ -1,0 +1,176 @@
+"""Calling an HTTP tool, and reading what its answer proves."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+import aiohttp
+from yarl import URL
+
+from gateway.config.tools import HttpTool
+from gateway.model.effect import Effect
+from gateway.model.messages import Answer, Headers, Request
+from gateway.model.outcomes import Outcome
+from gateway.model.problems import Code, Problem
+from gateway.model.states import Grounds, State
+from gateway.tools import headers, transport
+from gateway.tools.replies import Rest, Sent, is_gzip, readable
+
+log = logging.getLogger(__name__)
+
+_FAULTS = (aiohttp.ClientError, OSError, transport.SecondSend)
+# Of a read that failed, this much is searched for the tool's credential.
+_ERROR_PAGE_BYTES = 1024 * 1024
+
+
+class HttpCarrier:
+    def __init__(self, name: str, tool: HttpTool, max_answer_bytes: int) -> None:
+        self._name, self._tool, self._max_answer_bytes = name, tool, max_answer_bytes
+        self._session = transport.open_session(tool)
+        self._secrets = headers.secrets_in(tool.headers)
+        self._states = _states(tool)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def send(
+        self, request: Request, effect: Effect, deadline: float, may_send: Callable[[], bool]
+    ) -> Sent:
+        """Make one attempt, which ends by `deadline` on the monotonic clock."""
+        assert effect.upstream_key is not None
+        added = ((self._tool.key_header, effect.upstream_key), ("effect-id", effect.id))
+        passage = transport.Passage(lambda: time.monotonic() < deadline and may_send())
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()):
+                response = await self._open(_uncompressed(request), passage, added)
+                answer, rest = await self._receive(response, self._max_answer_bytes)
+        except transport.Withheld:
+            note = "The gateway could not send it in time."
+            return Sent(Outcome(State.RELEASED, Grounds.NOT_SENT, note=note))
+        except _FAULTS as error:
+            return Sent(self._lost(error, passage))
+        state = self._states.get(answer.status, State.IN_DOUBT)
+        if state is not State.SUCCEEDED:
+            answer = self._redacted(answer)
+        marker = self._tool.replay_header
+        replayed = marker is not None and response.headers.get(marker, "false").lower() != "false"
+        return Sent(Outcome(state, Grounds.TOOL_ANSWERED, answer, replayed=replayed), rest)
+
+    async def read(self, request: Request, timeout_seconds: float) -> tuple[Answer, Rest | None]:
+        """The head of a read's answer, with its body left to stream."""
+        passage = transport.Passage(lambda: True)
+        try:
+            async with asyncio.timeout(timeout_seconds):
+                response = await self._open(request, passage)
+                failed = response.status >= 400
+                answer, rest = await self._receive(response, _ERROR_PAGE_BYTES if failed else -1)
+        except _FAULTS as error:
+            detail = f"{self._lost(error, passage).note} Try again."
+            raise Problem(Code.TOOL_UNREACHABLE, detail) from None
+        if failed:
+            return self._redacted(answer), rest
+        if response.content_length is not None:
+            length = ("content-length", str(response.content_length))
+            answer = Answer(answer.status, (*answer.headers, length), answer.body, answer.whole)
+        return answer, rest
+
+    async def look_up(self, request: Request, timeout_seconds: float) -> Answer | None:
+        passage = transport.Passage(lambda: True)
+        try:
+            async with asyncio.timeout(timeout_seconds):
+                response = await self._open(_uncompressed(request), passage)
+                answer, rest = await self._receive(response, self._max_answer_bytes)
+        except _FAULTS as error:
+            self._lost(error, passage)
+            return None
+        if rest is not None:
+            rest.close()
+        answer = readable(answer, self._max_answer_bytes)
+        return answer if answer.status == 200 else self._redacted(answer)
+
+    async def _open(
+        self, request: Request, passage: transport.Passage, added: Headers = ()
+    ) -> aiohttp.ClientResponse:
+        base, own = self._tool.url, self._tool.headers
+        target = base.rstrip("/") + request.path if request.path else base
+        passed = [pair for pair in request.headers if pair[0] not in own]
+        transport.passage.set(passage)
+        return await self._session.request(
+            request.method,
+            URL(f"{target}?{request.query}" if request.query else target, encoded=True),
+            headers=[*passed, *added, *own.items()],
+            data=request.body or None,
+            allow_redirects=False,
+        )
+
+    async def _receive(
+        self, response: aiohttp.ClientResponse, max_bytes: int
+    ) -> tuple[Answer, Rest | None]:
+        """Read until the body ends or passes `max_bytes`."""
+        chunks, size = [], 0
+        try:
+            while size <= max_bytes and (chunk := await response.content.readany()):
+                chunks.append(chunk)
+                size += len(chunk)
+        except BaseException:
+            response.close()
+            raise
+        whole = size <= max_bytes
+        passed = headers.for_caller(response.raw_headers)
+        answer = Answer(response.status, passed, b"".join(chunks), whole)
+        if whole:
+            response.release()
+        return answer, None if whole else Rest(response.content.iter_any(), response.close)
+
+    def _redacted(self, answer: Answer) -> Answer:
+        if self._secrets and answer.whole and is_gzip(answer):
+            plain = readable(answer, self._max_answer_bytes)
+            answer = plain if plain.whole else answer
+        return headers.redacted(answer, self._secrets)
+
+    def _lost(self, error: BaseException, passage: transport.Passage) -> Outcome:
+        # Once connected, aiohttp's messages can quote the request's headers: they are not shown.
+        if not passage.connected:
+            cause = _connection_fault(error)
+            log.warning("no connection to tool %s: %s", self._name, cause)
+            note = f"The gateway could not connect to the tool {self._name}: {cause}."
+            return Outcome(State.RELEASED, Grounds.NO_CONNECTION, note=note)
+        log.warning("no answer from tool %s: %s", self._name, type(error).__name__)
+        if isinstance(error, TimeoutError):
+            note = f"The tool {self._name} did not answer in time."
+            return Outcome(State.IN_DOUBT, Grounds.TIMEOUT, note=note)
+        note = f"The connection to the tool {self._name} was lost."
+        return Outcome(State.IN_DOUBT, Grounds.CONNECTION_LOST, note=note)
+
+
+def _states(tool: HttpTool) -> dict[int, State]:
+    """What each status proves. Any other leaves doubt."""
+    states = dict.fromkeys(range(300, 500), State.FAILED)
+    states |= dict.fromkeys((*range(200, 300), 302, 303), State.SUCCEEDED)
+    states |= dict.fromkeys((401, 403, 408, 425, 429), State.RELEASED)
+    if tool.profile == "stripe":
+        states[409] = State.IN_DOUBT  # a request with this key is still running there
+    for state in (State.SUCCEEDED, State.FAILED, State.RELEASED, State.IN_DOUBT):
+        states |= dict.fromkeys(getattr(tool, f"{state}_statuses"), state)
+    return states
+
+
+def _uncompressed(request: Request) -> Request:
+    """A stored answer is replayed to any client, so it should be in no coding that one may lack."""
+    passed = [pair for pair in request.headers if pair[0] != "accept-encoding"]
+    asked = (*passed, ("accept-encoding", "identity"))
+    return Request(request.method, request.path, request.query, asked, request.body)
+
+
+def _connection_fault(error: BaseException) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        reason = getattr(error.certificate_error, "verify_message", "refused")
+        return f"its TLS certificate is not trusted ({reason}); for a private CA, set ca_file"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "the TLS handshake failed"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "its host name was not found"
+    if isinstance(error, TimeoutError):
+        return "it timed out"
+    return "the connection was refused or the host is unreachable"

@@ -1,0 +1,68 @@
+"""What comes back from a tool."""
+
+import zlib
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from gateway.model.messages import Answer, header
+from gateway.model.outcomes import Outcome
+
+_PIECE_BYTES = 256 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Rest:
+    """The part of an answer that was not read. Whoever holds it must close it."""
+
+    chunks: AsyncIterator[bytes]
+    close: Callable[[], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Sent:
+    outcome: Outcome
+    rest: Rest | None = None
+
+
+def is_gzip(answer: Answer) -> bool:
+    return header(answer.headers, "content-encoding").lower() in ("gzip", "x-gzip")
+
+
+def readable(answer: Answer, max_bytes: int) -> Answer:
+    """The answer with its gzip undone, up to `max_bytes`."""
+    if not is_gzip(answer):
+        return answer.start(max_bytes)
+    stream = zlib.decompressobj(16 + zlib.MAX_WBITS)
+    try:
+        body = stream.decompress(answer.body, max_bytes)
+    except zlib.error:
+        return answer.start(max_bytes)
+    headers = tuple(pair for pair in answer.headers if pair[0] != "content-encoding")
+    whole = answer.whole and stream.eof and not stream.unused_data
+    return Answer(answer.status, headers, body, whole)
+
+
+def gunzipped(answer: Answer, rest: Rest | None) -> tuple[Answer, Rest | None]:
+    """For a client that cannot read gzip. However much it inflates, little is held at once."""
+    plain = readable(answer, _PIECE_BYTES)
+    if plain.whole or is_gzip(plain):
+        return (plain if plain.whole and not is_gzip(plain) else answer), rest
+
+    async def coded() -> AsyncIterator[bytes]:
+        yield answer.body
+        if rest is not None:
+            async for chunk in rest.chunks:
+                yield chunk
+
+    async def pieces() -> AsyncIterator[bytes]:
+        stream = zlib.decompressobj(16 + zlib.MAX_WBITS)
+        async for chunk in coded():
+            while chunk:
+                if stream.eof:  # another member follows
+                    stream = zlib.decompressobj(16 + zlib.MAX_WBITS)
+                yield stream.decompress(chunk, _PIECE_BYTES)
+                chunk = stream.unused_data if stream.eof else stream.unconsumed_tail
+        yield stream.flush()
+
+    head = Answer(plain.status, plain.headers, b"", whole=False)
+    return head, Rest(pieces(), rest.close if rest else lambda: None)
