@@ -1,0 +1,130 @@
+"""Admit: authority is read, the policy decides and the claim is written, in one transaction."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from gateway.authority.engines import Deferred
+from gateway.authority.judge import Judge, PolicyChanged
+from gateway.config.settings import Config
+from gateway.engine.dispatch import Attempt, Dispatcher
+from gateway.engine.docket import Docket, approver_credential
+from gateway.engine.lease import Lease
+from gateway.engine.rulings import AGAIN, Ask, Ruling, Verdict
+from gateway.model.claims import Warrant
+from gateway.model.effect import Effect
+from gateway.model.problems import Problem
+from gateway.store import effects, standing
+from gateway.store.batcher import Batcher
+from gateway.store.database import CommitUnknown, Contended, Database, Lock
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    verdict: Verdict
+    effect: Effect | None = None
+    attempt: Attempt | None = None
+
+
+_Result = Admission | Deferred
+
+
+class Admitter:
+    def __init__(
+        self,
+        config: Config,
+        gateway_name: str,
+        database: Database,
+        judge: Judge,
+        lease: Lease,
+        dispatcher: Dispatcher,
+        draining: Callable[[], bool],
+    ) -> None:
+        self._config, self._gateway_name, self._database = config, gateway_name, database
+        self._judge, self._lease, self._dispatcher = judge, lease, dispatcher
+        self._draining = draining
+        self._timeout_seconds = timeout_seconds = config.server.database_timeout_seconds
+        self._quick: Batcher[Ask, _Result] = Batcher(
+            partial(self._run, patient=False),
+            size=lambda ask: ask.call.size,
+            timeout_seconds=timeout_seconds,
+        )
+        # A large request, or one that the policy is slow on, goes alone and holds up no other.
+        self._slow: Batcher[Ask, _Result] = Batcher(
+            partial(self._run, patient=True), max_items=1, timeout_seconds=timeout_seconds
+        )
+
+    @property
+    def busy(self) -> bool:
+        return self._quick.busy or self._slow.busy
+
+    async def admit(self, ask: Ask) -> Admission:
+        """Raises the problem where the call is refused."""
+        lane, give_up = self._quick, time.monotonic() + self._timeout_seconds
+        while True:
+            try:
+                result = await lane.submit(ask)
+            except PolicyChanged:
+                await self._judge.refresh()
+                continue
+            except Contended:
+                if time.monotonic() > give_up:
+                    raise
+                await asyncio.sleep(0.02)
+                continue
+            if isinstance(result, Admission):
+                return result
+            lane = self._slow if result is Deferred.SLOW else lane
+
+    async def _run(self, asks: list[Ask], patient: bool) -> list[_Result | Problem]:
+        owner, began = self._lease.owner, time.monotonic()
+        credentials = {ask.call.identity.credential_id for ask in asks}
+        credentials.update(filter(None, map(approver_credential, asks)))
+        keys = [ask.call.intent.key_digest for ask in asks if ask.call.intent]
+        try:
+            async with self._database.transaction(Lock.SHARED) as tx:
+                found = await standing.read(tx, owner, credentials, keys)
+                hearing = self._judge.hear(found, tx.now)
+                ruled = await Docket(
+                    tx,
+                    found,
+                    hearing,
+                    Warrant(tx.now, self._gateway_name, owner, None, hearing.policy_digest),
+                    may_start=found.owner_live and not self._draining(),
+                    approval_wait_seconds=self._config.approvals.wait_seconds,
+                ).rule(asks, patient)
+                final = [ruling for ruling in ruled if isinstance(ruling, Ruling)]
+                written = iter(
+                    await effects.write(
+                        tx,
+                        [ruling.change for ruling in final if ruling.change],
+                        [ruling.receipt for ruling in final if ruling.receipt],
+                    )
+                )
+                ruled = [
+                    AGAIN
+                    if isinstance(each, Ruling) and each.change and not next(written)
+                    else each
+                    for each in ruled
+                ]
+        except CommitUnknown:
+            for ruling in ruled:
+                if isinstance(ruling, Ruling) and ruling.verdict is Verdict.STARTED:
+                    assert ruling.effect is not None
+                    self._dispatcher.disown(ruling.effect)
+            raise
+        # The claims are durable. They are carried out from here, whether or not anyone still waits.
+        return [self._act_on(ask, each, began) for ask, each in zip(asks, ruled, strict=True)]
+
+    def _act_on(self, ask: Ask, ruling: Ruling | Deferred, began: float) -> _Result | Problem:
+        if isinstance(ruling, Deferred):
+            return ruling
+        if isinstance(ruling.verdict, Problem):
+            return ruling.verdict
+        if ruling.verdict is not Verdict.STARTED:
+            return Admission(ruling.verdict, ruling.effect)
+        assert ruling.effect is not None
+        attempt = self._dispatcher.start(ask.call, ruling.effect, began)
+        return Admission(Verdict.STARTED, ruling.effect, attempt)

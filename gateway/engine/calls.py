@@ -1,0 +1,155 @@
+"""Understanding a request: its operation, its meaning, its key and its fingerprint."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeVar
+
+import msgspec
+
+from gateway.authority.judge import LARGE_BYTES
+from gateway.config.settings import Config
+from gateway.config.tools import SqlTool, Tool
+from gateway.model import content, fingerprint, keys, paths, probes
+from gateway.model.call import Call, Identity, Intent
+from gateway.model.content import Content
+from gateway.model.effect import Binding, Effect, Terms
+from gateway.model.fields import as_text, field
+from gateway.model.messages import Request, header
+from gateway.model.problems import invalid, shown
+from gateway.tools import sql
+
+Result = TypeVar("Result")
+
+_MAX_SUBJECT_LENGTH = 255
+# A stored request was within the limits of its day, whatever they are now.
+_ANY_SIZE, _ANY_NESTING = 2**30, 200
+# One at a time, since parsing can take twenty times a body's size in memory.
+_PARSER = ThreadPoolExecutor(1, "parser")
+
+
+async def understand(
+    config: Config,
+    identity: Identity,
+    tool_name: str,
+    request: Request,
+    key_headers: Sequence[str],
+    trace_id: str | None = None,
+) -> Call:
+    def work() -> Call:
+        tool, limits = config.tools[tool_name], config.limits
+        name, parameters = _match(tool, request)
+        parsed = content.parse(request, parameters, limits.max_body_bytes, limits.max_nesting)
+        operation, terms = tool.operations.get(name or ""), tool.terms[name]
+        intent = None
+        if operation.is_effect if operation else request.method not in paths.READ_METHODS:
+            if name and operation and operation.key:
+                key = keys.from_fields(name, operation.key, parsed)
+            else:
+                key = keys.from_header(key_headers)
+            intent = Intent(
+                key.text,
+                key.digest(identity.caller, tool_name),
+                fingerprint.fingerprint(request, parsed, terms.binding),
+                _subject(operation.subject, parsed) if operation and operation.subject else None,
+            )
+            if terms.probe is not None:
+                probes.request(terms.probe, parsed, "key")  # refuses what could not be looked up
+        call = Call(identity, tool_name, name, request, parsed, terms, intent, trace_id)
+        if isinstance(tool, SqlTool):
+            sql.bind(tool, call)
+        return call
+
+    return await _aside_if_large(request, work)
+
+
+async def recall(effect: Effect, stored: bytes) -> Call:
+    """The call that an effect was accepted as, for when the gateway acts by itself."""
+    assert effect.credential_id is not None and effect.fingerprint is not None
+    request = Request.unpack(stored)
+    parsed = await _aside_if_large(request, lambda: _reparse(request, effect.terms))
+    return Call(
+        Identity(effect.caller, effect.credential_id, effect.claims),
+        effect.tool,
+        effect.operation,
+        request,
+        parsed,
+        effect.terms,
+        Intent(effect.key or "", effect.key_digest, effect.fingerprint, effect.subject),
+        effect.trace_id,
+    )
+
+
+async def rebind(call: Call, binding: Binding) -> Call:
+    """The call as fingerprinted under the rules that its key was first bound by."""
+    assert call.intent is not None
+    printed = await _aside_if_large(
+        call.request, lambda: fingerprint.fingerprint(call.request, call.content, binding)
+    )
+    return replace(
+        call,
+        terms=msgspec.structs.replace(call.terms, binding=binding),
+        intent=replace(call.intent, fingerprint=printed),
+    )
+
+
+async def differences(call: Call, effect: Effect, stored: bytes) -> list[str]:
+    first, binding = Request.unpack(stored), effect.terms.binding
+
+    def work() -> list[str]:
+        return fingerprint.differences(
+            fingerprint.bound(first, _reparse(first, effect.terms), binding),
+            fingerprint.bound(call.request, call.content, binding),
+        )
+
+    return await _aside_if_large(first if _is_large(first) else call.request, work)
+
+
+def _match(tool: Tool, request: Request) -> tuple[str | None, dict[str, str]]:
+    loosest = paths.loosest_segments(request.path)
+    if not tool.routes:
+        return None, {}
+    exact = paths.segments(request.path)
+    name, parameters = _first_match(tool, request.method, exact)
+    if loosest != exact:
+        lenient, _ = _first_match(tool, request.method, loosest)
+        if lenient not in (None, name):
+            raise invalid(
+                f"A tool could take the path {shown(request.path)} for the operation {lenient}, "
+                f"though it is spelled differently. Write it as {tool.operations[lenient].match}."
+            )
+    return name, parameters
+
+
+def _first_match(tool: Tool, method: str, segments: list[str]) -> tuple[str | None, dict[str, str]]:
+    for name, route in tool.routes:
+        if (parameters := route.match(method, segments)) is not None:
+            return name, parameters
+    return None, {}
+
+
+def _reparse(request: Request, terms: Terms) -> Content:
+    route = paths.route(terms.match) if terms.match else None
+    parameters = route.match(request.method, paths.segments(request.path)) if route else None
+    return content.parse(request, parameters or {}, _ANY_SIZE, _ANY_NESTING)
+
+
+def _subject(selector: str, parsed: Content) -> str | None:
+    text = as_text(field(selector).value(parsed))
+    # It serves only searches, so one that cannot be stored as it is stops no call.
+    return (
+        text.encode(errors="replace").decode().replace("\0", "?")[:_MAX_SUBJECT_LENGTH]
+        if text
+        else None
+    )
+
+
+def _is_large(request: Request) -> bool:
+    return len(request.body) > LARGE_BYTES or bool(header(request.headers, "content-encoding"))
+
+
+async def _aside_if_large(request: Request, work: Callable[[], Result]) -> Result:
+    if not _is_large(request):
+        return work()
+    return await asyncio.get_running_loop().run_in_executor(_PARSER, work)

@@ -1,0 +1,137 @@
+"""Dispatch: carrying a claimed attempt out. It belongs to the engine, not to any request."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.authority.judge import Judge
+from gateway.engine import transact
+from gateway.engine.lease import Lease
+from gateway.engine.settle import Settler
+from gateway.model.call import Call
+from gateway.model.effect import Effect, Recovery
+from gateway.model.outcomes import Outcome
+from gateway.model.states import Grounds, State
+from gateway.store import effects
+from gateway.store.database import Database, StoreError
+from gateway.tools.http import HttpCarrier
+from gateway.tools.replies import Rest, Sent
+from gateway.tools.sql import SqlCarrier
+
+log = logging.getLogger(__name__)
+
+Carrier = HttpCarrier | SqlCarrier
+
+_NOT_SENT = Outcome(State.RELEASED, Grounds.NOT_SENT, note="The gateway could not send it in time.")
+_LOOK_AGAIN_SECONDS = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Settled:
+    effect: Effect
+    outcome: Outcome
+    rest: Rest | None
+
+
+Attempt = asyncio.Task[Settled]
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        carriers: Mapping[str, Carrier],
+        database: Database,
+        judge: Judge,
+        lease: Lease,
+        settler: Settler,
+        max_answer_bytes: int,
+    ) -> None:
+        self._carriers, self._database, self._judge = carriers, database, judge
+        self._lease, self._settler, self._max_answer_bytes = lease, settler, max_answer_bytes
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._doubts: set[asyncio.Task[None]] = set()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._tasks)
+
+    def start(self, call: Call, claimed: Effect, began: float) -> Attempt:
+        """`began` is before the claim's transaction, so our deadline is never after the row's."""
+        return _spawn(
+            self._tasks, self._carry(call, claimed, began + claimed.terms.timeout_seconds)
+        )
+
+    def disown(self, claimed: Effect) -> None:
+        """Give back a claim whose commit has no known outcome. Nothing was sent for it."""
+        _spawn(self._doubts, self._give_back(claimed))
+
+    async def close(self) -> None:
+        tasks = [*self._tasks, *self._doubts]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _carry(self, call: Call, claimed: Effect, deadline: float) -> Settled:
+        carrier = self._carriers[call.tool]
+        is_sql = claimed.terms.recovery is Recovery.TRANSACTION
+        try:
+            if is_sql != isinstance(carrier, SqlCarrier):
+                note = "The tool is now of another kind than when this effect was accepted."
+                sent = Sent(Outcome(State.RELEASED, Grounds.NOT_SENT, note=note))
+            # An attempt with little of its time left would only end in doubt.
+            elif deadline - time.monotonic() < claimed.terms.timeout_seconds / 2:
+                sent = Sent(_NOT_SENT)
+            elif isinstance(carrier, HttpCarrier):
+                sent = await carrier.send(
+                    call.request, claimed, deadline, lambda: self._lease.holds(claimed.owner)
+                )
+            else:
+                sent, committed = await transact.run(
+                    carrier, self._judge, call, claimed, deadline, self._max_answer_bytes
+                )
+                if committed is not None:
+                    return Settled(committed, sent.outcome, sent.rest)
+        except Exception:
+            log.exception("effect %s met an error in the gateway", claimed.id)
+            state = State.RELEASED if is_sql else State.IN_DOUBT
+            sent = Sent(Outcome(state, Grounds.GATEWAY_ERROR, note="The gateway met an error."))
+        return Settled(await self._settler.settle(claimed, sent.outcome), sent.outcome, sent.rest)
+
+    async def _give_back(self, claimed: Effect) -> None:
+        # The commit may still be on its way, so one look is not enough.
+        for _ in range(1 + int(min(claimed.terms.timeout_seconds, 30) / _LOOK_AGAIN_SECONDS)):
+            row = await self._look_up(claimed)
+            if row is not None and row.attempt >= claimed.attempt:
+                mark = (row.id, row.attempt, row.owner, row.deadline)
+                if mark == (claimed.id, claimed.attempt, claimed.owner, claimed.deadline):
+                    await self._settler.settle(claimed, _NOT_SENT)
+                return
+            await asyncio.sleep(_LOOK_AGAIN_SECONDS)
+
+    async def _look_up(self, claimed: Effect) -> Effect | None:
+        while True:
+            try:
+                async with self._database.transaction() as tx:
+                    return (await effects.by_key(tx, [claimed.key_digest])).get(claimed.key_digest)
+            except StoreError:
+                await asyncio.sleep(_LOOK_AGAIN_SECONDS)
+
+
+def abandon(attempt: Attempt) -> None:
+    """Nobody will read this attempt's answer."""
+
+    def close(done: Attempt) -> None:
+        if not done.cancelled() and done.exception() is None and (rest := done.result().rest):
+            rest.close()
+
+    attempt.add_done_callback(close)
+
+
+def _spawn(tasks: set[asyncio.Task[Any]], work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    task = asyncio.create_task(work)
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
+    return task

@@ -1,0 +1,132 @@
+"""Ruling on one batch of calls, inside the transaction that holds the authority lock."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from gateway.authority.engines import Deferred
+from gateway.authority.judge import Hearing
+from gateway.authority.purse import Purse
+from gateway.engine import rulings
+from gateway.engine.rulings import Ask, Ruling
+from gateway.model.claims import Warrant
+from gateway.model.decisions import Decision, Rule, deny
+from gateway.model.effect import Effect
+from gateway.model.grants import Grant, is_live
+from gateway.model.problems import Code, Problem
+from gateway.model.states import State
+from gateway.store import effects
+from gateway.store.database import Transaction
+from gateway.store.standing import Standing
+
+
+@dataclass(slots=True)
+class _Case:
+    ask: Ask
+    effect: Effect | None
+    ruling: Ruling | Deferred | None = None
+    # Grants whose budgets had no room, each with the refusal. Another grant may still serve.
+    spent: dict[str, Problem] = field(default_factory=dict)
+
+
+class Docket:
+    def __init__(
+        self,
+        tx: Transaction,
+        standing: Standing,
+        hearing: Hearing,
+        warrant: Warrant,
+        may_start: bool,
+        approval_wait_seconds: float,
+    ) -> None:
+        self._tx, self._standing, self._hearing, self._warrant = tx, standing, hearing, warrant
+        self._may_start = may_start
+        self._approval_wait_seconds = approval_wait_seconds
+        self._effects = {effect.key_digest: effect for effect in standing.effects}
+        self._taken: set[bytes] = set()  # keys that are changing, here or elsewhere
+        self._purse: Purse | None = None
+
+    async def rule(self, asks: Sequence[Ask], patient: bool) -> list[Ruling | Deferred]:
+        cases = []
+        for ask in asks:
+            effect = self._effects.get(ask.call.intent.key_digest) if ask.call.intent else None
+            cases.append(_Case(ask, effect, rulings.early(ask, effect, self._tx.now)))
+        # A second round is only for calls whose grant had no budget left.
+        while open_cases := [case for case in cases if case.ruling is None]:
+            questions = [
+                rulings.question(case.ask, case.effect, frozenset(case.spent))
+                for case in open_cases
+            ]
+            decided: Sequence[Decision | Deferred]
+            if patient:
+                decided = [await self._hearing.decide_patiently(each) for each in questions]
+            else:
+                decided = await self._hearing.decide(questions)
+            for case, decision in zip(open_cases, decided, strict=True):
+                if isinstance(decision, Deferred):
+                    case.ruling = decision
+                    continue
+                case.ruling = ruling = await self._rule(case, decision, asks)
+                if ruling is not None and ruling.change is not None:
+                    self._taken.add(ruling.change.after.key_digest)
+        return [case.ruling for case in cases if case.ruling is not None]
+
+    async def _rule(self, case: _Case, decision: Decision, asks: Sequence[Ask]) -> Ruling | None:
+        ask, effect = case.ask, case.effect
+        key = ask.call.intent and ask.call.intent.key_digest
+        if key in self._taken:
+            return rulings.AGAIN
+        if case.spent and (not decision.allow or decision.grant in (None, *case.spent)):
+            refusal = next(iter(case.spent.values()))
+            return rulings.refuse(ask, effect, refusal, Rule.BUDGET, self._warrant)
+        if decision.allow and self._approver_is_revoked(ask):
+            decision = deny(Rule.APPROVAL, "Its approver was revoked before it could start.")
+        warrant = replace(self._warrant, grant_id=decision.grant)
+        if not rulings.starts(ask, effect, decision):
+            return rulings.without_start(
+                ask, effect, decision, warrant, self._approval_wait_seconds
+            )
+        if not self._may_start:
+            detail = "This gateway cannot start an effect just now. Retry with the same key."
+            return Ruling(Problem(Code.UNAVAILABLE, detail, effect))
+
+        grant = next((each for each in self._grants(ask) if each.id == decision.grant), None)
+        # A re-send uses the reservation that it has, for as long as that grant lives.
+        paid = effect is not None and effect.doubt and is_live(effect.grant_id, self._grants(ask))
+        if grant is not None and grant.budgets and not paid:
+            purse = self._purse or await self._open_purse(asks)
+            if key in self._taken:
+                return rulings.AGAIN
+            try:
+                warrant = replace(warrant, charges=purse.reserve(grant, ask.call, effect))
+            except Problem as problem:
+                case.spent[grant.id] = problem
+                return None
+        if paid and effect is not None and grant is not None and grant.budgets:
+            warrant = replace(warrant, grant_id=effect.grant_id)
+        return rulings.start(ask, effect, warrant)
+
+    async def _open_purse(self, asks: Sequence[Ask]) -> Purse:
+        # All at once, so that the meters are locked in order.
+        grants = {grant.id: grant for ask in asks for grant in self._grants(ask)}
+        self._purse = await Purse.open(self._tx, grants.values())
+        # Whoever held the meters may have started one of our keys: that is no lack of budget.
+        keys = [ask.call.intent.key_digest for ask in asks if ask.call.intent]
+        latest = await effects.by_key(self._tx, keys)
+        self._taken |= {key for key, effect in latest.items() if effect != self._effects.get(key)}
+        return self._purse
+
+    def _grants(self, ask: Ask) -> list[Grant]:
+        holder = self._standing.holders.get(ask.call.identity.credential_id)
+        return holder.grants if holder else []
+
+    def _approver_is_revoked(self, ask: Ask) -> bool:
+        credential_id = approver_credential(ask)
+        return credential_id is not None and self._standing.holders[credential_id].caller_revoked
+
+
+def approver_credential(ask: Ask) -> str | None:
+    """Of an approval that is about to be used."""
+    effect = ask.stored
+    if effect is None or effect.state is not State.PENDING or effect.approval is None:
+        return None
+    return effect.approval.credential_id

@@ -1,0 +1,49 @@
+"""Checks of a configuration that reading it cannot make."""
+
+from gateway.config.settings import Config
+from gateway.config.statement import statement
+from gateway.config.tools import HttpTool, SqlTool
+from gateway.engine import business_keys
+from gateway.engine.office import Office
+from gateway.model.errors import GatewayError
+from gateway.tools import transport
+
+
+def actions(config: Config) -> list[tuple[str, str, str, str | None]]:
+    """Each action with what it matches, where its key comes from, and its recovery."""
+    rows: list[tuple[str, str, str, str | None]] = []
+    for name, tool in config.tools.items():
+        for action, operation in tool.operations.items():
+            key = ", ".join(operation.key) or "Idempotency-Key"
+            recovery = tool.terms[action].recovery if operation.is_effect else None
+            rows.append(
+                (f"{name}.{action}", operation.match, key if recovery else "none: a read", recovery)
+            )
+        if isinstance(tool, HttpTool):
+            rows.append(
+                (f"{name}.METHOD", "any other", "Idempotency-Key", tool.terms[None].recovery)
+            )
+    return rows
+
+
+def check_files(config: Config) -> None:
+    for name, tool in config.tools.items():
+        if isinstance(tool, HttpTool):
+            try:
+                transport.tls_context(tool)
+            except GatewayError as error:
+                raise GatewayError(f"tools.{name}.{error}") from None
+
+
+async def check_database(office: Office) -> None:
+    if changed := await business_keys.unconfirmed(office):
+        raise GatewayError(business_keys.refusal(changed))
+    for name, tool in office.config.tools.items():
+        for action, operation in tool.operations.items() if isinstance(tool, SqlTool) else ():
+            async with office.database.transaction(by_index=False) as tx:
+                # Parsed and analysed as the unnamed statement, and never run.
+                text = statement(operation.sql).text.encode()
+                fault = tx.cursor.connection.pgconn.prepare(b"", text).get_error_message()
+                if fault:
+                    cause = fault.splitlines()[0].removeprefix("ERROR:").strip()
+                    raise GatewayError(f"tools.{name}.operations.{action}.sql: {cause}")

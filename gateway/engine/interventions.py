@@ -1,0 +1,141 @@
+"""Acts on one effect, by its caller, an approver or an operator."""
+
+from collections.abc import Callable, Collection, Sequence
+from datetime import datetime
+
+from gateway.engine import callers, lookups
+from gateway.engine.office import ANYONE, APPROVERS, OPERATORS, Office
+from gateway.engine.views import Cancellation, EffectView
+from gateway.model import approvals, interventions, keys
+from gateway.model.call import Role
+from gateway.model.change import Change
+from gateway.model.effect import Effect
+from gateway.model.interventions import Act, Resolution
+from gateway.model.problems import invalid
+from gateway.store import effects, scans
+
+MAX_EVIDENCE_LENGTH = 500
+
+
+async def cancel(
+    office: Office,
+    act: Act,
+    tool: str,
+    values: Sequence[str],
+    operation: str | None = None,
+    caller: str | None = None,
+) -> Cancellation:
+    """What happened under a key; or, if nothing did, the promise that nothing will."""
+    own = act.identity.caller if act.identity else None
+    if (caller := caller or own) is None:
+        raise invalid("Name the caller whose key this is.")
+    async with office.acting(act, ANYONE if caller == own else OPERATORS) as (tx, _):
+        office.check_tool(tool)
+        await callers.known(tx, caller)
+        key = lookups.key_of(office.config, tool, values, operation)
+        digest = key.digest(caller, tool)
+        if operation is None and not await effects.by_key(tx, [digest]):
+            key = _meant(office, tool, key)
+            digest = key.digest(caller, tool)
+        while True:
+            current = (await effects.by_key(tx, [digest])).get(digest)
+            change = interventions.cancel(current, caller, tool, key, act, tx.now)
+            if change is None or await effects.write(tx, [change]) == [True]:
+                break
+    effect = change.after if change else current
+    assert effect is not None
+    operations = office.config.tools[tool].operations
+    keyed = [name for name, each in operations.items() if each.key]
+    warning = None
+    if keyed and key.operation is None and operation is None and effect.fingerprint is None:
+        warning = (
+            f"This says nothing about calls to {', '.join(keyed)}, which ignore the header's key. "
+            "To cancel one of those, give its operation and the values of its business key."
+        )
+    return Cancellation.of(effect, warning=warning)
+
+
+async def resolve(
+    office: Office,
+    act: Act,
+    effect_id: str,
+    resolution: Resolution,
+    *,
+    attempt: int | None = None,
+    evidence: str | None = None,
+    force: bool = False,
+) -> EffectView:
+    if len(evidence or "") > MAX_EVIDENCE_LENGTH or not (evidence or "").isprintable():
+        raise invalid(f"Evidence is one line of at most {MAX_EVIDENCE_LENGTH} characters.")
+
+    def make(effect: Effect, now: datetime) -> Change:
+        return interventions.resolve(
+            effect, resolution, act, now, attempt=attempt, evidence=evidence, force=force
+        )
+
+    return await _change(office, act, OPERATORS, effect_id, make)
+
+
+async def reopen(office: Office, act: Act, effect_id: str) -> EffectView:
+    return await _change(
+        office,
+        act,
+        OPERATORS,
+        effect_id,
+        lambda effect, now: interventions.reopen(effect, act, now),
+    )
+
+
+async def erase(office: Office, act: Act, effect_id: str) -> EffectView:
+    return await _change(
+        office, act, OPERATORS, effect_id, lambda effect, now: interventions.erase(effect, act, now)
+    )
+
+
+async def approve(
+    office: Office, act: Act, effect_id: str, revision: int | None = None
+) -> EffectView:
+    """Any running replica then checks authority again and carries the effect out."""
+    valid_seconds = office.config.approvals.valid_seconds
+
+    def make(effect: Effect, now: datetime) -> Change | None:
+        return approvals.approve(effect, act, now, valid_seconds, revision)
+
+    return await _change(office, act, APPROVERS, effect_id, make)
+
+
+async def reject(office: Office, act: Act, effect_id: str) -> EffectView:
+    return await _change(
+        office, act, APPROVERS, effect_id, lambda effect, now: approvals.reject(effect, act, now)
+    )
+
+
+async def _change(
+    office: Office,
+    act: Act,
+    roles: Collection[Role],
+    effect_id: str,
+    make: Callable[[Effect, datetime], Change | None],
+) -> EffectView:
+    async with office.acting(act, roles) as (tx, role):
+        first = current = await lookups.visible(tx, act.identity, role, effect_id)
+        while (change := make(current, tx.now)) and await effects.write(tx, [change]) != [True]:
+            current = await lookups.visible(tx, act.identity, role, effect_id)
+            if (current.attempt, current.request_revision) != (
+                first.attempt,
+                first.request_revision,
+            ):
+                raise interventions.conflict(current, "It has just been tried again. Look again.")
+        effect = change.after if change else current
+        if effect.erased:
+            await scans.drop_payloads(tx, [effect.id])
+    return EffectView.of(effect)
+
+
+def _meant(office: Office, tool: str, unused: keys.Key) -> keys.Key:
+    """The key to cancel, where nothing is stored under the header key that was given."""
+    operations = office.config.tools[tool].operations
+    listed = keys.from_text(unused.text)
+    if listed is not None and listed.operation in operations:
+        return lookups.key_of(office.config, tool, listed.values, listed.operation)
+    return unused

@@ -1,0 +1,108 @@
+"""Looking effects up, without executing anything."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from gateway.config.settings import Config
+from gateway.engine.office import ANYONE, Office, effect_id, no_effect
+from gateway.engine.views import AnswerView, EffectPage, EffectStory, EffectView, RequestView
+from gateway.model import keys
+from gateway.model.call import Identity, Role
+from gateway.model.effect import Effect
+from gateway.model.keys import Key
+from gateway.model.messages import Answer, Request
+from gateway.model.problems import Code, Problem, invalid, shown
+from gateway.store import authority, effects, search
+from gateway.store.database import Transaction
+from gateway.store.search import Filter
+
+_MAX_RECEIPTS = 1000
+
+
+async def find(
+    office: Office,
+    identity: Identity | None,
+    where: Filter,
+    limit: int,
+    key: Sequence[str] = (),
+    operation: str | None = None,
+) -> EffectPage:
+    """`key` is a header's key or, with `operation`, the values of its business key."""
+    if any("\0" in (text or "") for text in (where.caller, where.tool, where.subject)):
+        raise invalid("A filter holds a NUL character.")
+    async with office.reading(identity, ANYONE) as (tx, role):
+        if identity is not None and role is Role.AGENT:
+            if where.caller not in (None, identity.caller):
+                return EffectPage(effects=[], next=None)
+            where = replace(where, caller=identity.caller)
+        if where.before is not None:
+            where = replace(where, before=effect_id(where.before))
+        digests = await _digests(tx, office.config, where, key, operation) if key else None
+        found = await search.find_effects(tx, where, limit + 1, digests)
+    more = len(found) > limit
+    return EffectPage(
+        effects=list(map(EffectView.of, found[:limit])), next=found[limit - 1].id if more else None
+    )
+
+
+async def show(office: Office, identity: Identity | None, wanted: str) -> EffectStory:
+    async with office.reading(identity, ANYONE) as (tx, role):
+        effect = await visible(tx, identity, role, wanted)
+        receipts = await search.receipts_of(tx, effect.id, _MAX_RECEIPTS)
+        request = answer = None
+        # An agent gets an answer only by a replay, which policy must allow.
+        if role is not Role.AGENT:
+            places = [(effect.id, effect.request_revision), (effect.id, effect.answer_revision)]
+            request, answer = await effects.payloads(tx, places)
+    limits = office.config.limits
+    return EffectStory.of(
+        effect,
+        receipts=receipts,
+        request=request and RequestView.of(Request.unpack(request), limits.max_body_bytes),
+        answer=answer and AnswerView.of(Answer.unpack(answer), limits.max_answer_bytes),
+    )
+
+
+async def visible(tx: Transaction, identity: Identity | None, role: Role, wanted: str) -> Effect:
+    """To an agent, another caller's effect does not exist."""
+    effect = await effects.by_id(tx, effect_id(wanted))
+    if effect is None or (identity and role is Role.AGENT and effect.caller != identity.caller):
+        raise no_effect(wanted)
+    return effect
+
+
+def key_of(config: Config, tool: str, values: Sequence[str], operation: str | None) -> Key:
+    if operation is None:
+        if len(values) != 1:
+            raise invalid("Several key values make a business key: name its operation too.")
+        return keys.from_header(values)
+    known = config.tools[tool].operations.get(operation) if tool in config.tools else None
+    if known is None:
+        raise Problem(Code.NOT_FOUND, f"The tool has no operation {shown(operation)}.")
+    if not known.key:
+        return key_of(config, tool, values, None)
+    if len(values) != len(known.key):
+        raise invalid(f"The key of {operation} is {', '.join(known.key)}: give a value for each.")
+    return keys.business(operation, values)
+
+
+async def _digests(
+    tx: Transaction, config: Config, where: Filter, values: Sequence[str], operation: str | None
+) -> list[bytes]:
+    """Keys are found by digest, so one whose clear text has expired is found too."""
+    names = (
+        [where.caller] if where.caller else [each.name for each in await authority.find_callers(tx)]
+    )
+    if operation is not None and where.tool is None:
+        raise invalid("An operation belongs to a tool: name the tool too.")
+    scoped = []
+    for tool in [where.tool] if where.tool else config.tools:
+        # A business key as it is listed can be pasted back.
+        if operation is None and len(values) == 1:
+            scoped += [(tool, listed) for listed in filter(None, [keys.from_text(values[0])])]
+            with suppress(Problem):
+                scoped.append((tool, keys.from_header(values)))
+        else:
+            scoped.append((tool, key_of(config, tool, values, operation)))
+    return [key.digest(caller, tool) for caller in names for tool, key in scoped]

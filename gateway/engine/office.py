@@ -1,0 +1,112 @@
+"""What the command line and the API share: the configuration, the database, and who may do what."""
+
+import asyncio
+import re
+import time
+import uuid
+from collections.abc import AsyncIterator, Collection
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.config.settings import Config
+from gateway.model import receipts
+from gateway.model.call import Identity, Role
+from gateway.model.interventions import Act
+from gateway.model.problems import Code, Problem, shown
+from gateway.store import authority, effects
+from gateway.store.database import Contended, Database, Lock, Transaction
+
+OPERATORS = frozenset({Role.OPERATOR})
+APPROVERS = frozenset({Role.APPROVER, Role.OPERATOR})
+AUDITORS = frozenset({Role.AUDITOR, Role.OPERATOR})
+STAFF = APPROVERS | AUDITORS
+ANYONE = frozenset(Role)
+
+# While a change waits for the lock, every admission waits behind it. So it waits briefly at
+# first, and for longer than the slowest decision only when that has failed.
+_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS, _PATIENCE_SECONDS = 1.0, 5.0, 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Office:
+    config: Config
+    database: Database
+
+    @asynccontextmanager
+    async def reading(
+        self, identity: Identity | None, roles: Collection[Role]
+    ) -> AsyncIterator[tuple[Transaction, Role]]:
+        async with self.database.transaction(by_index=False) as tx:
+            yield tx, await permit(tx, identity, roles)
+
+    @asynccontextmanager
+    async def acting(
+        self, act: Act, roles: Collection[Role]
+    ) -> AsyncIterator[tuple[Transaction, Role]]:
+        """A transaction that cannot commit after its actor's revocation has returned."""
+        async with self.database.transaction(Lock.SHARED) as tx:
+            yield tx, await permit(tx, act.identity, roles)
+
+    @asynccontextmanager
+    async def changing_authority(self, act: Act) -> AsyncIterator[Transaction]:
+        """A transaction that no decision overlaps. Call `record` in it for each change."""
+        if act.identity is not None:
+            # Asked first as well, so that only operators can make admissions wait.
+            async with self.database.transaction() as tx:
+                await permit(tx, act.identity, OPERATORS)
+        wait, give_up = _FIRST_WAIT_SECONDS, time.monotonic() + _PATIENCE_SECONDS
+        async with AsyncExitStack() as stack:
+            while True:
+                locking = self.database.transaction(
+                    Lock.EXCLUSIVE, lock_seconds=wait, by_index=False
+                )
+                try:
+                    tx = await stack.enter_async_context(locking)
+                    break
+                except Contended:
+                    if time.monotonic() > give_up:
+                        raise
+                    await asyncio.sleep(0.05)
+                    wait = min(wait * 2, _LONGEST_WAIT_SECONDS)
+            await permit(tx, act.identity, OPERATORS)
+            yield tx
+
+    def check_tool(self, name: str) -> None:
+        if name not in self.config.tools:
+            known = ", ".join(self.config.tools) or "none"
+            raise Problem(Code.NOT_FOUND, f"There is no tool {shown(name)}. Configured: {known}.")
+
+
+async def permit(tx: Transaction, identity: Identity | None, roles: Collection[Role]) -> Role:
+    """The actor's role. Whoever can run the command line holds the database, so is an operator."""
+    if identity is None:
+        return Role.OPERATOR
+    role = await authority.live_role(tx, identity)
+    if role is None:
+        raise Problem(Code.UNAUTHENTICATED, "This token, or its caller, is revoked.")
+    if role not in roles:
+        needed = " or ".join(sorted(roles))
+        raise Problem(
+            Code.DENIED, f"This needs the role {needed}, and {identity.caller} is {role}."
+        )
+    return role
+
+
+async def record(tx: Transaction, kind: receipts.Type, act: Act, **facts: Any) -> None:
+    """Raise the authority version, and write the change's receipt under the new one."""
+    await authority.raise_version(tx)
+    await effects.write(tx, [], [receipts.receipt(kind, tx.now, **act.facts, **facts)])
+
+
+def effect_id(text: str) -> str:
+    if (
+        not re.fullmatch(r"[0-9a-fA-F-]{32,36}", text.strip())
+        or len(text.strip().replace("-", "")) != 32
+    ):
+        raise no_effect(text)
+    return str(uuid.UUID(text.strip()))
+
+
+def no_effect(text: str) -> Problem:
+    return Problem(Code.NOT_FOUND, f"There is no effect {shown(text)}.")

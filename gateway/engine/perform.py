@@ -1,0 +1,123 @@
+"""One call from its caller's side: admit, then carry out, attach or replay."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from gateway.config.settings import Server
+from gateway.engine import calls, dispatch, refusals
+from gateway.engine.admit import Admitter
+from gateway.engine.attach import Watcher
+from gateway.engine.dispatch import Attempt, Carrier, Settled
+from gateway.engine.payloads import Payloads
+from gateway.engine.rulings import Ask, Verdict
+from gateway.model.call import Call
+from gateway.model.effect import Effect
+from gateway.model.messages import Answer
+from gateway.model.states import State
+from gateway.tools.http import HttpCarrier
+from gateway.tools.replies import Rest
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A tool's answer. The gateway's own are raised, as problems."""
+
+    answer: Answer
+    rest: Rest | None = None
+    effect: Effect | None = None  # None for a read
+    replayed: bool = False
+
+
+class Performer:
+    def __init__(
+        self,
+        settings: Server,
+        carriers: Mapping[str, Carrier],
+        admitter: Admitter,
+        watcher: Watcher,
+        payloads: Payloads,
+        closing: Callable[[], bool],
+    ) -> None:
+        self._settings, self._carriers, self._admitter = settings, carriers, admitter
+        self._watcher, self._payloads, self._closing = watcher, payloads, closing
+
+    async def perform(self, call: Call) -> Reply:
+        attach_until: float | None = None
+        while True:
+            # After any wait the call is admitted again, so it gets a result only if it still may.
+            admission = await self._admitter.admit(Ask(call, waited=attach_until is not None))
+            effect = admission.effect
+            if admission.verdict is Verdict.READ:
+                return await self._read(call)
+            if effect is None:
+                continue  # its row changed under the admission
+            if admission.verdict is Verdict.REBIND:
+                call = await calls.rebind(call, effect.terms.binding)
+                continue
+            if admission.verdict is Verdict.MISMATCH:
+                first = await self._payloads.read(effect.id, effect.request_revision)
+                fields = await calls.differences(call, effect, first) if first else []
+                raise refusals.mismatch(effect, fields)
+            if admission.attempt is not None:
+                settled = await self._outcome(admission.attempt, effect)
+                if reply := _first_hand(settled, effect):
+                    return reply
+                effect = settled.effect
+                if effect.state not in (State.RUNNING, State.IN_DOUBT):
+                    continue
+
+            attach_until = attach_until or time.monotonic() + self._settings.attach_seconds
+            patience = attach_until - time.monotonic()
+            if not (_is_moving(effect) and patience > 0 and not self._closing()):
+                return await self._second_hand(effect)
+            await self._watcher.wait(effect, patience)
+
+    async def _read(self, call: Call) -> Reply:
+        carrier = self._carriers[call.tool]
+        if isinstance(carrier, HttpCarrier):
+            return Reply(*await carrier.read(call.request, call.terms.timeout_seconds))
+        return Reply(await carrier.read(call))
+
+    async def _outcome(self, attempt: Attempt, claimed: Effect) -> Settled:
+        """Wait for our own attempt, without the power to cancel it."""
+        patience = claimed.terms.timeout_seconds + self._settings.database_timeout_seconds
+        try:
+            await asyncio.wait([attempt], timeout=patience)
+        finally:
+            if not attempt.done():
+                dispatch.abandon(attempt)
+        if not attempt.done() or attempt.cancelled() or attempt.exception():
+            raise refusals.unrecorded(claimed)
+        return attempt.result()
+
+    async def _second_hand(self, effect: Effect) -> Reply:
+        """Answer from the record."""
+        stored = None
+        if effect.state in (State.SUCCEEDED, State.FAILED, State.IN_DOUBT):
+            stored = await self._payloads.read(effect.id, effect.answer_revision)
+        answer = Answer.unpack(stored) if stored else None
+        if answer is None or not answer.whole or effect.state is State.IN_DOUBT:
+            raise refusals.about(effect, answer)
+        return Reply(answer, None, effect, replayed=True)
+
+
+def _first_hand(settled: Settled, claimed: Effect) -> Reply | None:
+    """Answer with what our own attempt showed, unless the record says otherwise."""
+    effect, outcome = settled.effect, settled.outcome
+    recorded = effect.attempt == claimed.attempt and effect.state is outcome.state
+    if outcome.state is State.SUCCEEDED or (recorded and effect.state is not State.IN_DOUBT):
+        if outcome.answer is None:
+            raise refusals.released(effect, outcome)
+        return Reply(outcome.answer, settled.rest, effect)
+    if settled.rest is not None:
+        settled.rest.close()
+    return None
+
+
+def _is_moving(effect: Effect) -> bool:
+    """Whether it will change without anyone's help."""
+    if effect.state is State.PENDING:
+        return effect.approval is not None
+    return effect.state is State.RUNNING or (effect.doubt and effect.due_at is not None)

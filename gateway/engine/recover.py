@@ -1,0 +1,152 @@
+"""Recovery: a repeated scan that finishes effects with no help from their callers."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+
+from gateway.engine import calls, dispatch
+from gateway.engine.admit import Admitter
+from gateway.engine.dispatch import Carrier
+from gateway.engine.lease import Lease
+from gateway.engine.payloads import Payloads
+from gateway.engine.rulings import Ask
+from gateway.model import approvals, claims, outcomes, probes, schedule
+from gateway.model.call import Call
+from gateway.model.change import Change
+from gateway.model.effect import Effect, Recovery
+from gateway.model.messages import Answer
+from gateway.model.outcomes import Outcome
+from gateway.model.problems import Problem
+from gateway.model.receipts import Type
+from gateway.model.states import Grounds, State
+from gateway.store import effects, scans
+from gateway.store.database import Database, StoreError
+from gateway.tools.http import HttpCarrier
+
+log = logging.getLogger(__name__)
+
+_SCAN_SIZE = 32
+_ABANDON_SIZE = 256
+# A tool with this many recoveries under way gets no more, so that it cannot starve the others.
+_PER_TOOL = 32
+
+
+class Recoverer:
+    def __init__(
+        self,
+        carriers: Mapping[str, Carrier],
+        database: Database,
+        lease: Lease,
+        admitter: Admitter,
+        payloads: Payloads,
+        lease_seconds: float,
+    ) -> None:
+        self._carriers, self._database, self._lease = carriers, database, lease
+        self._admitter, self._payloads, self._lease_seconds = admitter, payloads, lease_seconds
+        self._working: dict[str, dict[asyncio.Task[None], tuple[str, int]]] = {
+            tool: {} for tool in carriers
+        }
+
+    async def run_once(self) -> bool:
+        """Whether more work is waiting."""
+        await self._lease.declare_the_silent_dead(self._database)
+        async with self._database.transaction() as tx:
+            # A live owner gets a lease's time past the deadline to report, and none of an outage.
+            overdue = (
+                tx.now - timedelta(seconds=self._lease_seconds) if self._lease.steady else None
+            )
+            abandoned = await scans.abandoned(tx, overdue, _ABANDON_SIZE)
+            await effects.write(tx, [_abandon(each, overdue, tx.now) for each in abandoned])
+        ready = [tool for tool, working in self._working.items() if len(working) < _PER_TOOL]
+        due = []
+        if ready and self._lease.live:
+            async with self._database.transaction() as tx:
+                due = await scans.take_due(tx, ready, self._lease_seconds, _SCAN_SIZE)
+        for effect in due:
+            working = self._working[effect.tool]
+            if (effect.id, effect.revision) not in working.values():
+                task = asyncio.create_task(self._recover(effect, tx.now))
+                working[task] = (effect.id, effect.revision)
+                task.add_done_callback(working.pop)
+        return len(abandoned) == _ABANDON_SIZE or len(due) == _SCAN_SIZE
+
+    async def close(self) -> None:
+        tasks = [task for working in self._working.values() for task in working]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _recover(self, effect: Effect, now: datetime) -> None:
+        """Whatever goes wrong here, the effect comes due again."""
+        try:
+            if effect.state is State.PENDING and effect.approval is None:
+                await self._lapse(effect)
+                return
+            stored = await self._payloads.read(effect.id, effect.request_revision)
+            if stored is None:
+                async with self._database.transaction() as tx:
+                    await effects.write(tx, [claims.stand_down(effect, tx.now)])
+                return
+            call = await calls.recall(effect, stored)
+            if effect.state is State.IN_DOUBT and effect.terms.recovery is Recovery.PROBE:
+                await self._probe(effect, call, now)
+            else:
+                await self._attempt(effect, call)
+        except StoreError as error:
+            log.debug("effect %s is not recovered yet: %s", effect.id, error)
+        except Exception:
+            log.exception("effect %s could not be recovered", effect.id)
+
+    async def _attempt(self, effect: Effect, call: Call) -> None:
+        try:
+            admission = await self._admitter.admit(Ask(call, effect))
+        except Problem:
+            async with self._database.transaction() as tx:
+                await scans.reschedule(tx, effect, schedule.after_no_progress(effect, tx.now))
+            return
+        if admission.attempt is not None:
+            dispatch.abandon(admission.attempt)
+            await asyncio.wait([admission.attempt])
+
+    async def _probe(self, effect: Effect, call: Call, asked_after: datetime) -> None:
+        carrier, probe = self._carriers[effect.tool], effect.terms.probe
+        assert probe is not None and effect.upstream_key is not None
+        # A bound header, such as the account that the call was for, scopes the look-up too.
+        bound = tuple(
+            each for each in call.request.headers if each[0] in effect.terms.binding.headers
+        )
+        answer = None
+        if isinstance(carrier, HttpCarrier):
+            request = probes.request(probe, call.content, effect.upstream_key, bound)
+            answer = await carrier.look_up(request, effect.terms.timeout_seconds)
+        found = await asyncio.to_thread(probes.found, probe, answer) if answer else None
+        if answer is not None and found is None:
+            log.warning(
+                "effect %s: the look-up's %d answer shows nothing", effect.id, answer.status
+            )
+        async with self._database.transaction() as tx:
+            # Until every attempt has had time to land, "not found" means only "not yet".
+            if answer is not None and (
+                found or (found is False and asked_after >= effect.quiet_at)
+            ):
+                await effects.write(tx, [_probed(effect, bool(found), answer, tx.now)])
+            else:
+                await scans.reschedule(tx, effect, schedule.after_no_progress(effect, tx.now))
+
+    async def _lapse(self, effect: Effect) -> None:
+        async with self._database.transaction() as tx:
+            if approvals.has_lapsed(effect, tx.now):
+                await effects.write(tx, [approvals.lapse(effect, tx.now)])
+
+
+def _abandon(effect: Effect, overdue: datetime | None, now: datetime) -> Change:
+    late = overdue is not None and effect.deadline is not None and effect.deadline < overdue
+    return outcomes.abandon(effect, Grounds.DEADLINE_PASSED if late else Grounds.OWNER_DEAD, now)
+
+
+def _probed(effect: Effect, found: bool, answer: Answer, now: datetime) -> Change:
+    state = State.SUCCEEDED if found else State.RELEASED
+    marked = (*answer.headers, ("effect-resolved-by", Grounds.PROBE.value))
+    outcome = Outcome(state, Grounds.PROBE, Answer(answer.status, marked, answer.body))
+    return outcomes.conclude(effect, effect, state, outcome, now, Type(state))

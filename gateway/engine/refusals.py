@@ -1,0 +1,93 @@
+"""What the gateway tells a caller about an effect when it has no answer to give."""
+
+from gateway.model import decisions
+from gateway.model.decisions import Decision
+from gateway.model.effect import Effect
+from gateway.model.messages import Answer
+from gateway.model.outcomes import Outcome
+from gateway.model.problems import Code, Problem
+from gateway.model.states import Grounds, State
+from gateway.tools.replies import readable
+
+_EXCERPT_BYTES = 500
+_APPROVAL_RETRY_SECONDS = 5
+_WHY_IN_DOUBT = {
+    Grounds.TIMEOUT: "The tool did not answer in time",
+    Grounds.CONNECTION_LOST: "The connection to the tool was lost",
+    Grounds.OWNER_DEAD: "The gateway that was calling the tool stopped",
+}
+
+
+def about(effect: Effect, answer: Answer | None) -> Problem:
+    if effect.state is State.RUNNING:
+        detail = "This effect is still being carried out. Retry with the same key for its result."
+        return Problem(Code.IN_PROGRESS, detail, effect)
+    if effect.state is State.PENDING:
+        detail = "This effect waits for a person's approval"
+        if effect.approval is not None:
+            detail = "This effect is approved and about to be carried out"
+        return Problem(
+            Code.APPROVAL_PENDING,
+            f"{detail}. It has not happened yet. Retry later with the same key for its result.",
+            effect,
+            retry_after_seconds=_APPROVAL_RETRY_SECONDS,
+        )
+    if effect.state is State.CANCELLED:
+        how = "An approver rejected" if effect.grounds is Grounds.REJECTED else "Someone cancelled"
+        outlook = "It did not happen, and nothing will under this key."
+        if effect.conflict:
+            outlook = "The tool later reported that an earlier attempt succeeded. Ask an operator."
+        return Problem(Code.CANCELLED, f"{how} this effect. {outlook}", effect)
+    if effect.state is State.IN_DOUBT:
+        return _unknown(effect, answer)
+    cause = "was too large to store" if answer else "is no longer kept"
+    verdict = "happened" if effect.state is State.SUCCEEDED else "was refused by the tool"
+    detail = f"This effect {verdict}, but its answer {cause}. Do not repeat it under a new key."
+    return Problem(Code.RESULT_UNAVAILABLE, detail, effect)
+
+
+def mismatch(effect: Effect, fields: list[str]) -> Problem:
+    where = f", which differs in {', '.join(fields)}" if fields else ""
+    return Problem(
+        Code.PAYLOAD_MISMATCH,
+        f"This key belongs to another request{where}. That effect is {effect.state}, and this "
+        "request was not sent. To retry that effect, send the first request unchanged.",
+        effect,
+        fields=fields,
+    )
+
+
+def released(effect: Effect, outcome: Outcome) -> Problem:
+    if outcome.grounds is Grounds.DENIED:
+        denial = Decision(False, rule=outcome.facts.get("rule"), reason=outcome.note)
+        return decisions.problem(denial, effect)
+    code = Code.TOOL_UNREACHABLE if outcome.grounds is Grounds.NO_CONNECTION else Code.UNAVAILABLE
+    return Problem(code, f"{outcome.note} Nothing happened. Retry with the same key.", effect)
+
+
+def unrecorded(claimed: Effect) -> Problem:
+    return Problem(
+        Code.UNAVAILABLE,
+        "This effect may have happened, but the gateway cannot record its outcome just now. "
+        "Retry with the same key, never a new one.",
+        claimed,
+    )
+
+
+def _unknown(effect: Effect, answer: Answer | None) -> Problem:
+    why = _WHY_IN_DOUBT.get(effect.grounds or Grounds.GATEWAY_ERROR, "No answer settled it")
+    evidence: dict[str, object] = {}
+    # An answer from before the attempts that are in doubt is no evidence about them.
+    if answer is not None and (effect.answer_revision or 0) > (effect.request_revision or 0):
+        excerpt = readable(answer, _EXCERPT_BYTES).body.decode(errors="replace")
+        evidence = {"tool_status": answer.status, "tool_answer": excerpt}
+        if effect.grounds is Grounds.TOOL_ANSWERED:
+            why = f"The tool answered {answer.status}"
+    who = "The gateway is finding out" if effect.due_at else "An operator must resolve it"
+    return Problem(
+        Code.OUTCOME_UNKNOWN,
+        f"{why}, so this effect may or may not have happened. Do not repeat it under a new key: "
+        f"that could do it twice. {who}; ask again later with the same key.",
+        effect,
+        **evidence,  # type: ignore[arg-type]
+    )

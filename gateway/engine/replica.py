@@ -1,0 +1,160 @@
+"""One gateway process: its parts, how they start, and how they drain."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from gateway.authority.judge import Judge
+from gateway.config.settings import Config
+from gateway.config.tools import HttpTool
+from gateway.engine import workers
+from gateway.engine.admit import Admitter
+from gateway.engine.attach import Watcher
+from gateway.engine.capacity import Capacity
+from gateway.engine.dispatch import Carrier, Dispatcher
+from gateway.engine.identify import Identifier
+from gateway.engine.lease import RENEWALS_PER_LEASE, Lease
+from gateway.engine.office import Office
+from gateway.engine.payloads import Payloads
+from gateway.engine.perform import Performer
+from gateway.engine.recover import Recoverer
+from gateway.engine.retention import Retention
+from gateway.engine.settle import Settler
+from gateway.store import authority
+from gateway.store.database import Database, Endpoint
+from gateway.tools.http import HttpCarrier
+from gateway.tools.sql import SqlCarrier
+
+log = logging.getLogger(__name__)
+
+# Pools connect on demand. The request path's batches are few, so it rarely uses more than three.
+_REQUEST_CONNECTIONS = 12
+_BACKGROUND_CONNECTIONS = 3
+_API_CONNECTIONS = 4
+_SCAN_SECONDS = 0.2
+
+
+class Replica:
+    """Made by `start`."""
+
+    def __init__(self, config: Config, endpoint: Endpoint, gateway_name: str) -> None:
+        server = config.server
+        self.config, self.name = config, gateway_name
+        self.draining = False
+        self._closing = False
+
+        # Waiting for the authority lock can use up a pool, so recovery and the API have their own.
+        database = Database(endpoint, _REQUEST_CONNECTIONS)
+        background = Database(endpoint, _BACKGROUND_CONNECTIONS)
+        self.office = Office(config, Database(endpoint, _API_CONNECTIONS))
+        self._databases = [database, background, self.office.database]
+        self._carriers: dict[str, Carrier] = {
+            name: HttpCarrier(name, tool, config.limits.max_answer_bytes)
+            if isinstance(tool, HttpTool)
+            else SqlCarrier(name, tool, endpoint)
+            for name, tool in config.tools.items()
+        }
+        of_tools = [
+            each.database for each in self._carriers.values() if isinstance(each, SqlCarrier)
+        ]
+        self._lease = Lease(endpoint, server.lease_seconds, [*self._databases, *of_tools])
+
+        self.judge = Judge(config.policy, database)
+        self.capacity = Capacity(config)
+        self.identifier = Identifier(database, server.database_timeout_seconds)
+        self._watcher = Watcher(database)
+        payloads = Payloads(database, server.database_timeout_seconds)
+        self._dispatcher = Dispatcher(
+            self._carriers,
+            database,
+            self.judge,
+            self._lease,
+            Settler(database, self._watcher),
+            config.limits.max_answer_bytes,
+        )
+        self._admitter = Admitter(
+            config,
+            gateway_name,
+            database,
+            self.judge,
+            self._lease,
+            self._dispatcher,
+            lambda: self._closing,
+        )
+        self.performer = Performer(
+            server, self._carriers, self._admitter, self._watcher, payloads, lambda: self._closing
+        )
+        self._recoverer = Recoverer(
+            self._carriers, background, self._lease, self._admitter, payloads, server.lease_seconds
+        )
+        self._retention = Retention(config, background)
+
+    @property
+    def ready(self) -> bool:
+        return self._lease.live and not self.draining
+
+    async def drain(self) -> None:
+        """Take no new work, and let what is running finish and settle."""
+        self.draining = True
+        give_up = time.monotonic() + self.config.server.drain_seconds
+        # First the attempts, with their duplicates still attached; then the requests that remain.
+        while (self._admitter.busy or self._dispatcher.busy) and time.monotonic() < give_up:
+            await asyncio.sleep(0.02)
+        self._closing = True
+        self._watcher.wake_all()
+        while self._working and time.monotonic() < give_up:
+            await asyncio.sleep(0.02)
+        if self._dispatcher.busy:
+            log.warning("drain_seconds has passed with effects running: recovery will take them")
+
+    @property
+    def _working(self) -> bool:
+        return self._admitter.busy or self._dispatcher.busy or self.capacity.total > 0
+
+    async def _recover_once(self) -> bool:
+        return not self.draining and await self._recoverer.run_once()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for part in (*self._databases, *self._carriers.values(), self.judge):
+                stack.push_async_callback(part.close)
+            stack.push_async_callback(self._lease.hand_back)
+            stack.push_async_callback(self._dispatcher.close)
+            stack.push_async_callback(self._recoverer.close)
+            await self.judge.refresh()
+            await self._lease.run_once()
+            lease_seconds = self.config.server.lease_seconds
+            for loop in (
+                workers.repeat(
+                    "the lease", self._lease.run_once, lease_seconds / RENEWALS_PER_LEASE
+                ),
+                workers.repeat(
+                    "recovery", self._recover_once, min(_SCAN_SECONDS, lease_seconds / 5)
+                ),
+                workers.repeat(
+                    "retention", self._retention.run_once, self._retention.interval_seconds
+                ),
+            ):
+                stack.push_async_callback(_stop, asyncio.create_task(loop))
+            yield
+
+
+@asynccontextmanager
+async def start(config: Config, endpoint: Endpoint) -> AsyncIterator[Replica]:
+    database = Database(endpoint, 1)
+    try:
+        async with database.transaction() as tx:
+            name = config.server.name or await authority.gateway_name(tx)
+    finally:
+        await database.close()
+    replica = Replica(config, endpoint, name)
+    async with replica.running():
+        yield replica
+
+
+async def _stop(task: asyncio.Task[object]) -> None:
+    task.cancel()
+    await asyncio.wait([task])

@@ -1,0 +1,35 @@
+"""Retention: resolved effects shrink to their tombstones, in small batches."""
+
+from datetime import timedelta
+
+from gateway.config.settings import Config
+from gateway.store import meters, scans
+from gateway.store.database import Database
+
+_BATCH_SIZE = 500
+_MAX_INTERVAL_SECONDS = 60
+
+
+class Retention:
+    def __init__(self, config: Config, database: Database) -> None:
+        self._database = database
+        self._periods = {
+            name: timedelta(days=days)
+            for name, tool in config.tools.items()
+            if (days := tool.retention_days or config.server.retention_days) != "forever"
+        }
+
+    @property
+    def interval_seconds(self) -> float:
+        halves = [period.total_seconds() / 2 for period in self._periods.values()]
+        return max(0.1, min([_MAX_INTERVAL_SECONDS, *halves]))
+
+    async def run_once(self) -> bool:
+        """Whether more work is waiting."""
+        more = False
+        for tool, period in self._periods.items():
+            async with self._database.transaction() as tx:
+                more |= await scans.expire(tx, tool, tx.now - period, _BATCH_SIZE) == _BATCH_SIZE
+        async with self._database.transaction() as tx:
+            await meters.prune(tx, tx.now - timedelta(days=1))
+        return more

@@ -1,0 +1,152 @@
+"""What an admission does with one call, given its key's row and the policy's decision. No I/O."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from enum import Enum, auto
+
+from gateway.model import approvals, claims, decisions, receipts, schedule
+from gateway.model.call import Call
+from gateway.model.change import Change
+from gateway.model.decisions import Decision, Phase, Question, Rule, deny
+from gateway.model.effect import Effect, Recovery
+from gateway.model.problems import Problem
+from gateway.model.receipts import Receipt, Type
+from gateway.model.states import State
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    call: Call
+    stored: Effect | None = None  # set where the gateway acts by itself, on this revision
+    waited: bool = False  # the caller has been attached, and this is no new request
+
+
+class Verdict(Enum):
+    READ = auto()  # pass it through
+    STARTED = auto()  # an attempt is ours
+    FOUND = auto()  # the key is in use: its effect says what to answer
+    MISMATCH = auto()
+    REBIND = auto()  # the key was bound under other settings; fingerprint the call by those
+    AGAIN = auto()  # the row changed under us
+
+
+@dataclass(frozen=True, slots=True)
+class Ruling:
+    verdict: Verdict | Problem
+    effect: Effect | None = None
+    change: Change | None = None
+    receipt: Receipt | None = None
+
+
+AGAIN = Ruling(Verdict.AGAIN)
+
+
+def early(ask: Ask, effect: Effect | None, now: datetime) -> Ruling | None:
+    """The ruling, where it needs no decision."""
+    if ask.stored is None:
+        bound = effect is not None and effect.fingerprint is not None
+        if effect and bound and effect.terms.binding != ask.call.terms.binding:
+            return Ruling(Verdict.REBIND, effect)
+        return None
+    if effect is None or effect.revision != ask.stored.revision:
+        return AGAIN
+    if effect.state is State.PENDING:
+        lapsed = approvals.has_lapsed(effect, now)
+        return _found(approvals.lapse(effect, now)) if lapsed else None
+    if effect.state is State.IN_DOUBT and not schedule.may_resend(effect, now):
+        return _found(claims.stand_down(effect, now))
+    return None
+
+
+def question(ask: Ask, effect: Effect | None, spent: frozenset[str]) -> Question:
+    if ask.call.intent is None:
+        return Question(Phase.READ, ask.call)
+    if ask.stored is not None:
+        return Question(Phase.ADMIT, ask.call, ask.stored.approval, spent)
+    if effect is None or effect.state is State.RELEASED:
+        return Question(Phase.ADMIT, ask.call, None, spent)
+    return Question(Phase.REPLAY, ask.call, effect.approval)
+
+
+def starts(ask: Ask, effect: Effect | None, decision: Decision) -> bool:
+    """Whether an attempt is to begin, if budgets allow."""
+    if not decision.allow or ask.call.intent is None:
+        return False
+    if ask.stored is not None:
+        return not decision.approval_required or ask.stored.approval is not None
+    return not decision.approval_required and _is_open(ask.call, effect)
+
+
+def start(ask: Ask, effect: Effect | None, warrant: claims.Warrant) -> Ruling:
+    if ask.stored is not None and effect is not None:
+        change = claims.again(effect, warrant)
+    else:
+        change = claims.first(effect, ask.call, warrant)
+    return Ruling(Verdict.STARTED, change.after, change)
+
+
+def without_start(
+    ask: Ask,
+    effect: Effect | None,
+    decision: Decision,
+    warrant: claims.Warrant,
+    approval_wait_seconds: float,
+) -> Ruling:
+    call, now = ask.call, warrant.now
+    if decision.allow and decision.approval_required and (ask.stored or call.intent is None):
+        reason = "This call needs approval, which a read or a re-send cannot wait for."
+        decision = deny(Rule.APPROVAL, reason)
+    if not decision.allow:
+        return refuse(ask, effect, decisions.problem(decision, effect), decision.rule, warrant)
+    if call.intent is None:
+        return Ruling(Verdict.READ)
+    if effect is None or _is_open(call, effect):
+        return _found(approvals.park(effect, call, warrant, approval_wait_seconds, decision.rule))
+    if effect.state is not State.CANCELLED and effect.fingerprint != call.intent.fingerprint:
+        receipt = receipts.of_refusal(Type.PAYLOAD_MISMATCH, now, call, effect)
+        return Ruling(Verdict.MISMATCH, effect, receipt=receipt)
+    if _needs_renewal(ask, effect, now):
+        return _found(claims.renew(effect, call.identity, now))
+    return Ruling(Verdict.FOUND, effect)
+
+
+def refuse(
+    ask: Ask, effect: Effect | None, problem: Problem, rule: str | None, warrant: claims.Warrant
+) -> Ruling:
+    """A denial leaves a receipt, and does not use up the key."""
+    now = warrant.now
+    if ask.stored is not None and effect is not None:
+        # Authority may return, so recovery goes on trying, unless the credential is gone for good.
+        final = rule in (Rule.CALLER_REVOKED, Rule.TOKEN_REVOKED)
+        undecided = rule == Rule.POLICY_UNAVAILABLE
+        if final or not (effect.state is State.IN_DOUBT or undecided):
+            return _found(claims.stand_down(effect, now, rule))
+    receipt = receipts.of_refusal(
+        Type.DENIED, now, ask.call, effect, rule=rule, policy_digest=warrant.policy_digest
+    )
+    return Ruling(problem, effect, receipt=receipt)
+
+
+def _is_open(call: Call, effect: Effect | None) -> bool:
+    """Whether this call may use the key: nothing has happened under it, and it is bound to this."""
+    if effect is None:
+        return True
+    assert call.intent is not None
+    return effect.state is State.RELEASED and effect.fingerprint == call.intent.fingerprint
+
+
+def _needs_renewal(ask: Ask, effect: Effect, now: datetime) -> bool:
+    """Whether this retry lets the gateway do what it otherwise could not."""
+    new_credential = effect.credential_id != ask.call.identity.credential_id
+    if effect.state is State.PENDING:
+        return new_credential
+    if effect.state is not State.IN_DOUBT or effect.terms.recovery is Recovery.PROBE:
+        return False
+    new_credential |= effect.claims != ask.call.identity.claims
+    stopped = effect.due_at is None and not ask.waited
+    endless = effect.terms.recovery is Recovery.REPEAT
+    return (new_credential or stopped) and (endless or schedule.may_resend(effect, now))
+
+
+def _found(change: Change) -> Ruling:
+    return Ruling(Verdict.FOUND, change.after, change)
