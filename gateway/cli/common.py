@@ -1,0 +1,152 @@
+"""What the commands share: their options, their way to the database, and their output."""
+
+from __future__ import annotations
+
+import json
+import os
+import pwd
+import sys
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+    from gateway.config.settings import Config
+    from gateway.engine.office import Office
+    from gateway.engine.views import Barrier
+    from gateway.model.interventions import Act
+    from gateway.store.database import Endpoint
+
+Result = TypeVar("Result")
+
+CONFIG_VARIABLE = "EFFECT_GATEWAY_CONFIG"
+
+Reason = Annotated[str | None, typer.Option(help="Why. It goes into the receipt, for good.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Wait = Annotated[
+    bool,
+    typer.Option(
+        "--wait", help="Return once no earlier attempt is running; fail if one is in doubt."
+    ),
+]
+
+
+def group(summary: str) -> typer.Typer:
+    # A traceback with locals could show a secret.
+    return typer.Typer(
+        help=summary,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+def config_path() -> Path:
+    return Path(os.environ.get(CONFIG_VARIABLE) or "gateway.toml")
+
+
+def configuration(need_secrets: bool = False) -> Config:
+    from gateway.config.load import load
+
+    return load(config_path(), need_secrets=need_secrets)
+
+
+@contextmanager
+def database(config: Config) -> Iterator[Endpoint]:
+    """The configured database, with its schema in place."""
+    from gateway.store.location import locate
+    from gateway.store.migrate import ensure_schema
+
+    with locate(config.server) as endpoint:
+        ensure_schema(endpoint, upgrade=config.server.database_url is None)
+        yield endpoint
+
+
+def run(work: Callable[[Office], Awaitable[Result]]) -> Result:
+    """Work on the database, whether or not a server is up."""
+    config = configuration()
+    with database(config) as endpoint:
+        return run_at(config, endpoint, work)
+
+
+def run_at(
+    config: Config, endpoint: Endpoint, work: Callable[[Office], Awaitable[Result]]
+) -> Result:
+    import asyncio
+
+    from gateway.engine.office import Office
+    from gateway.store.database import Database
+
+    async def opened() -> Result:
+        office = Office(config, Database(endpoint, 4))
+        try:
+            return await work(office)
+        finally:
+            await office.database.close()
+
+    return asyncio.run(opened())
+
+
+def act(reason: str | None) -> Act:
+    from gateway.model.interventions import Act
+
+    # Not getpass.getuser: it believes the environment.
+    try:
+        user = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        user = str(os.getuid())
+    return Act(f"cli:{user}", reason)
+
+
+def say(text: str) -> None:
+    """For people. Standard output is kept for what a script would capture."""
+    print("\n".join(line and plain(line) for line in text.split("\n")), file=sys.stderr)
+
+
+def plain(value: object) -> str:
+    """One line that a terminal will show and not obey."""
+    if isinstance(value, datetime):
+        return f"{value:%Y-%m-%dT%H:%M:%SZ}"
+    text = "-" if value is None or value == "" else str(value)
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def print_json(value: BaseModel | Sequence[BaseModel]) -> None:
+    document: Any
+    if isinstance(value, Sequence):
+        document = [each.model_dump(mode="json") for each in value]
+    else:
+        document = value.model_dump(mode="json")
+    print(json.dumps(document, indent=2))
+
+
+def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Never cut or wrapped, so that an id can be copied from it."""
+    lines = [list(map(str.upper, heads)), *([plain(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def report(barrier: Barrier, done: str, wait: bool, as_json: bool) -> None:
+    """Say what a revocation or a pause came too late for."""
+    left = [*barrier.running, *barrier.in_doubt]
+    say(f"{done} Nothing more is admitted under it.")
+    if left:
+        say(f"Admitted earlier: {len(barrier.running)} running, {len(barrier.in_doubt)} in doubt.")
+    if as_json:
+        print_json(barrier)
+    elif left:
+        rows = [(each.id, each.state, each.caller, each.action, each.key) for each in left]
+        print_table(("id", "state", "caller", "action", "key"), rows)
+    if wait and left:
+        raise typer.Exit(1)

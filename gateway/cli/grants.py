@@ -1,0 +1,87 @@
+"""effect-gateway grants"""
+
+from typing import Annotated
+
+import typer
+
+from gateway.cli import common
+from gateway.cli.common import AsJson, Reason, Wait, act, run
+
+app = common.group("What each caller may do.")
+
+
+@app.command()
+def add(
+    caller: str,
+    action: Annotated[str, typer.Argument(help="tool.operation; * matches anything. Quote it.")],
+    maxima: Annotated[
+        list[str] | None, typer.Option("--max", metavar="FIELD=N", help="Deny calls over this.")
+    ] = None,
+    approve_over: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD=N", help="Calls over this wait for approval.")
+    ] = None,
+    budget: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FIELD=N/PERIOD", help="Such as body.amount=500/day or calls=60/hour."
+        ),
+    ] = None,
+    expires: Annotated[str | None, typer.Option(help="A duration such as 1h, or a time.")] = None,
+    reason: Reason = None,
+) -> None:
+    """Add a grant and print its id."""
+    from gateway.engine import grants
+
+    grant = run(
+        lambda office: grants.add(
+            office,
+            act(reason),
+            caller,
+            action,
+            maxima=map(grants.assignment, maxima or ()),
+            approve_over=map(grants.assignment, approve_over or ()),
+            budgets=map(grants.assignment, budget or ()),
+            expires=expires,
+        )
+    )
+    for warning in grant.warnings:
+        common.say(f"warning: {warning}")
+    print(grant.id)
+
+
+@app.command()
+def revoke(
+    grant_id: Annotated[str, typer.Argument(metavar="ID")],
+    wait: Wait = False,
+    reason: Reason = None,
+    as_json: AsJson = False,
+) -> None:
+    """Revoke a grant, and list the effects under it that are running or in doubt."""
+    from gateway.engine import grants
+
+    barrier = run(lambda office: grants.revoke(office, act(reason), grant_id.strip(), wait))
+    common.report(barrier, f"The grant {grant_id} is revoked.", wait, as_json)
+
+
+@app.command("list")
+def list_grants(caller: str | None = None, as_json: AsJson = False) -> None:
+    """List grants, with the use of their budgets."""
+    from gateway.engine import grants
+
+    found = run(lambda office: grants.find(office, None, caller))
+    if as_json:
+        common.print_json(found)
+        return
+    rows = []
+    for grant in found:
+        limits = [f"max {name}={limit:f}" for name, limit in grant.max.items()]
+        limits += [f"approve over {name}={limit:f}" for name, limit in grant.approve_over.items()]
+        limits += [
+            f"budget {each.field}={each.limit:f}/{each.window} ({each.used:f} used)"
+            for each in grant.budgets
+        ]
+        state = "live" if grant.live else "revoked" if grant.revoked_at else "expired"
+        rows.append(
+            (grant.id, grant.caller, grant.action, state, grant.expires_at, ", ".join(limits))
+        )
+    common.print_table(("id", "caller", "action", "state", "expires", "limits"), rows)

@@ -1,0 +1,87 @@
+"""effect-gateway init, check, serve and migrate"""
+
+import logging
+from typing import Annotated
+
+import typer
+
+from gateway.cli import common
+from gateway.cli.common import Reason, act, say
+
+app = common.group("")
+
+Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Instead of server.listen.")]
+
+
+@app.command()
+def init(
+    upstream: Annotated[str | None, typer.Option(metavar="URL", help="Your API.")] = None,
+    tool: Annotated[str, typer.Option(help="The name to serve it under.")] = "api",
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = "127.0.0.1:8470",
+) -> None:
+    """Write gateway.toml, make a first caller and grant, and print a call to try."""
+    from gateway.cli import first_run
+
+    first_run.set_up(common.config_path(), upstream, tool, listen)
+
+
+@app.command()
+def check(
+    database: Annotated[
+        bool, typer.Option("--database", help="Also try the database and each SQL statement.")
+    ] = False,
+) -> None:
+    """Check gateway.toml, and show the actions that it defines. No tool is called."""
+    from gateway.engine import inspection
+
+    config = common.configuration(need_secrets=True)
+    inspection.check_files(config)
+    if database:
+        with common.database(config) as endpoint:
+            common.run_at(config, endpoint, inspection.check_database)
+    common.print_table(("action", "match", "key", "recovery"), inspection.actions(config))
+    say(f"{common.config_path()} is valid.")
+
+
+@app.command()
+def serve(
+    listen: Listen = None,
+    confirm_key_change: Annotated[
+        bool,
+        typer.Option("--confirm-key-change", help="Accept that old retries would be new effects."),
+    ] = False,
+    reason: Reason = None,
+) -> None:
+    """Run the gateway. SIGTERM or Ctrl-C drains it."""
+    import uvloop
+
+    from gateway.engine import business_keys, inspection
+    from gateway.web import server
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("alembic").setLevel(logging.WARNING)
+    config = common.configuration(need_secrets=True)
+    inspection.check_files(config)
+    with (
+        server.bind(listen or config.server.listen) as listener,
+        common.database(config) as endpoint,
+    ):
+        common.run_at(
+            config,
+            endpoint,
+            lambda office: business_keys.register(office, act(reason), confirm_key_change),
+        )
+        uvloop.run(server.serve(config, endpoint, listener))
+
+
+@app.command()
+def migrate() -> None:
+    """Bring the database's schema to this release's version."""
+    from gateway.store.location import locate
+    from gateway.store.migrate import ensure_schema
+
+    with locate(common.configuration().server) as endpoint:
+        before = ensure_schema(endpoint, upgrade=True)
+        after = ensure_schema(endpoint, upgrade=False)
+    change = "" if before == after else f"; it was {f'at {before}' if before else 'absent'}"
+    say(f"The schema is at version {after}{change}.")

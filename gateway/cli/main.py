@@ -1,0 +1,55 @@
+"""The `effect-gateway` command. Modules here import the engine late, so that --help is quick."""
+
+import os
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gateway.cli import callers, effects, grants, lifecycle, tools
+from gateway.cli.common import CONFIG_VARIABLE, group, say
+from gateway.model.errors import GatewayError
+
+app = group("One effect per key, current authority, and a receipt for each.")
+app.add_typer(lifecycle.app)
+app.add_typer(callers.app, name="callers")
+app.add_typer(grants.app, name="grants")
+app.add_typer(tools.app, name="tools")
+app.add_typer(effects.app, name="effects")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("effect-gateway"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    config: Annotated[
+        Path | None,
+        typer.Option(help=f"The configuration; else ${CONFIG_VARIABLE}, else ./gateway.toml."),
+    ] = None,
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False,
+) -> None:
+    if config is not None:
+        os.environ[CONFIG_VARIABLE] = str(config)
+
+
+def main() -> None:
+    try:
+        app(_config_first(sys.argv[1:]), prog_name="effect-gateway")
+    except GatewayError as error:
+        say(f"error: {error}")
+        sys.exit(1)
+
+
+def _config_first(arguments: list[str]) -> list[str]:
+    """Let --config stand after the command too, where most people type it."""
+    for index, argument in enumerate(arguments):
+        end = index + (2 if argument == "--config" else 1)
+        if argument.partition("=")[0] == "--config" and end <= len(arguments):
+            return [*arguments[index:end], *arguments[:index], *arguments[end:]]
+    return arguments

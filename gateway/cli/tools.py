@@ -1,0 +1,37 @@
+"""effect-gateway tools"""
+
+from gateway.cli import common
+from gateway.cli.common import AsJson, Reason, Wait, act, run
+
+app = common.group("The configured tools, and their kill switches.")
+
+
+@app.command()
+def pause(name: str, wait: Wait = False, reason: Reason = None, as_json: AsJson = False) -> None:
+    """Refuse every call to a tool, on every replica, whatever the policy says."""
+    from gateway.engine import switches
+
+    barrier = run(lambda office: switches.pause(office, act(reason), name, wait))
+    common.report(barrier, f"The tool {name} is paused.", wait, as_json)
+
+
+@app.command()
+def resume(name: str, reason: Reason = None) -> None:
+    """Let calls to a paused tool through again."""
+    from gateway.engine import switches
+
+    run(lambda office: switches.resume(office, act(reason), name))
+    common.say(f"The tool {name} takes calls.")
+
+
+@app.command("list")
+def list_tools(as_json: AsJson = False) -> None:
+    """List tools."""
+    from gateway.engine import switches
+
+    found = run(lambda office: switches.find(office, None))
+    if as_json:
+        common.print_json(found)
+        return
+    rows = [(each.name, each.kind, each.paused_at, ", ".join(each.operations)) for each in found]
+    common.print_table(("name", "kind", "paused", "operations"), rows)

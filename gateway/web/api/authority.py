@@ -1,0 +1,108 @@
+"""/v1/callers, /v1/grants and /v1/tools. Every change here is for operators."""
+
+from decimal import Decimal
+
+from pydantic import Field
+
+from gateway.engine import callers, grants, switches
+from gateway.engine.views import Barrier, CallerView, GrantView, NewGrant, NewToken, ToolView
+from gateway.model.call import Role
+from gateway.web.api.routing import NO_REASON, Reasoned, TheOffice, Who, make_router
+
+router = make_router("authority")
+
+
+class AddCaller(Reasoned):
+    name: str
+    role: Role = Role.AGENT
+
+
+class AddGrant(Reasoned):
+    caller: str
+    action: str = Field(examples=["crm.*"])
+    max: dict[str, Decimal] = Field(default={}, examples=[{"body.amount": 1000}])
+    approve_over: dict[str, Decimal] = Field(default={}, examples=[{"body.amount": 100}])
+    budgets: list[str] = Field(default=[], examples=[["body.amount=5000/day", "calls=100/hour"]])
+    expires: str | None = Field(default=None, examples=["1h", "2031-01-31T17:00Z"])
+
+
+class Withdraw(Reasoned):
+    wait: bool = Field(default=False, description="Answer once no earlier attempt is running.")
+
+
+_AT_ONCE = Withdraw()
+
+
+@router.get("/callers")
+async def list_callers(office: TheOffice, who: Who) -> dict[str, list[CallerView]]:
+    return {"callers": await callers.find(office, who)}
+
+
+@router.post("/callers")
+async def add_caller(office: TheOffice, who: Who, body: AddCaller) -> NewToken:
+    return await callers.add(office, body.by(who), body.name, body.role)
+
+
+@router.post("/callers/{name}/rotate")
+async def rotate(office: TheOffice, who: Who, name: str, body: Reasoned = NO_REASON) -> NewToken:
+    """The old token stops working at once. The caller keeps its keys."""
+    return await callers.rotate(office, body.by(who), name)
+
+
+@router.post("/callers/{name}/revoke")
+async def revoke_caller(
+    office: TheOffice, who: Who, name: str, body: Withdraw = _AT_ONCE
+) -> Barrier:
+    return await callers.revoke(office, body.by(who), name, body.wait)
+
+
+@router.get("/grants")
+async def list_grants(
+    office: TheOffice, who: Who, caller: str | None = None
+) -> dict[str, list[GrantView]]:
+    """Auditors and operators see all; others see their own."""
+    return {"grants": await grants.find(office, who, caller)}
+
+
+@router.post("/grants")
+async def add_grant(office: TheOffice, who: Who, body: AddGrant) -> NewGrant:
+    return await grants.add(
+        office,
+        body.by(who),
+        body.caller,
+        body.action,
+        maxima=_as_text(body.max),
+        approve_over=_as_text(body.approve_over),
+        budgets=list(map(grants.assignment, body.budgets)),
+        expires=body.expires,
+    )
+
+
+@router.post("/grants/{grant_id}/revoke")
+async def revoke_grant(
+    office: TheOffice, who: Who, grant_id: str, body: Withdraw = _AT_ONCE
+) -> Barrier:
+    return await grants.revoke(office, body.by(who), grant_id, body.wait)
+
+
+@router.get("/tools")
+async def list_tools(office: TheOffice, who: Who) -> dict[str, list[ToolView]]:
+    return {"tools": await switches.find(office, who)}
+
+
+@router.post("/tools/{name}/pause")
+async def pause(office: TheOffice, who: Who, name: str, body: Withdraw = _AT_ONCE) -> Barrier:
+    return await switches.pause(office, body.by(who), name, body.wait)
+
+
+@router.post("/tools/{name}/resume", status_code=204)
+async def resume(office: TheOffice, who: Who, name: str, body: Reasoned = NO_REASON) -> None:
+    await switches.resume(office, body.by(who), name)
+
+
+def _as_text(limits: dict[str, Decimal]) -> list[tuple[str, str]]:
+    # Written out in full, "1e999999999" would fill the memory before it was refused.
+    return [
+        (name, f"{amount:f}" if abs(amount.adjusted()) < 100 else str(amount))
+        for name, amount in limits.items()
+    ]

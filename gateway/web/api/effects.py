@@ -1,0 +1,130 @@
+"""/v1/effects"""
+
+from typing import Annotated, TypeVar
+
+from fastapi import Query, Response
+from pydantic import Field
+
+from gateway.engine import interventions, lookups
+from gateway.engine.views import Cancellation, EffectPage, EffectStory, EffectView
+from gateway.model.fields import as_text
+from gateway.model.interventions import Resolution
+from gateway.model.states import State
+from gateway.store.search import Filter
+from gateway.web.api.routing import NO_REASON, Reasoned, TheOffice, Who, make_router
+
+router = make_router("effects")
+
+View = TypeVar("View", bound=EffectView)
+
+
+class Cancel(Reasoned):
+    tool: str
+    key: str | int | list[str | int] = Field(description="A key, or a business key's values.")
+    operation: str | None = Field(default=None, description="Needed for a business key.")
+    caller: str | None = Field(default=None, description="An operator may name another.")
+
+
+class Resolve(Reasoned):
+    resolution: Resolution = Field(alias="as")
+    reason: str
+    evidence: str | None = Field(default=None, description="Goes into the receipt, for good.")
+    attempt: int | None = Field(default=None, description="Refuse if another has been made.")
+    force: bool = False
+
+
+class Approve(Reasoned):
+    request_revision: int | None = Field(default=None, description="Refuse if it has changed.")
+
+
+_ANY_REVISION = Approve()
+
+
+@router.get("/effects")
+async def list_effects(
+    office: TheOffice,
+    who: Who,
+    tool: str | None = None,
+    key: Annotated[list[str] | None, Query(description="Repeat for a business key.")] = None,
+    operation: str | None = None,
+    state: State | None = None,
+    caller: str | None = None,
+    subject: str | None = None,
+    conflict: bool | None = None,
+    before: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+) -> EffectPage:
+    """Newest first. An agent sees only its own."""
+    where = Filter(caller or None, tool or None, state, subject or None, conflict, before or None)
+    return await lookups.find(office, who, where, limit, list(filter(None, key or ())), operation)
+
+
+@router.post("/effects/cancel")
+async def cancel(office: TheOffice, who: Who, body: Cancel, response: Response) -> Cancellation:
+    """Say what happened under a key or, if nothing did, make sure that nothing ever will."""
+    values = [
+        as_text(each) or "" for each in (body.key if isinstance(body.key, list) else [body.key])
+    ]
+    act = body.by(who)
+    found = await interventions.cancel(office, act, body.tool, values, body.operation, body.caller)
+    return _marked(response, found)
+
+
+@router.get("/effects/{effect_id}")
+async def show(office: TheOffice, who: Who, effect_id: str, response: Response) -> EffectStory:
+    return _marked(response, await lookups.show(office, who, effect_id))
+
+
+@router.post("/effects/{effect_id}/resolve")
+async def resolve(
+    office: TheOffice, who: Who, effect_id: str, body: Resolve, response: Response
+) -> EffectView:
+    """Record what a person found out about an effect in doubt. For operators."""
+    resolved = await interventions.resolve(
+        office,
+        body.by(who),
+        effect_id,
+        body.resolution,
+        attempt=body.attempt,
+        evidence=body.evidence,
+        force=body.force,
+    )
+    return _marked(response, resolved)
+
+
+@router.post("/effects/{effect_id}/reopen")
+async def reopen(
+    office: TheOffice, who: Who, effect_id: str, response: Response, body: Reasoned = NO_REASON
+) -> EffectView:
+    """Let a failed key be used again. For operators."""
+    return _marked(response, await interventions.reopen(office, body.by(who), effect_id))
+
+
+@router.post("/effects/{effect_id}/erase")
+async def erase(
+    office: TheOffice, who: Who, effect_id: str, response: Response, body: Reasoned = NO_REASON
+) -> EffectView:
+    """Drop its bodies, key and subject now. The key stays spent. For operators."""
+    return _marked(response, await interventions.erase(office, body.by(who), effect_id))
+
+
+@router.post("/effects/{effect_id}/approve")
+async def approve(
+    office: TheOffice, who: Who, effect_id: str, response: Response, body: Approve = _ANY_REVISION
+) -> EffectView:
+    """The gateway then checks authority again and carries it out. For approvers and operators."""
+    approved = await interventions.approve(office, body.by(who), effect_id, body.request_revision)
+    return _marked(response, approved)
+
+
+@router.post("/effects/{effect_id}/reject")
+async def reject(
+    office: TheOffice, who: Who, effect_id: str, response: Response, body: Reasoned = NO_REASON
+) -> EffectView:
+    """A rejection is final. For approvers and operators."""
+    return _marked(response, await interventions.reject(office, body.by(who), effect_id))
+
+
+def _marked(response: Response, effect: View) -> View:
+    response.headers.update({"effect-id": effect.id, "effect-state": effect.state})
+    return effect

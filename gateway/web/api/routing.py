@@ -1,0 +1,122 @@
+"""What every /v1 route shares: authentication, a bounded and exact reading of JSON, problems."""
+
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel, ConfigDict, Field
+
+from effect_client.problems import Code, Next
+from gateway.engine.office import Office
+from gateway.engine.replica import Replica
+from gateway.model import exact_json
+from gateway.model.call import Identity
+from gateway.model.interventions import Act
+from gateway.model.states import State
+from gateway.web import problems, wire
+
+# Far more than any of these routes needs, and little enough to parse on the event loop.
+_MAX_JSON_BYTES = 256 * 1024
+
+
+class ProblemView(BaseModel):
+    type: str
+    title: str
+    status: int
+    code: Code
+    next: Next
+    detail: str
+    effect_id: str | None = None
+    state: State | None = None
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Reasoned(Body):
+    reason: str | None = Field(default=None, description="Goes into the receipt, for good.")
+
+    def by(self, identity: Identity) -> Act:
+        return Act(identity.caller, self.reason, identity)
+
+
+class _Parsed(Request):
+    """A request whose JSON has been read, whatever Content-Type its client put on it."""
+
+    def __init__(self, request: Request, raw: bytes, max_nesting: int) -> None:
+        headers = [pair for pair in request.scope["headers"] if pair[0] != b"content-type"]
+        request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
+        super().__init__(request.scope, request.receive)
+        self._raw = raw.strip() and raw
+        self._value = exact_json.parse(raw, max_nesting) if self._raw else None
+        exact_json.canonical(self._value)  # refuses half a character
+
+    async def body(self) -> bytes:
+        return self._raw
+
+    async def json(self) -> Any:
+        return self._value
+
+
+class _Route(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            replica = replica_of(request)
+            token = wire.bearer_token(request.scope)
+            request.state.identity = await replica.identifier.identify(token)
+            if self.body_field is not None:
+                raw = await read_body(request, _MAX_JSON_BYTES)
+                request = _Parsed(request, raw, replica.config.limits.max_nesting)
+            return await handle(request)
+
+        return guarded
+
+
+def make_router(tag: str) -> APIRouter:
+    problem = {
+        "description": "A problem",
+        "content": {problems.MEDIA_TYPE: {}},
+        "model": ProblemView,
+    }
+    return APIRouter(
+        prefix="/v1",
+        tags=[tag],
+        route_class=_Route,
+        dependencies=[Depends(HTTPBearer(auto_error=False))],  # for the OpenAPI document
+        responses={"4XX": problem, "503": problem},
+    )
+
+
+def replica_of(request: Request) -> Replica:
+    replica: Replica = request.app.state.replica
+    return replica
+
+
+async def read_body(request: Request, max_bytes: int) -> bytes:
+    """For a route that takes a file."""
+    seconds = replica_of(request).config.limits.request_seconds
+    return await wire.read_body(request.scope, request.receive, max_bytes, seconds)
+
+
+def problem_response(error: Exception) -> Response:
+    answer = problems.answer(problems.from_error(error))
+    return Response(answer.body, answer.status, dict(answer.headers))
+
+
+async def _office(request: Request) -> Office:
+    return replica_of(request).office
+
+
+async def _identity(request: Request) -> Identity:
+    identity: Identity = request.state.identity
+    return identity
+
+
+TheOffice = Annotated[Office, Depends(_office)]
+Who = Annotated[Identity, Depends(_identity)]
+NO_REASON = Reasoned()

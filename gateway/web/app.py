@@ -1,0 +1,67 @@
+"""The ASGI application: the proxy, and FastAPI for everything else."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gateway.engine.replica import Replica
+from gateway.model.errors import GatewayError
+from gateway.model.problems import Code, Problem, invalid
+from gateway.web import proxy
+from gateway.web.api import authority, effects
+from gateway.web.api.routing import problem_response
+
+
+def build(replica: Replica) -> ASGIApp:
+    api = FastAPI(
+        title="Effect Gateway",
+        version=version("effect-gateway"),
+        description="Tool calls go to `/tools/{tool}/{path}`. These routes are everything else.",
+        redoc_url=None,
+        exception_handlers={
+            GatewayError: _refuse,
+            RequestValidationError: _refuse,
+            HTTPException: _refuse,
+        },
+    )
+    api.state.replica = replica
+    api.include_router(effects.router)
+    api.include_router(authority.router)
+
+    @api.get("/healthz", tags=["platform"])
+    async def healthz() -> dict[str, str]:
+        """The process is alive. It says nothing of the database."""
+        return {"status": "ok"}
+
+    @api.get("/readyz", tags=["platform"])
+    async def readyz() -> dict[str, str]:
+        """It holds its lease and takes new work."""
+        if not replica.ready:
+            cause = "is shutting down" if replica.draining else "cannot reach its database"
+            raise Problem(Code.UNAVAILABLE, f"This gateway {cause}.")
+        return {"status": "ok"}
+
+    tools = proxy.Proxy(replica)
+
+    async def application(scope: Scope, receive: Receive, send: Send) -> None:
+        await (tools if scope["raw_path"].startswith(proxy.PREFIX) else api)(scope, receive, send)
+
+    return application
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        faults = (
+            f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}"
+            for fault in error.errors()[:5]
+        )
+        error = invalid(f"{'; '.join(faults)}.")
+    elif isinstance(error, HTTPException):
+        error = Problem(
+            Code.NOT_FOUND if error.status_code in (404, 405) else Code.REQUEST_INVALID,
+            f"{error.detail}. Tools are at /tools/TOOL/PATH; /docs lists the other routes.",
+        )
+    return problem_response(error)

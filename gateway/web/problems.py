@@ -1,0 +1,70 @@
+"""The gateway's own answers, as RFC 9457 problems."""
+
+import logging
+from typing import Any
+
+import msgspec
+
+from effect_client.problems import Next
+from gateway.model.effect import Effect
+from gateway.model.messages import Answer, Headers
+from gateway.model.problems import Code, Problem
+from gateway.store.database import StatementRefused, StoreError
+
+log = logging.getLogger(__name__)
+
+MEDIA_TYPE = "application/problem+json"
+
+_STRIPE_TYPES = {
+    Code.PAYLOAD_MISMATCH: "idempotency_error",
+    Code.UNAUTHENTICATED: "authentication_error",
+    Code.BUDGET_EXHAUSTED: "rate_limit_error",
+}
+# The SDK retries within two seconds, which is no use to these.
+_NOT_SOON = (Code.APPROVAL_PENDING, Code.BUDGET_EXHAUSTED)
+
+
+def from_error(error: Exception) -> Problem:
+    """Whatever went wrong, the safe advice is the same key again."""
+    if isinstance(error, Problem):
+        return error
+    if type(error) is StatementRefused or not isinstance(error, StoreError):
+        log.error("a request failed", exc_info=error)
+        return Problem(Code.UNAVAILABLE, "The gateway met an error. Retry with the same key.")
+    log.debug("a request met the database away: %s", error)
+    detail = "The gateway cannot use its database just now. Retry with the same key."
+    return Problem(Code.UNAVAILABLE, detail)
+
+
+def answer(problem: Problem, profile: str | None = None) -> Answer:
+    code, effect = problem.code, problem.effect
+    status = code.status
+    headers = [("content-type", MEDIA_TYPE), ("effect-problem", code), *about(effect)]
+    document: dict[str, Any] = {
+        "type": f"urn:effect-gateway:problem:{code}",
+        "title": code.replace("_", " ").capitalize(),
+        "status": status,
+        "code": code,
+        "next": code.next,
+        "detail": problem.detail,
+    }
+    if effect is not None:
+        document |= {"effect_id": effect.id, "state": effect.state}
+    document |= {name: value for name, value in problem.members.items() if value is not None}
+    if code.next is Next.RETRY_SAME_KEY:
+        headers.append(("retry-after", str(problem.retry_after_seconds)))
+    if code is Code.UNAUTHENTICATED:
+        headers.append(("www-authenticate", "Bearer"))
+    if profile == "stripe":
+        if code is Code.PAYLOAD_MISMATCH:
+            status = document["status"] = 400  # the only status that raises IdempotencyError
+        usual = "invalid_request_error" if status < 500 else "api_error"
+        kind = _STRIPE_TYPES.get(code, usual)
+        document["error"] = {"type": kind, "code": code, "message": problem.detail}
+        retry = code.next is Next.RETRY_SAME_KEY and code not in _NOT_SOON
+        headers.append(("stripe-should-retry", "true" if retry else "false"))
+    return Answer(status, tuple(headers), msgspec.json.encode(document))
+
+
+def about(effect: Effect | None) -> Headers:
+    return (("effect-id", effect.id), ("effect-state", effect.state)) if effect else ()

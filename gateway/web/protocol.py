@@ -1,0 +1,150 @@
+"""uvicorn's HTTP protocol, with limits on a request's head, and refusals that are problems."""
+
+import asyncio
+import re
+from http import HTTPStatus
+
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from gateway.config.settings import Limits
+from gateway.model.problems import Code, Problem, invalid
+from gateway.web import problems, wire
+
+# Closing with input unread resets the connection, and the client would lose our answer.
+_LINGER_SECONDS = 2
+_OUTSIDE_ASCII = re.compile(rb"[\x80-\xff]")
+
+
+class LimitedProtocol(HttpToolsProtocol):
+    limits: Limits
+
+    _timer: asyncio.TimerHandle | None = None
+    _in_head = False
+    _head_bytes = 0
+    _idle_bytes = 0  # received since the parser last gave us anything
+    _refused = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watch()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._unwatch()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._refused:
+            return
+        self._unset_keepalive_if_required()
+        self._idle_bytes += len(data)
+        try:
+            self._feed(data)
+            if self._idle_bytes > self.limits.max_header_bytes:
+                raise self._too_large()
+        except Problem as problem:
+            self._refuse(problem)
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            if not isinstance(cause, Problem):
+                cause = invalid(f"This is not valid HTTP/1.1: {cause or error}.")
+            self._refuse(cause)
+        else:
+            if self._timer is None and (self.cycle is None or self.cycle.response_complete):
+                self._watch()
+
+    def on_message_begin(self) -> None:
+        self._in_head, self._head_bytes = True, 0
+        super().on_message_begin()
+
+    def on_url(self, url: bytes) -> None:
+        self._count(len(url))
+        # curl sends these as they are typed.
+        super().on_url(_OUTSIDE_ASCII.sub(lambda byte: b"%%%02X" % ord(byte[0]), url))
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._count(len(name) + len(value) + 4)
+        if self._in_head:  # a trailer must not pass for a header
+            super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        self._in_head, self._idle_bytes = False, 0
+        if self.parser.get_method() == b"CONNECT":
+            raise invalid("The gateway is no tunnel. Call it as /tools/TOOL/PATH.")
+        if not self.parser.should_upgrade():
+            self._unwatch()
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._idle_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            if self.cycle.response_complete:
+                self._unwatch()
+            super().on_message_complete()
+
+    def _feed(self, data: bytes) -> None:
+        while True:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                # Java's client and `curl --http2` offer h2c with every request, and the parser
+                # then drops the body. So the request is read again without the offer.
+                lines = [b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)]
+                lines += [b"%b: %b" % pair for pair in self.headers if pair[0] != b"upgrade"]
+                data = b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+                self.parser = httptools.HttpRequestParser(self)
+
+    def _count(self, size: int) -> None:
+        self._head_bytes += size
+        if self._head_bytes > self.limits.max_header_bytes:
+            raise self._too_large()
+
+    def _too_large(self) -> Problem:
+        limit = self.limits.max_header_bytes
+        return Problem(Code.TOO_LARGE, f"The URL and headers are over the limit of {limit} bytes.")
+
+    def _watch(self) -> None:
+        self._timer = self.loop.call_later(self.limits.request_seconds, self._time_out)
+
+    def _unwatch(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _time_out(self) -> None:
+        if self._in_head:
+            self._refuse(wire.too_slow(self.limits.request_seconds))
+        else:
+            self.transport.close()
+
+    def _refuse(self, problem: Problem) -> None:
+        self._refused = True
+        self._unwatch()
+        cycle = self.cycle
+        if cycle is not None and not cycle.response_complete:
+            if cycle.response_started or not cycle.more_body or self.pipeline:
+                # An earlier request is being answered, and our refusal would pass for that answer.
+                cycle.keep_alive = False
+                return
+            cycle.disconnected = True
+            cycle.message_event.set()
+        answer = problems.answer(problem)
+        headers = (*answer.headers, ("content-length", len(answer.body)), ("connection", "close"))
+        lines = [f"HTTP/1.1 {answer.status} {HTTPStatus(answer.status).phrase}"]
+        lines += [f"{name}: {value}" for name, value in headers]
+        self.transport.write("\r\n".join([*lines, "", ""]).encode() + answer.body)
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+        self.flow.resume_reading()
+        self._timer = self.loop.call_later(_LINGER_SECONDS, self.transport.close)
+
+
+def limited_by(chosen: Limits) -> type[LimitedProtocol]:
+    class Protocol(LimitedProtocol):
+        limits = chosen
+
+    return Protocol

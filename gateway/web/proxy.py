@@ -1,0 +1,95 @@
+"""The HTTP proxy at /tools/{tool}/{path}. Plain ASGI: a framework's routing costs a third more."""
+
+import re
+
+from starlette.types import Receive, Scope, Send
+
+from gateway.engine import calls
+from gateway.engine.capacity import Room
+from gateway.engine.perform import Reply
+from gateway.engine.replica import Replica
+from gateway.model.call import Call, Identity
+from gateway.model.messages import Headers, Request
+from gateway.model.paths import METHODS
+from gateway.model.problems import Code, Problem, invalid
+from gateway.tools import headers
+from gateway.tools.replies import gunzipped, is_gzip
+from gateway.web import problems, wire
+
+PREFIX = b"/tools/"
+
+_ACCEPTS_GZIP = re.compile(r"(^|,)\s*(x-gzip|gzip|\*)\s*(,|$|;\s*q=(1|0\.0*[1-9]))", re.IGNORECASE)
+_CLOSE: Headers = (("connection", "close"),)
+
+
+class Proxy:
+    def __init__(self, replica: Replica) -> None:
+        self._replica, self._config = replica, replica.config
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        name, slash, path = scope["raw_path"][len(PREFIX) :].decode().partition("/")
+        answering = False
+        try:
+            if self._replica.draining:
+                detail = "This gateway is shutting down. Retry with the same key."
+                raise Problem(Code.UNAVAILABLE, detail)
+            token = wire.bearer_token(scope)
+            identity = await self._replica.identifier.identify(token)
+            if name not in self._config.tools:
+                self._replica.office.check_tool(name)
+            with self._replica.capacity.room(name) as room:
+                call = await self._read(scope, receive, room, identity, token, name, slash + path)
+                reply = await self._replica.performer.perform(call)
+                answering = True
+                await self._answer(scope, receive, send, call, reply)
+        except Exception as error:
+            if answering:
+                raise
+            problem = problems.from_error(error)
+            profile = getattr(self._config.tools.get(name), "profile", None)
+            # After these, the rest of the request may never come.
+            unfinished = problem.code is Code.REQUEST_TIMEOUT or wire.values(scope, b"expect")
+            added = _CLOSE if unfinished or self._replica.draining else ()
+            await wire.send_whole(send, problems.answer(problem, profile), added)
+
+    async def _read(
+        self,
+        scope: Scope,
+        receive: Receive,
+        room: Room,
+        identity: Identity,
+        token: str,
+        tool: str,
+        path: str,
+    ) -> Call:
+        if scope["method"] not in METHODS:
+            raise invalid(f"The method {scope['method']} is not one of {', '.join(METHODS)}.")
+        limits = self._config.limits
+        passed = headers.for_tool(scope["headers"], self._config.tools[tool], token)
+        body = await wire.read_body(
+            scope, receive, limits.max_body_bytes, limits.request_seconds, room.hold
+        )
+        if body and wire.values(scope, b"content-encoding"):
+            room.hold(min(len(body) * 1000, limits.max_body_bytes))  # what it may inflate to
+        request = Request(scope["method"], path, scope["query_string"].decode(), passed, body)
+        keys = wire.values(scope, b"idempotency-key")
+        return await calls.understand(
+            self._config, identity, tool, request, keys, wire.trace_id(scope)
+        )
+
+    async def _answer(
+        self, scope: Scope, receive: Receive, send: Send, call: Call, reply: Reply
+    ) -> None:
+        answer, rest, added = reply.answer, reply.rest, problems.about(reply.effect)
+        if reply.replayed:
+            added += (("idempotent-replayed", "true"),)
+        if self._replica.draining:
+            added += _CLOSE
+        if reply.effect is not None and is_gzip(answer):
+            accepted = ",".join(wire.values(scope, b"accept-encoding"))
+            if not _ACCEPTS_GZIP.search(accepted):
+                answer, rest = gunzipped(answer, rest)
+        if rest is None:
+            await wire.send_whole(send, answer, added)
+        else:
+            await wire.send_stream(receive, send, answer, rest, added, call.terms.timeout_seconds)

@@ -1,0 +1,124 @@
+"""Reading a request from ASGI within its limits, and writing an answer to it."""
+
+import asyncio
+import logging
+import re
+import zlib
+from collections.abc import Callable
+
+import aiohttp
+from starlette.types import Receive, Scope, Send
+
+from gateway.model.messages import Answer, Headers
+from gateway.model.problems import Code, Problem
+from gateway.tools.replies import Rest
+
+log = logging.getLogger(__name__)
+
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-.*")
+_BODILESS = (204, 304)
+
+
+def values(scope: Scope, name: bytes) -> list[str]:
+    return [value.decode("latin-1") for other, value in scope["headers"] if other == name]
+
+
+def bearer_token(scope: Scope) -> str:
+    given = set(values(scope, b"authorization"))
+    words = given.pop().split() if len(given) == 1 else []
+    if len(words) != 2 or words[0].lower() != "bearer":
+        raise Problem(Code.UNAUTHENTICATED, "Send one header `Authorization: Bearer TOKEN`.")
+    return words[1]
+
+
+def trace_id(scope: Scope) -> str | None:
+    parents = map(_TRACEPARENT.fullmatch, values(scope, b"traceparent"))
+    return next((parent[1] for parent in parents if parent), None)
+
+
+async def read_body(
+    scope: Scope,
+    receive: Receive,
+    max_bytes: int,
+    timeout_seconds: float,
+    hold: Callable[[int], None] = lambda size: None,
+) -> bytes:
+    """`hold` is told of bytes before they are kept, and may refuse them."""
+    declared = int(next(iter(values(scope, b"content-length")), 0))
+    if declared > max_bytes:
+        raise _too_large(max_bytes)
+    hold(declared)
+    chunks, size = [], 0
+    try:
+        async with asyncio.timeout(timeout_seconds):
+            while (message := await receive())["type"] == "http.request":
+                chunks.append(message["body"])
+                size += len(chunks[-1])
+                if size > max_bytes:
+                    raise _too_large(max_bytes)
+                if not declared:
+                    hold(len(chunks[-1]))
+                if not message["more_body"]:
+                    return b"".join(chunks)
+    except TimeoutError:
+        pass
+    raise too_slow(timeout_seconds)
+
+
+def too_slow(timeout_seconds: float) -> Problem:
+    return Problem(
+        Code.REQUEST_TIMEOUT,
+        f"The request did not arrive whole within {timeout_seconds:g} seconds. Nothing was sent.",
+    )
+
+
+async def send_whole(send: Send, answer: Answer, added: Headers = ()) -> None:
+    bodiless = answer.status in _BODILESS
+    if not bodiless and all(name != "content-length" for name, _ in answer.headers):
+        added = (*added, ("content-length", str(len(answer.body))))
+    await _start(send, answer, added)
+    await send({"type": "http.response.body", "body": b"" if bodiless else answer.body})
+
+
+async def send_stream(
+    receive: Receive, send: Send, answer: Answer, rest: Rest, added: Headers, idle_seconds: float
+) -> None:
+    """An answer that breaks off is left unfinished, so that the client can tell."""
+
+    async def pump() -> None:
+        try:
+            async with asyncio.timeout(idle_seconds) as idle:
+                await _start(send, answer, added)
+                await send({"type": "http.response.body", "body": answer.body, "more_body": True})
+                async for chunk in rest.chunks:
+                    idle.reschedule(asyncio.get_running_loop().time() + idle_seconds)
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                    await asyncio.sleep(0)  # neither side need ever have made us wait
+                await send({"type": "http.response.body", "body": b""})
+        except (aiohttp.ClientError, OSError, zlib.error) as error:
+            log.warning("an answer broke off: %s", type(error).__name__)
+
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = [asyncio.create_task(pump()), asyncio.create_task(hang_up())]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        rest.close()
+
+
+async def _start(send: Send, answer: Answer, added: Headers) -> None:
+    headers = [
+        (name.encode(), value.encode("latin-1")) for name, value in (*answer.headers, *added)
+    ]
+    await send({"type": "http.response.start", "status": answer.status, "headers": headers})
+
+
+def _too_large(max_bytes: int) -> Problem:
+    return Problem(Code.TOO_LARGE, f"The body is over the limit of {max_bytes} bytes.")
