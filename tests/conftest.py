@@ -1,0 +1,177 @@
+"""Fixtures. Most tests share `gateway`, as separate callers; those that do it harm `deploy`."""
+
+import itertools
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+
+from tests.support.cluster import Cluster
+from tests.support.deployment import Deployment
+from tests.support.ports import ReservedPort
+from tests.support.tool import Tool
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=150
+)
+settings.load_profile("seeded")
+
+SECRET = "tool-secret-5f2a9c"
+
+# Every HTTP tool here is the `tool` fixture.
+SHARED_TOOLS = """
+[limits]
+max_answer_bytes = 1_000_000
+
+[tools.api]
+url = "{url}/base"
+headers = {{ Authorization = "Bearer ${{TOOL_SECRET}}" }}
+bind_headers = ["X-Account"]
+
+[tools.api.operations.email]
+match = "POST /orders/{{order}}/emails"
+key = ["path.order"]
+ignore = ["body.text"]
+subject = "path.order"
+
+[tools.api.operations.letter]
+match = "POST /orders/{{order}}/letters"
+key = ["path.order"]
+
+[tools.api.operations.charge]
+match = "POST /charges"
+key = ["body.order"]
+
+[tools.api.operations.refund]
+match = "POST /refunds"
+
+[tools.api.operations.search]
+match = "POST /search"
+effect = false
+
+[tools.api.operations.unsubscribe]
+match = "GET /unsubscribe"
+effect = true
+
+[tools.hasty]
+url = "{url}"
+timeout_seconds = 1
+settle_seconds = 0
+
+[tools.gone]
+url = "http://127.0.0.1:{closed_port}"
+
+[tools.stripe]
+url = "{url}"
+profile = "stripe"
+backoff_seconds = 0.05
+
+[tools.resend]
+url = "{url}"
+recovery = "resend"
+dedup_window_seconds = 3600
+backoff_seconds = 0.05
+max_attempts = 3
+
+[tools.model]
+url = "{url}"
+recovery = "repeat"
+backoff_seconds = 0.05
+max_attempts = 2
+
+[tools.probe]
+url = "{url}"
+recovery = "probe"
+probe = {{ request = "GET /found/{{body.order}}?key={{upstream_key}}", found = "body.items" }}
+bind_headers = ["X-Test"]
+timeout_seconds = 2
+settle_seconds = 1
+backoff_seconds = 0.05
+
+[tools.ledger]
+kind = "sql"
+
+[tools.ledger.operations.pay]
+match = "POST /payments"
+sql = "insert into payments (account, amount) values (:account, :amount) returning id, amount"
+
+[tools.ledger.operations.list]
+match = "GET /payments/{{account}}"
+sql = "select amount from payments where account = :account order by id"
+"""
+
+PAYMENTS = """
+create table payments (
+    id serial primary key,
+    account text not null,
+    amount numeric not null constraint amount_is_positive check (amount > 0)
+)
+"""
+
+_databases = itertools.count(1)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with Cluster(max_connections=300) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def new_database(cluster):
+    def create():
+        name = f"test_{next(_databases)}"
+        cluster.sql(f"create database {name}")
+        return cluster.url(name)
+
+    return create
+
+
+@pytest.fixture(scope="session")
+def tool():
+    with Tool() as tool:
+        yield tool
+
+
+@pytest.fixture
+def ledger(tool):
+    """What the tool has seen of this test, and how it answers."""
+    ledger = tool.ledger()
+    yield ledger
+    ledger.close()
+
+
+@pytest.fixture(scope="session")
+def gateway(tmp_path_factory, new_database, tool):
+    """Two replicas with SHARED_TOOLS, and otherwise default settings."""
+    closed = ReservedPort()
+    tools = SHARED_TOOLS.format(url=tool.url, closed_port=closed.number)
+    folder = tmp_path_factory.mktemp("gateway")
+    with Deployment(folder, new_database(), tools, {"TOOL_SECRET": SECRET}) as deployment:
+        deployment.sql(PAYMENTS)
+        deployment.start(2)
+        yield deployment
+        deployment.check_logs()
+    closed.close()
+
+
+@pytest.fixture
+def agent(gateway, ledger):
+    """A new caller of the shared gateway, with a grant for everything."""
+    return gateway.caller(ledger)
+
+
+@pytest.fixture
+def deploy(tmp_path_factory, new_database):
+    """Make a deployment of the test's own. `database_url=None` asks for the embedded server."""
+    with ExitStack() as stack:
+
+        def make(tools, replicas=1, database_url="new", environment=None, **server):
+            url = new_database() if database_url == "new" else database_url
+            folder = tmp_path_factory.mktemp("deployment")
+            deployment = stack.enter_context(Deployment(folder, url, tools, environment, **server))
+            stack.callback(deployment.check_logs)
+            deployment.start(replicas)
+            return deployment
+
+        yield make

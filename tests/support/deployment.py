@@ -1,0 +1,217 @@
+"""Gateways as users run them: real processes, one gateway.toml, one database."""
+
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import httpx
+import psycopg
+
+from gateway.cli import common
+from gateway.config.load import load
+from gateway.engine import callers
+from gateway.model.call import Role
+from gateway.model.interventions import Act
+from tests.support.ports import ReservedPort
+from tests.support.waiting import until
+
+COMMAND = [sys.executable, "-m", "gateway.cli"]
+
+_numbers = itertools.count(1)
+_http = httpx.Client(
+    timeout=60,
+    trust_env=False,
+    limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+)
+_threads = ThreadPoolExecutor(256)
+
+
+class Replica:
+    def __init__(self, deployment, *arguments, command=COMMAND):
+        self._deployment, self._command = deployment, [*command, "serve", *arguments]
+        self._reserved = ReservedPort()
+        self.port = self._reserved.number
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._log = deployment.folder / f"replica-{self.port}.log"
+        self.process = None
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def spawn(self):
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(
+                [*self._command, "--listen", f"127.0.0.1:{self.port}"],
+                cwd=self._deployment.folder,
+                env=self._deployment.environment,
+                stdout=log,
+                stderr=log,
+            )
+        return self
+
+    def start(self):
+        return self.spawn().wait_until_ready()
+
+    def wait_until_ready(self):
+        until(lambda: self.process.poll() is not None or self.ready())
+        assert self.process.poll() is None, self.log
+        return self
+
+    def ready(self):
+        try:
+            return _http.get(f"{self.url}/readyz").status_code == 200
+        except httpx.TransportError:
+            return False
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def stop(self):
+        self.signal(signal.SIGTERM)
+        assert self.process.wait(60) == 0, self.log
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def close(self):
+        self.kill()
+        self._reserved.close()
+
+
+class Client:
+    """One caller. It talks to the deployment's first replica unless `via` names another."""
+
+    def __init__(self, deployment, name, token, ledger=None):
+        self.name, self.token, self.grant = name, token, None
+        self._deployment, self._ledger = deployment, ledger
+
+    def request(self, method, path, *, via=None, headers=None, **options):
+        own = {"Authorization": f"Bearer {self.token}"}
+        if self._ledger is not None:
+            own["X-Test"] = self._ledger.name
+        url = (via or self._deployment.replicas[0]).url + path
+        return _http.request(method, url, headers=own | (headers or {}), **options)
+
+    def call(self, path, key="k", json=None, *, method="POST", headers=None, **options):
+        """A call to /tools/`path`."""
+        keyed = {"Idempotency-Key": key} if key is not None else {}
+        return self.request(
+            method, f"/tools/{path}", json=json, headers=keyed | (headers or {}), **options
+        )
+
+    def begin(self, *arguments, **options):
+        """The same, in the background. Returns a future."""
+        return _threads.submit(self.call, *arguments, **options)
+
+    def get(self, path, via=None, **params):
+        response = self.request("GET", path, params=params, via=via)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def post(self, path, via=None, **body):
+        response = self.request("POST", path, json=body, via=via)
+        assert response.is_success, response.text
+        return response.content and response.json()
+
+    def effect(self, key="k", via=None):
+        """The caller's effect under a key, with its receipts. None where there is none."""
+        found = self.get("/v1/effects", via, key=key)["effects"]
+        return self.get(f"/v1/effects/{found[0]['id']}", via) if found else None
+
+    def wait_for(self, state, key="k", via=None):
+        return until(lambda: (found := self.effect(key, via)) and found["state"] == state and found)
+
+
+class Deployment(ExitStack):
+    """`server` holds keys of [server]; `tools` is the rest of gateway.toml."""
+
+    def __init__(self, folder, database_url, tools, environment=None, **server):
+        super().__init__()
+        self.folder, self.database_url, self.replicas = folder, database_url, []
+        self.environment = os.environ | (environment or {})
+        self.configure(tools, **server)
+        config = load(folder / "gateway.toml", need_secrets=False)
+        with common.database(config) as endpoint:
+            made = common.run_at(
+                config,
+                endpoint,
+                lambda office: callers.add(office, Act("test"), "ops", Role.OPERATOR),
+            )
+        self.operator = Client(self, "ops", made.token)
+
+    def configure(self, tools, **server):
+        if self.database_url is not None:
+            server = {"database_url": self.database_url, **server}
+        lines = [f"{name} = {json.dumps(value)}" for name, value in server.items()]
+        text = "\n".join(["[server]", *lines, textwrap.dedent(tools)])
+        (self.folder / "gateway.toml").write_text(text)
+
+    def start(self, count=1, *arguments, **options):
+        """Start more replicas, all at once, and return them."""
+        new = [Replica(self, *arguments, **options).spawn() for _ in range(count)]
+        for replica in new:
+            self.callback(replica.close)
+        self.replicas += new
+        return [replica.wait_until_ready() for replica in new]
+
+    def cli(self, *arguments, status=0, **options):
+        done = subprocess.run(
+            [*COMMAND, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.environment,
+            capture_output=True,
+            text=True,
+            timeout=120,
+            **options,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    def caller(self, ledger=None, action="*", role="agent", **grant):
+        """A new caller, with a grant unless `action` is None."""
+        name = f"{role}-{next(_numbers)}"
+        token = self.operator.post("/v1/callers", name=name, role=role)["token"]
+        client = Client(self, name, token, ledger)
+        if action is not None:
+            client.grant = self.grant(client, action, **grant)
+        return client
+
+    def grant(self, client, action="*", **terms):
+        return self.operator.post("/v1/grants", caller=client.name, action=action, **terms)["id"]
+
+    def revoke(self, grant_id, **options):
+        return self.operator.post(f"/v1/grants/{grant_id}/revoke", **options)
+
+    def connect(self, **options):
+        return psycopg.connect(self.database_url, **options)
+
+    def sql(self, query, parameters=None):
+        with self.connect(autocommit=True) as connection:
+            cursor = connection.execute(query, parameters)
+            return cursor.fetchall() if cursor.description else None
+
+    def check_logs(self):
+        for replica in self.replicas:
+            assert "Traceback" not in replica.log, replica.log
+
+
+def problem(response):
+    """The gateway's own answer as (status, code). A tool's answer has no code."""
+    return response.status_code, response.headers.get("effect-problem")
+
+
+def replayed(response):
+    return response.headers.get("idempotent-replayed") == "true"
+
+
+def history(effect):
+    return [receipt["type"] for receipt in effect["receipts"]]

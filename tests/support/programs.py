@@ -1,0 +1,27 @@
+"""Outside programs. A test skips where one is missing, except in CI, where it fails."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+POSTGRESQL_15 = Path("/usr/lib/postgresql/15/bin")
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def program(name):
+    found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    return found or missing(f"the program {name}")
+
+
+def postgresql_15():
+    return POSTGRESQL_15 if (POSTGRESQL_15 / "postgres").exists() else missing("PostgreSQL 15")
+
+
+def vectors(name):
+    folder = os.environ.get("TEST_VECTORS_DIR")
+    return Path(folder, name) if folder else missing("public test vectors in TEST_VECTORS_DIR")
