@@ -1,0 +1,60 @@
+"""An example CRM. It has never heard of idempotency keys: every POST makes a task."""
+
+import json
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, Self
+from urllib.parse import parse_qs, urlsplit
+
+
+class Crm(ThreadingHTTPServer):
+    """POST /tasks adds to its ledger, and GET /tasks?claim= searches it."""
+
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.ledger: list[dict[str, Any]] = []
+        self.writing = threading.Lock()
+        # While this is clear, tasks are made but not answered for, as by a slow server.
+        self.answering = threading.Event()
+        self.answering.set()
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.answering.set()
+        self.shutdown()
+        self.server_close()
+
+    def tasks(self, claim: str) -> list[dict[str, Any]]:
+        return [task for task in self.ledger if task["claim"] == claim]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Crm
+
+    def do_POST(self) -> None:
+        task = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        with self.server.writing:
+            task = {"task": len(self.server.ledger) + 1, **task}
+            self.server.ledger.append(task)
+        self.server.answering.wait()
+        self._answer(201, task)
+
+    def do_GET(self) -> None:
+        [claim] = parse_qs(urlsplit(self.path).query)["claim"]
+        self._answer(200, {"tasks": self.server.tasks(claim)})
+
+    def _answer(self, status: int, document: dict[str, Any]) -> None:
+        body = json.dumps(document).encode()
+        with suppress(ConnectionError):  # the gateway may have been killed meanwhile
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass

@@ -1,0 +1,99 @@
+"""The scenes, in order. Each checks what it claims, and counts tasks in the CRM's own ledger."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+
+from gateway.demo.narration import action, check, result, say
+from gateway.demo.stage import Stage, until
+
+
+def _task(claim: str, call_at: str = "09:00") -> dict[str, str]:
+    return {"claim": claim, "call_at": call_at}
+
+
+def _check_ledger(stage: Stage, claim: str, expected: int) -> None:
+    tasks = f"{expected} task{'' if expected == 1 else 's'}"
+    check(len(stage.crm.tasks(claim)) == expected, f"The CRM's ledger has {tasks} for {claim}.")
+
+
+def without_the_gateway(stage: Stage) -> None:
+    say("An agent books a callback, and retries. This CRM ignores Idempotency-Key.")
+    for _ in range(2):
+        stage.create_task("step-0", _task("C-100"), direct=True)
+    _check_ledger(stage, "C-100", 2)
+
+
+def retry(stage: Stage) -> None:
+    first, second = (stage.create_task("step-1", _task("C-101")) for _ in range(2))
+    check(
+        first.status == 201 and second.replayed and second.document == first.document,
+        "The retry got the first answer.",
+    )
+    _check_ledger(stage, "C-101", 1)
+
+
+def changed_payload(stage: Stage) -> None:
+    say("The model is asked again and picks another time, under the same key.")
+    reply = stage.create_task("step-1", _task("C-101", call_at="15:30"))
+    check(reply.problem == "payload_mismatch", "It was refused, and not given the old answer.")
+    _check_ledger(stage, "C-101", 1)
+
+
+def crash(stage: Stage) -> None:
+    say("The worst moment: the CRM has made the task, and has not answered yet.")
+    stage.crm.answering.clear()
+    with ThreadPoolExecutor(1) as background:
+        try:
+            call = background.submit(stage.create_task, "step-2", _task("C-102"))
+            until(lambda: stage.crm.tasks("C-102"), "the CRM to make the task")
+        finally:
+            stage.kill_gateway()
+    stage.crm.answering.set()
+    check(isinstance(call.exception(), ConnectionError), "The agent got no answer.")
+    stage.start_gateway()
+    say("The agent does not retry. The gateway finds the orphan and asks the CRM.")
+    until(lambda: stage.look_up("step-2")["state"] not in ("running", "in_doubt"), "recovery")
+    effect = stage.look_up("step-2")
+    action("GET /v1/effects?key=step-2")
+    result(f"state: {effect['state']}, grounds: {effect['grounds']}, attempts: {effect['attempt']}")
+    check(
+        (effect["state"], effect["grounds"], effect["attempt"]) == ("succeeded", "probe", 1),
+        "A look-up settled it, and nothing was sent again.",
+    )
+    _check_ledger(stage, "C-102", 1)
+
+
+def revocation(stage: Stage) -> None:
+    stage.command("grants", "revoke", stage.grant, "--wait")
+    reply = stage.create_task("step-3", _task("C-103"))
+    check(reply.problem == "denied", "The very next call was denied.")
+    _check_ledger(stage, "C-103", 0)
+
+
+def receipts(stage: Stage) -> None:
+    say("Each was written by the very transaction that it describes.")
+    stories = {
+        "step-1": ["admitted", "succeeded", "payload_mismatch"],
+        "step-2": ["admitted", "in_doubt", "succeeded"],
+    }
+    for key, story in stories.items():
+        effect = stage.look_up(key)
+        action(f"GET /v1/effects/{effect['id']}")
+        for receipt in effect["receipts"]:
+            grounds = f"grounds: {receipt['grounds']}" if "grounds" in receipt else ""
+            grant = f"grant: {receipt['grant_id']}" if receipt["type"] == "admitted" else ""
+            time = datetime.fromisoformat(receipt["time"]).time().isoformat("milliseconds")
+            result(f"{time}  {receipt['type']:<18}{grant or grounds}")
+        told = iter(receipt["type"] for receipt in effect["receipts"])
+        check(all(step in told for step in story), f"The receipts tell what became of {key}.")
+
+
+SCENES: list[tuple[str, Callable[[Stage], None]]] = [
+    ("Without the gateway, a retry makes two tasks", without_the_gateway),
+    ("Through the gateway, it makes one", retry),
+    ("A changed payload is refused", changed_payload),
+    ("The gateway is killed in the middle of a call", crash),
+    ("A revoked grant stops the call", revocation),
+    ("Every step left a receipt", receipts),
+]

@@ -1,0 +1,91 @@
+"""`effect-gateway demo` checks its claims, and leaves nothing behind however it ends."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support.deployment import COMMAND
+
+# The demo, with a CRM that makes each task twice.
+WITH_A_FAULT = """
+from gateway.cli.main import main
+from gateway.demo.crm import Crm
+
+honest = Crm.tasks
+Crm.tasks = lambda crm, claim: honest(crm, claim) * 2
+main()
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start the demo among another gateway's settings, and see that it leaves no trace."""
+    home, temporary = tmp_path / "home", tmp_path / "temporary folder"
+    home.mkdir()
+    temporary.mkdir()
+    (home / "gateway.toml").write_text("not TOML")
+    environment = os.environ | {
+        "TMPDIR": str(temporary),
+        "EFFECT_GATEWAY_CONFIG": str(home / "gateway.toml"),
+    }
+    started = []
+
+    def start(command=COMMAND):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        started.append(
+            subprocess.Popen(
+                [*command, "demo"], cwd=home, env=environment, process_group=0, **options
+            )
+        )
+        return started[-1]
+
+    yield start
+    left = working_in(temporary)
+    for process in started:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert left == []
+    assert list(temporary.iterdir()) == []
+    assert list(home.iterdir()) == [home / "gateway.toml"]
+
+
+def working_in(folder):
+    return [
+        process.info
+        for process in psutil.process_iter(["name", "cwd"])
+        if (process.info["cwd"] or "").startswith(str(folder))
+    ]
+
+
+def test_every_claim_of_the_demo_holds(start):
+    demo = start()
+    output, _ = demo.communicate()
+    assert demo.returncode == 0, output
+    assert "$ kill -9" in output
+    assert "ok The CRM's ledger has 1 task for C-102." in output
+    assert "Traceback" not in output
+
+
+def test_a_false_claim_fails_the_demo(start):
+    demo = start([sys.executable, "-c", WITH_A_FAULT])
+    output, _ = demo.communicate()
+    assert demo.returncode == 1, output
+    assert "it is not so: The CRM's ledger has 2 tasks" in output
+
+
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)]
+)
+def test_an_interrupted_demo_stops_what_it_started(start, tmp_path, send, number):
+    demo = start()
+    assert any("listening on" in line for line in demo.stdout)
+    assert "postgres" in [process["name"] for process in working_in(tmp_path)]
+    send(demo.pid, number)
+    output, _ = demo.communicate()
+    assert demo.returncode == 130, output
+    assert "Traceback" not in output
