@@ -8,16 +8,30 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli import callers, effects, grants, lifecycle, tools
+from gateway.cli import (
+    callers,
+    demo,
+    effects,
+    grants,
+    lifecycle,
+    receipts,
+    reconcile,
+    tools,
+    webhooks,
+)
 from gateway.cli.common import CONFIG_VARIABLE, group, say
 from gateway.model.errors import GatewayError
 
 app = group("One effect per key, current authority, and a receipt for each.")
 app.add_typer(lifecycle.app)
+app.add_typer(demo.app)
 app.add_typer(callers.app, name="callers")
 app.add_typer(grants.app, name="grants")
 app.add_typer(tools.app, name="tools")
 app.add_typer(effects.app, name="effects")
+app.add_typer(receipts.app, name="receipts")
+app.add_typer(reconcile.app)
+app.add_typer(webhooks.app, name="webhooks")
 
 
 def _show_version(asked: bool) -> None:

@@ -21,6 +21,7 @@ from gateway.engine.payloads import Payloads
 from gateway.engine.perform import Performer
 from gateway.engine.recover import Recoverer
 from gateway.engine.retention import Retention
+from gateway.engine.scribe import Scribe
 from gateway.engine.settle import Settler
 from gateway.store import authority
 from gateway.store.database import Database, Endpoint
@@ -49,7 +50,8 @@ class Replica:
         database = Database(endpoint, _REQUEST_CONNECTIONS)
         background = Database(endpoint, _BACKGROUND_CONNECTIONS)
         self.office = Office(config, Database(endpoint, _API_CONNECTIONS))
-        self._databases = [database, background, self.office.database]
+        self.scribe = Scribe(config, endpoint)
+        self._databases = [database, background, self.office.database, *self.scribe.databases]
         self._carriers: dict[str, Carrier] = {
             name: HttpCarrier(name, tool, config.limits.max_answer_bytes)
             if isinstance(tool, HttpTool)
@@ -106,8 +108,14 @@ class Replica:
         self._watcher.wake_all()
         while self._working and time.monotonic() < give_up:
             await asyncio.sleep(0.02)
+
+    async def give_up(self) -> None:
+        """End a drain. The callers of effects that still run are told to ask again."""
+        self.draining = self._closing = True
+        self._watcher.wake_all()
         if self._dispatcher.busy:
-            log.warning("drain_seconds has passed with effects running: recovery will take them")
+            log.warning("stopping with effects still running: recovery will take them")
+        await self._dispatcher.close()
 
     @property
     def _working(self) -> bool:
@@ -121,6 +129,8 @@ class Replica:
         async with AsyncExitStack() as stack:
             for part in (*self._databases, *self._carriers.values(), self.judge):
                 stack.push_async_callback(part.close)
+            stack.push_async_callback(self.scribe.close)
+            await self.scribe.start()
             stack.push_async_callback(self._lease.hand_back)
             stack.push_async_callback(self._dispatcher.close)
             stack.push_async_callback(self._recoverer.close)
@@ -137,6 +147,7 @@ class Replica:
                 workers.repeat(
                     "retention", self._retention.run_once, self._retention.interval_seconds
                 ),
+                *self.scribe.loops(),
             ):
                 stack.push_async_callback(_stop, asyncio.create_task(loop))
             yield

@@ -102,7 +102,7 @@ def without_start(
         return Ruling(Verdict.READ)
     if effect is None or _is_open(call, effect):
         return _found(approvals.park(effect, call, warrant, approval_wait_seconds, decision.rule))
-    if effect.state is not State.CANCELLED and effect.fingerprint != call.intent.fingerprint:
+    if effect.state is not State.CANCELLED and not _fits(call, effect):
         receipt = receipts.of_refusal(Type.PAYLOAD_MISMATCH, now, call, effect)
         return Ruling(Verdict.MISMATCH, effect, receipt=receipt)
     if _needs_renewal(ask, effect, now):
@@ -131,8 +131,13 @@ def _is_open(call: Call, effect: Effect | None) -> bool:
     """Whether this call may use the key: nothing has happened under it, and it is bound to this."""
     if effect is None:
         return True
+    return effect.state is State.RELEASED and _fits(call, effect)
+
+
+def _fits(call: Call, effect: Effect) -> bool:
+    """An effect that was rebuilt from its receipts has no fingerprint to differ from."""
     assert call.intent is not None
-    return effect.state is State.RELEASED and effect.fingerprint == call.intent.fingerprint
+    return effect.fingerprint in (None, call.intent.fingerprint)
 
 
 def _needs_renewal(ask: Ask, effect: Effect, now: datetime) -> bool:

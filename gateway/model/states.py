@@ -48,3 +48,4 @@ class Grounds(StrEnum):
     CALLER = "caller"
     REJECTED = "rejected"
     LAPSED = "lapsed"
+    RESTORED = "restored"

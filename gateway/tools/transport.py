@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 from aiohttp.connector import Connection
 
+from gateway.config.receipts import Webhook
 from gateway.config.tools import HttpTool
 from gateway.model.errors import GatewayError
 
@@ -60,7 +61,7 @@ def open_session(tool: HttpTool) -> aiohttp.ClientSession:
     )
 
 
-def tls_context(tool: HttpTool) -> ssl.SSLContext | bool:
+def tls_context(tool: HttpTool | Webhook) -> ssl.SSLContext | bool:
     if tool.ca_file is None:
         return True
     try:

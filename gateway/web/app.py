@@ -1,5 +1,6 @@
 """The ASGI application: the proxy, and FastAPI for everything else."""
 
+import asyncio
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
@@ -11,7 +12,7 @@ from gateway.engine.replica import Replica
 from gateway.model.errors import GatewayError
 from gateway.model.problems import Code, Problem, invalid
 from gateway.web import proxy
-from gateway.web.api import authority, effects
+from gateway.web.api import authority, effects, log, receipts
 from gateway.web.api.routing import problem_response
 
 
@@ -30,6 +31,8 @@ def build(replica: Replica) -> ASGIApp:
     api.state.replica = replica
     api.include_router(effects.router)
     api.include_router(authority.router)
+    api.include_router(receipts.router)
+    api.include_router(log.router)
 
     @api.get("/healthz", tags=["platform"])
     async def healthz() -> dict[str, str]:
@@ -47,7 +50,13 @@ def build(replica: Replica) -> ASGIApp:
     tools = proxy.Proxy(replica)
 
     async def application(scope: Scope, receive: Receive, send: Send) -> None:
-        await (tools if scope["raw_path"].startswith(proxy.PREFIX) else api)(scope, receive, send)
+        handle = tools if scope["raw_path"].startswith(proxy.PREFIX) else api
+        try:
+            await handle(scope, receive, send)
+        except asyncio.CancelledError:
+            # A stream that outlasts the drain is cut, which is no fault to log.
+            if not replica.draining:
+                raise
 
     return application
 

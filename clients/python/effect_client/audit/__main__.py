@@ -1,0 +1,3 @@
+from effect_client.audit.command import main
+
+raise SystemExit(main())

@@ -1,0 +1,98 @@
+"""The files of a JSONL export: FILE, FILE.checkpoint and FILE.hashes."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from effect_client.audit.errors import Invalid
+from effect_client.audit.merkle import HASH_BYTES
+from effect_client.audit.notes import Checkpoint, from_base64, to_base64
+from effect_client.audit.proofs import ANNEXES
+
+RECEIPT_VERSION = 1
+HASHES_HEADER = b"effect-gateway/leaf-hashes@v1\n"
+
+_MAX_NOTE_CHARACTERS = 1_000_000
+_ANNEX = re.compile(rb',"(?:%s)":' % "|".join(ANNEXES).encode())
+_SELECTION = re.compile(r"selection@v1 ([0-9]{1,19}) (\S+) (.+)")
+_decode = json.JSONDecoder().decode
+
+
+def checkpoint_path(export: Path) -> Path:
+    return export.with_name(f"{export.name}.checkpoint")
+
+
+def hashes_path(export: Path) -> Path:
+    return export.with_name(f"{export.name}.hashes")
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """The checkpoint line of a filtered export: which receipts the gateway put into the file."""
+
+    count: int
+    digest: bytes  # SHA-256 over their leaf hashes, in order
+    filter: str  # as JSON
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self | None:
+        if not checkpoint.extensions:
+            return None
+        parts = _SELECTION.fullmatch(checkpoint.extensions[0])
+        if parts is None:
+            raise Invalid("A newer release wrote this export. Upgrade effect-client.")
+        return cls(int(parts[1]), from_base64(parts[2]), parts[3])
+
+    def __str__(self) -> str:
+        return f"selection@v1 {self.count} {to_base64(self.digest)} {self.filter}"
+
+
+def read_note(path: Path) -> str:
+    """A small text file, whatever became of its line ends on the way."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(_MAX_NOTE_CHARACTERS).rstrip("\n") + "\n"
+
+
+def lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Numbered from 1, without their ends. Empty ones are left out."""
+    with path.open("rb") as file:
+        if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+            file.seek(0)
+        for number, line in enumerate(file, 1):
+            if line := line.removesuffix(b"\n").removesuffix(b"\r"):
+                yield number, line
+
+
+def parse_line(line: bytes) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
+    """The leaf's bytes, its fields, and the members that were added after them."""
+    for annex in _ANNEX.finditer(line):
+        leaf = line[: annex.start()] + b"}"
+        try:
+            fields = _object(leaf)
+        except Invalid:
+            continue  # the name belongs to a nested object
+        annexes = _object(b"{" + line[annex.start() + 1 :])
+        if not annexes.keys() <= set(ANNEXES) or not isinstance(annexes.get("details", {}), dict):
+            raise Invalid("It has fields that the signature does not cover.")
+        return leaf, fields, annexes
+    return line, _object(line), {}
+
+
+def stored_hashes(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        if file.read(len(HASHES_HEADER)) == HASHES_HEADER:
+            yield from iter(lambda: file.read(HASH_BYTES), b"")
+
+
+def _object(text: bytes) -> dict[str, Any]:
+    try:
+        value = _decode(text.decode())
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise Invalid("It is not a whole JSON object.")
+    return value

@@ -1,0 +1,121 @@
+"""The gateway's promises, judged from its receipts alone.
+
+This shares no code with the gateway, so a fault in one shows up in the other.
+"""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from sys import intern
+from typing import Any, NamedTuple
+
+MOVES = {
+    "unused": {"running", "pending", "cancelled"},
+    "pending": {"running", "released", "cancelled", "succeeded"},
+    "running": {"succeeded", "failed", "released", "in_doubt"},
+    "in_doubt": {"running", "succeeded", "failed", "released"},
+    "released": {"running", "pending", "cancelled", "succeeded"},
+    "failed": {"released", "succeeded"},
+    "succeeded": set(),
+    "cancelled": set(),
+}
+# These tell of the latest attempt only, so they cannot show that an earlier one did not land.
+_SILENT_ON_EARLIER_ATTEMPTS = {"tool_answered", "no_connection", "not_sent", "denied"}
+
+Receipt = Mapping[str, Any]
+
+
+class _Key(NamedTuple):
+    state: str
+    revision: int
+    doubt: bool
+    since: int  # the index of the receipt that brought it into this state
+
+
+_UNUSED = _Key("unused", 0, False, -1)
+
+
+class Promises:
+    """Give it a log's receipts in order. It keeps about 200 bytes for each key."""
+
+    def __init__(self) -> None:
+        self.restores: list[Receipt] = []
+        self.conflicts: dict[str, int] = {}  # by effect, until an operator acknowledges it
+        self._keys: dict[bytes, _Key] = {}
+        self._withdrawn: dict[tuple[str, str], int] = {}  # the index at which authority ended
+        self._expiries: dict[str, datetime] = {}
+
+    @property
+    def keys(self) -> int:
+        return len(self._keys)
+
+    def in_state(self, state: str) -> int:
+        return sum(key.state == state for key in self._keys.values())
+
+    def broken_by(self, receipt: Receipt) -> list[str]:
+        """The promises that the next receipt breaks."""
+        if "revision" not in receipt:
+            self._note_authority(receipt)
+            return []
+        broken = self._move(receipt)
+        # A change that names a policy records that the policy allowed it.
+        if receipt["type"] == "admitted" or (
+            "policy_digest" in receipt and receipt["type"] != "denied"
+        ):
+            broken += self._unauthorized(receipt)
+        return broken
+
+    def _move(self, receipt: Receipt) -> list[str]:
+        kind, state, revision = receipt["type"], intern(receipt["state"]), receipt["revision"]
+        digest, effect = bytes.fromhex(receipt["key_digest"]), receipt["effect_id"]
+        before = self._keys.get(digest, _UNUSED)
+        moved = state != before.state
+        doubt = state == "in_doubt" or (before.doubt and state == "running")
+        index = receipt["index"] if moved else before.since
+        self._keys[digest] = _Key(state, revision, doubt, index)
+        if kind == "conflict":
+            self.conflicts[effect] = receipt["index"]
+        elif kind == "resolved" and not moved:
+            self.conflicts.pop(effect, None)
+
+        if before.state == "succeeded" and kind in ("succeeded", "admitted"):
+            again = "succeeds" if kind == "succeeded" else "is sent"
+            return [f"Effect {effect} {again} again: its key succeeded at receipt {before.since}."]
+        if (moved or kind == "admitted") and state not in MOVES.get(before.state, ()):
+            return [f"Effect {effect} moves from {before.state} to {state}, which is not legal."]
+        if revision <= before.revision:
+            return [f"Effect {effect} goes back from revision {before.revision} to {revision}."]
+        grounds = receipt.get("grounds")
+        if before.doubt and state == "released" and grounds in _SILENT_ON_EARLIER_ATTEMPTS:
+            return [f"Effect {effect} was in doubt, and is released on the grounds {grounds}."]
+        return []
+
+    def _unauthorized(self, receipt: Receipt) -> Iterator[str]:
+        effect = receipt["effect_id"]
+        for name in ("grant_id", "credential_id", "caller", "tool"):
+            if (index := self._withdrawn.get((name, receipt.get(name, "")))) is not None:
+                yield (
+                    f"Effect {effect} is authorized although receipt {index} "
+                    f"{'paused' if name == 'tool' else 'revoked'} its "
+                    f"{name.removesuffix('_id')} {receipt[name]}."
+                )
+        expiry = self._expiries.get(receipt.get("grant_id", ""))
+        if expiry is not None and datetime.fromisoformat(receipt["time"]) >= expiry:
+            yield f"Effect {effect} is authorized by the expired grant {receipt['grant_id']}."
+
+    def _note_authority(self, receipt: Receipt) -> None:
+        index = receipt["index"]
+        for credential_id in receipt.get("revoked_credential_ids", ()):
+            self._withdrawn["credential_id", credential_id] = index
+        match receipt["type"]:
+            case "grant_added" if "expires_at" in receipt:
+                self._expiries[receipt["grant_id"]] = datetime.fromisoformat(receipt["expires_at"])
+            case "grant_revoked":
+                self._withdrawn["grant_id", receipt["grant_id"]] = index
+            case "caller_revoked":
+                self._withdrawn["caller", receipt["caller"]] = index
+            case "tool_paused":
+                self._withdrawn["tool", receipt["tool"]] = index
+            case "tool_resumed":
+                self._withdrawn.pop(("tool", receipt["tool"]), None)
+            case "log_restored":
+                self.restores.append(receipt)

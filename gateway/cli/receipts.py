@@ -1,0 +1,265 @@
+"""effect-gateway receipts"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from gateway.cli import common
+from gateway.cli.common import AsJson, Reason, act, run, say
+from gateway.model.errors import GatewayError
+
+if TYPE_CHECKING:
+    from effect_client.audit import VerifierKey
+    from gateway.engine.audit import Reader
+    from gateway.engine.office import Office
+    from gateway.engine.restore import Restored
+
+app = common.group("The signed log of everything that the gateway decided and did.")
+
+_TIME = "a date (midnight UTC), or a time with its offset"
+Types = Annotated[list[str] | None, typer.Option("--type", help="Only these types; may repeat.")]
+Only = Annotated[str | None, typer.Option(help="Only its receipts.")]
+Since = Annotated[str | None, typer.Option(metavar="TIME", help=f"From {_TIME}.")]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help=f"Before {_TIME}.")]
+_KEY = typer.Option("--key", metavar="VKEY", help="A verifier key or a file of them; may repeat.")
+
+
+@app.command()
+def export(
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", dir_okay=False)],
+    format: Annotated[
+        Literal["jsonl", "csv", "ocsf", "cloudevents"] | None,
+        typer.Option(case_sensitive=False, help="By default jsonl, or csv for a .csv file."),
+    ] = None,
+    with_payloads: Annotated[
+        bool, typer.Option("--with-payloads", help="Add the requests and answers still retained.")
+    ] = False,
+    types: Types = None,
+    caller: Only = None,
+    tool: Only = None,
+    subject: Only = None,
+    effect: Only = None,
+    since: Since = None,
+    until: Until = None,
+) -> None:
+    """Write every receipt committed so far. No server need be running."""
+    from gateway.model.receipt_filter import ReceiptFilter
+    from gateway.receipts.export import Order
+    from gateway.receipts.formats import Format
+
+    if str(output) == "-" or (output.exists() and not output.is_file()):
+        raise GatewayError("An export goes to a regular file. For a pipe, use `receipts tail`.")
+    where = ReceiptFilter.parse(types, caller, tool, subject, effect, since, until)
+    chosen = Format(format or ("csv" if output.suffix.lower() == ".csv" else "jsonl"))
+
+    async def work(office: Office) -> None:
+        made = await _reader(office).export(Order(chosen, where, with_payloads))
+        with _progress("Exporting") as progress:
+            written = await made.write(output, progress)
+        say(
+            f"Wrote {made.count:,} of the {made.checkpoint.size:,} receipts of "
+            f"{made.checkpoint.origin} to {', '.join(map(str, written))}."
+        )
+
+    run(work)
+
+
+@app.command()
+def verify(
+    file: Annotated[Path, typer.Argument(help="A jsonl export, or a .tlog-proof file.")],
+    key: Annotated[list[str], _KEY],
+    checkpoint: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="One kept earlier, which the log must extend."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check the signature, the tree and the promises, offline. Needs no gateway.toml."""
+    from effect_client import audit
+
+    try:
+        with _progress("Verifying") as progress:
+            report = audit.verify(file, _keys(key), checkpoint or (), progress)
+    except OSError as error:
+        raise GatewayError(f"{error.filename}: {error.strerror}.") from None
+    print(json.dumps(report.as_json(), indent=2) if as_json else report)
+    raise typer.Exit(0 if report.ok else 1)
+
+
+@app.command()
+def prove(
+    wanted: Annotated[str, typer.Argument(metavar="ID", help="An effect's id, or an index.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="By default ID.tlog-proof.")
+    ] = None,
+) -> None:
+    """Write an offline proof of a receipt, or of an effect's latest change, and print its path."""
+    wanted = wanted.strip()
+
+    async def work(office: Office) -> str:
+        reader = _reader(office)
+        if not (wanted.isdecimal() and len(wanted) < 19):
+            return str(await reader.prove_effect(wanted))
+        await reader.sequencer.catch_up()
+        return str(await reader.prove(int(wanted)))
+
+    proof, path = run(work), output or Path(f"{wanted}.tlog-proof")
+    try:
+        path.write_text(proof, "utf-8")
+    except OSError as error:
+        raise GatewayError(f"{path} cannot be written: {error.strerror}.") from None
+    print(path)
+
+
+@app.command()
+def checkpoint() -> None:
+    """Print the signed head of the log, to keep where the gateway cannot change it."""
+    head = run(lambda office: _reader(office).sequencer.catch_up())
+    sys.stdout.buffer.write((head.checkpoint or "").encode())
+
+
+@app.command()
+def tail(
+    lines: Annotated[int, typer.Option("--lines", "-n", min=0, max=100_000)] = 10,
+    after: Annotated[int | None, typer.Option(min=-1, help="Instead, all past this index.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until Ctrl-C.")] = False,
+    types: Types = None,
+    caller: Only = None,
+    tool: Only = None,
+    subject: Only = None,
+    effect: Only = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object a line.")] = False,
+) -> None:
+    """Print the latest receipts."""
+    from gateway.cli import tailing
+    from gateway.model.receipt_filter import ReceiptFilter
+
+    where = ReceiptFilter.parse(types, caller, tool, subject, effect)
+    run(lambda office: tailing.tail(_reader(office), where, lines, after, follow, as_json))
+
+
+@app.command()
+def key(
+    every: Annotated[bool, typer.Option("--all", help="Retired ones too.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print the verifier key, which is public. While a rotation is under way there are two."""
+    from gateway.engine import log_keys
+
+    async def work(office: Office) -> list[log_keys.KeyView]:
+        await _reader(office).sequencer.open()
+        return await log_keys.find(office, None)
+
+    found = [each for each in run(work) if every or each.retired_at is None]
+    if as_json:
+        common.print_json(found)
+    else:
+        print("\n".join(each.verifier_key for each in found))
+
+
+@app.command()
+def rotate_key(
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Write it here, and leave the old key in use."),
+    ] = None,
+    reason: Reason = None,
+) -> None:
+    """Replace the signing key, and print the new verifier key."""
+    from gateway.engine import log_keys
+
+    print(run(lambda o: log_keys.rotate(o, act(reason), _reader(o).sequencer, output)))
+    if output:
+        say(f"Give {output} to every replica, then retire the old key: `receipts retire-key ID`.")
+    say("Give auditors the new verifier key. They still need the old one for old checkpoints.")
+
+
+@app.command()
+def retire_key(key_id: Annotated[str, typer.Argument(metavar="ID")], reason: Reason = None) -> None:
+    """Stop accepting checkpoints from a key. A replica that has only that key stops signing."""
+    from gateway.engine import log_keys
+
+    run(lambda office: log_keys.retire(office, act(reason), key_id))
+    say("The key is retired.")
+
+
+@app.command()
+def restore(
+    file: Annotated[Path | None, typer.Argument(help="The latest whole jsonl export.")] = None,
+    key: Annotated[list[str] | None, _KEY] = None,
+    without_export: Annotated[
+        bool, typer.Option("--without-export", help="Give up whatever the backup lacks.")
+    ] = False,
+    reason: Reason = None,
+) -> None:
+    """After the database is restored from a backup, put back what an export knows."""
+    from gateway.engine.restore import restore
+
+    if without_export == (file is not None):
+        raise GatewayError("Name the latest export or, if there is none, give --without-export.")
+    keys = _keys(key or [])
+    with _progress("Verifying") as progress:
+        restored = run(lambda office: restore(office, act(reason), file, keys, progress))
+    say("\n".join(_account(restored)))
+
+
+def _account(done: Restored) -> Iterator[str]:
+    yield (
+        f"Put back {done.receipts:,} receipts: {done.keys:,} keys that the backup did not know, "
+        f"and {done.revocations:,} revocations. The log goes on as {done.origin}."
+    )
+    if done.lost:
+        yield f"At least {done.lost:,} later receipts were signed, and are lost."
+    yield "Any key first used after the last receipt is forgotten, and would run again."
+    if done.in_doubt:
+        yield f"{done.in_doubt:,} effects were running, and are now in doubt. Resolve them."
+    for tool, count in done.undone.items():
+        yield (
+            f"The backup undid {count:,} effects of the SQL tool {tool}, whose keys stay spent. "
+            f"To list them: `receipts tail --after {done.first_index - 1} --tool {tool} "
+            "--type succeeded`."
+        )
+    if done.not_redone:
+        yield "Not restored; do these again if they are still wanted:"
+    for fields in done.not_redone:
+        about = (fields.get(name) for name in ("caller", "action", "policy_digest"))
+        yield f"  receipt {fields['index']}: {fields['type']} {' '.join(filter(None, about))}"
+    if done.paused:
+        yield f"Paused until you run `tools resume`: {', '.join(done.paused)}."
+
+
+def _reader(office: Office) -> Reader:
+    from gateway.engine.audit import Reader
+    from gateway.receipts.sequencer import Sequencer
+
+    return Reader(office, Sequencer(office.database, office.config), None)
+
+
+def _keys(given: list[str]) -> list[VerifierKey]:
+    from effect_client.audit import Invalid, command
+
+    try:
+        return command.read_keys(given)
+    except (Invalid, OSError) as error:
+        raise GatewayError(f"--key: {error}") from None
+
+
+@contextmanager
+def _progress(doing: str) -> Iterator[Callable[[int, int], None] | None]:
+    """A bar, where a person is watching."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(doing, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,66 @@
+"""The `[receipts]` and `[webhooks.*]` sections."""
+
+import base64
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from gateway.config.values import UNSET, File, Mistake, Seconds, Section, checked_by
+from gateway.model.receipts import Type
+
+_MIN_SECRET_BYTES = 24  # the least that Standard Webhooks allows
+
+
+class Receipts(Section):
+    signing_key_file: File | None = None
+    signing_key: str | None = Field(default=None, repr=False)
+    # Short enough that a receipt is signed well within a second, even on a busy replica.
+    interval_seconds: Annotated[Seconds, Field(ge=0.01, le=60)] = 0.2
+
+    @model_validator(mode="after")
+    def _check_one_key(self) -> Self:
+        if self.signing_key and self.signing_key_file:
+            raise Mistake("signing_key", fix="give either this or signing_key_file")
+        return self
+
+
+def _check_url(url: str) -> None:
+    parts = urlsplit(url)
+    usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    if url != UNSET and not (usable and url.isascii() and url.isprintable() and " " not in url):
+        raise ValueError("write a URL such as https://hooks.example.com/effects")
+
+
+def _check_secret(secret: str) -> None:
+    try:
+        length = len(base64.b64decode(secret.removeprefix("whsec_"), validate=True))
+    except ValueError:
+        length = 0
+    if secret != UNSET and length < _MIN_SECRET_BYTES:
+        raise ValueError(
+            f"a secret is whsec_ and at least {_MIN_SECRET_BYTES} random bytes in base64; make "
+            'one with: echo "whsec_$(openssl rand -base64 32)"'
+        )
+
+
+def _listed(one: Any) -> Any:
+    return [one] if isinstance(one, str) else one
+
+
+_Secret = Annotated[str, AfterValidator(str.strip), checked_by(_check_secret)]
+
+
+class Webhook(Section):
+    url: Annotated[str, checked_by(_check_url)] = Field(repr=False)
+    # Each one signs, so that a secret can be replaced with no gap.
+    secret: Annotated[tuple[_Secret, ...], BeforeValidator(_listed)] = Field(
+        min_length=1, repr=False
+    )
+    types: Annotated[tuple[Type, ...], BeforeValidator(_listed)] = ()
+    start: Literal["now", "beginning"] = "now"
+    details: bool = False
+    ca_file: File | None = None
+    timeout_seconds: Annotated[Seconds, Field(le=60)] = 15
+    backoff_seconds: Seconds = 1
+    max_backoff_seconds: Seconds = 300

@@ -1,0 +1,236 @@
+"""Bringing a database from an old backup up to date with an export, in one transaction.
+
+The tree goes on from the export's last receipt, under a new origin: the old log may have been
+signed further than any export shows, and its origin must never sign anything else.
+"""
+
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from effect_client.audit import Checkpoint, VerifierKey, files, verify
+from effect_client.audit.exports import Progress
+from gateway.config.tools import SqlTool
+from gateway.engine.office import Office, record
+from gateway.model.effect import Effect
+from gateway.model.errors import GatewayError
+from gateway.model.interventions import Act
+from gateway.model.receipts import Type
+from gateway.model.states import State
+from gateway.receipts import leaves, numbering, rebuild, tree
+from gateway.receipts.sequencer import Sequencer
+from gateway.receipts.signing import Signer
+from gateway.store import authority, effects, log_head, restoring, scans
+from gateway.store.database import Transaction
+from gateway.store.log_head import Head
+from gateway.store.log_reads import Row
+
+_LOT = 1000
+# These would widen authority, and their receipts lack the token or the policy itself.
+_NOT_REDONE = (Type.CALLER_ADDED, Type.TOKEN_ROTATED, Type.GRANT_ADDED, Type.POLICY_ACTIVATED)
+
+Fields = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Restored:
+    origin: str = ""
+    receipts: int = 0  # put back
+    keys: int = 0  # that the backup did not know
+    revocations: int = 0
+    in_doubt: int = 0
+    lost: int = 0  # receipts that are known to have been signed, and that nothing holds
+    undone: Counter[str] = field(default_factory=Counter)  # successes, by SQL tool
+    not_redone: list[Fields] = field(default_factory=list)
+    first_index: int = 0
+    paused: list[str] = field(default_factory=list)
+
+
+async def restore(
+    office: Office,
+    act: Act,
+    export: Path | None,
+    keys: Sequence[VerifierKey],
+    progress: Progress | None = None,
+) -> Restored:
+    """Without an export, whatever the backup lacks is given up."""
+    sequencer = Sequencer(office.database, office.config)
+    async with office.database.transaction() as tx:
+        await _check_stopped(tx)
+        before = await log_head.read(tx)
+    if before is None and (export is None or not keys):
+        raise GatewayError("This database has no log. Give an export, and its key with --key.")
+    keys = keys or [VerifierKey.parse(key) for key in (before.live_keys if before else ())]
+    old = _verified(export, keys, progress) if export else None
+    tail = _receipts_from(export, before.size if before else 0) if export else iter(())
+    # Skipping to the first may take longer than a transaction may be idle.
+    tail = chain(list(islice(tail, 1)), tail)
+
+    async with office.changing_authority(act) as tx:
+        await _check_stopped(tx)
+        if await log_head.read(tx) != before:
+            raise GatewayError("The log changed during the restore. Stop whatever is using it.")
+        if before is None and old is not None:
+            name = next((key.name for key in keys if old.origin.startswith(key.name)), old.origin)
+            await log_head.create(tx, name, old.origin)
+            signer = Signer.of(name, sequencer.source.load(create=True))
+            await log_head.add_key(tx, str(signer.key))
+        head = await _head(tx)
+        restorer = _Restorer(office, tx, Restored(first_index=head.size))
+        await restorer.put_back(head, tail)
+        head = await _head(tx)
+        if old is not None and await tree.root(tx, old.size) != old.root:
+            raise GatewayError(
+                "The database holds receipts that the export's log does not: it is another "
+                "gateway's, or it was used after it was restored. Nothing was changed. Restore "
+                "the backup again, and run this before any other command."
+            )
+        previous = old if old is not None and old.size >= head.size else head.tree
+        signed = sequencer.memory.recall(previous.origin)
+        restorer.result.lost = max(0, signed.size - head.size) if signed else 0
+        note = files.read_note(files.checkpoint_path(export)) if export else None
+        await restorer.start_anew(act, head, previous, note if previous is old else head.checkpoint)
+    return restorer.result
+
+
+async def _check_stopped(tx: Transaction) -> None:
+    if live := await restoring.live_replicas(tx):
+        raise GatewayError(
+            f"A gateway is running on this database ({', '.join(live)}). Stop every replica; the "
+            "lease of one that was killed ends by itself."
+        )
+
+
+async def _head(tx: Transaction) -> Head:
+    head = await log_head.read(tx)
+    assert head is not None
+    return head
+
+
+def _verified(export: Path, keys: Sequence[VerifierKey], progress: Progress | None) -> Checkpoint:
+    try:
+        report = verify(export, keys, progress=progress)
+    except OSError as error:
+        raise GatewayError(f"{error.filename}: {error.strerror}.") from None
+    if not report.ok or report.checkpoint is None:
+        raise GatewayError(f"{export} does not verify, so nothing was changed. {report}")
+    if not report.whole:
+        raise GatewayError(f"{export} is a selection. A restore needs an export with no filter.")
+    return report.checkpoint
+
+
+def _receipts_from(export: Path, index: int) -> Iterator[tuple[bytes, Fields]]:
+    return (files.parse_line(line)[:2] for _, line in islice(files.lines(export), index, None))
+
+
+class _Restorer:
+    def __init__(self, office: Office, tx: Transaction, result: Restored) -> None:
+        self.result, self._tools, self._tx = result, office.config.tools, tx
+        self._unfinished: dict[bytes, Effect] = {}
+
+    async def put_back(self, head: Head, tail: Iterator[tuple[bytes, Fields]]) -> None:
+        # A backup taken under load holds receipts that were numbered only afterwards.
+        waiting: defaultdict[bytes, list[Row]] = defaultdict(list)
+        for row in await log_head.unnumbered(self._tx, head.unnumbered, log_head.NO_END):
+            waiting[leaves.entry(0, row).leaf].append(row)
+        while lot := list(islice(tail, _LOT)):
+            held: list[Row | None] = []
+            for leaf, fields in lot:
+                same = waiting.get(leaf.replace(b'"index":%d,' % fields["index"], b'"index":0,'))
+                held.append(same.pop(0) if same else None)
+            missing = [fields for (_, fields), row in zip(lot, held, strict=True) if row is None]
+            stored = iter(await self._store(missing))
+            added = numbering.begin(head)
+            numbering.append(added, [row or next(stored) for row in held])
+            if not await log_head.extend(self._tx, head, added):
+                raise GatewayError("The log changed during the restore. Stop whatever is using it.")
+            head = await _head(self._tx)
+            await self._apply_changes([each for each in missing if "revision" in each])
+            for fields in missing:
+                if "revision" not in fields:
+                    await self._apply_authority(fields)
+
+    async def start_anew(self, act: Act, head: Head, old: Checkpoint, note: str | None) -> None:
+        tx, result = self._tx, self.result
+        result.origin = f"{head.name}/restored-{secrets.token_hex(4)}"
+        await restoring.change_origin(tx, result.origin)
+        await record(
+            tx,
+            Type.LOG_RESTORED,
+            act,
+            origin=result.origin,
+            previous_origin=old.origin,
+            previous_size=old.size,
+            previous_checkpoint=note,
+            receipts_put_back=result.receipts,
+        )
+        changes = [rebuild.conclude(each, tx.now) for each in self._unfinished.values()]
+        await effects.write(tx, changes)
+        result.in_doubt = sum(each.after.doubt for each in changes)
+        for tool in self._tools:
+            await self._pause(tool)
+            await record(tx, Type.TOOL_PAUSED, act, tool=tool)
+            result.paused.append(tool)
+
+    async def _store(self, missing: list[Fields]) -> list[Row]:
+        """The rows as the database gives them back, so that the root vouches for what is stored."""
+        if not missing:
+            return []
+        ids = await restoring.add_receipts(self._tx, [leaves.stored(each) for each in missing])
+        version = max(each["authority_version"] for each in missing)
+        await restoring.reach_authority_version(self._tx, version)
+        self.result.receipts += len(missing)
+        return await log_head.unnumbered(self._tx, [(ids[0], ids[-1] + 1)], len(ids))
+
+    async def _apply_changes(self, changes: list[Fields]) -> None:
+        digests = [bytes.fromhex(each["key_digest"]) for each in changes]
+        known = await effects.by_key(self._tx, digests) if changes else {}
+        for digest, fields in zip(digests, changes, strict=True):
+            self.result.keys += digest not in known
+            effect = known[digest] = rebuild.after(known.get(digest), fields)
+            self._unfinished.pop(digest, None)
+            if effect.state in (State.RUNNING, State.PENDING):
+                self._unfinished[digest] = effect
+            if fields["type"] == Type.SUCCEEDED and isinstance(
+                self._tools.get(effect.tool), SqlTool
+            ):
+                self.result.undone[effect.tool] += 1
+        if changes:
+            await restoring.replace_effects(self._tx, known.values())
+            erased = [each["effect_id"] for each in changes if each["type"] == Type.ERASED]
+            await scans.drop_payloads(self._tx, erased)
+
+    async def _apply_authority(self, fields: Fields) -> None:
+        tx, kind, time = self._tx, fields["type"], datetime.fromisoformat(fields["time"])
+        if kind in _NOT_REDONE:
+            self.result.not_redone.append(fields)
+        if ids := fields.get("revoked_credential_ids"):
+            await restoring.revoke_credentials(tx, ids, time)
+        self.result.revocations += bool(ids) or kind in (Type.CALLER_REVOKED, Type.GRANT_REVOKED)
+        match kind:
+            case Type.CALLER_REVOKED:
+                await restoring.revoke_caller(tx, fields["caller"], time)
+                self._forget("caller", fields["caller"])
+            case Type.GRANT_REVOKED:
+                await restoring.revoke_grant(tx, fields["grant_id"], time)
+                self._forget("grant_id", fields["grant_id"])
+            case Type.TOOL_PAUSED:
+                await self._pause(fields["tool"])
+            case Type.SIGNING_KEY_ADDED:
+                await log_head.add_key(tx, fields["verifier_key"])
+            case Type.SIGNING_KEY_RETIRED:
+                await log_head.add_key(tx, fields["verifier_key"])
+                await log_head.retire_keys(tx, [fields["verifier_key"]])
+
+    def _forget(self, name: str, value: str) -> None:
+        """What was revoked again needs no redoing."""
+        self.result.not_redone = [e for e in self.result.not_redone if e.get(name) != value]
+
+    async def _pause(self, tool: str) -> None:
+        if tool not in await authority.paused(self._tx):
+            await authority.pause(self._tx, tool)

@@ -1,0 +1,79 @@
+"""Which receipts a reader wants."""
+
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, date, datetime, time
+from typing import Self
+
+from msgspec import Struct
+
+from gateway.model.problems import invalid, shown
+from gateway.model.receipts import Type
+
+
+class ReceiptFilter(Struct, frozen=True, omit_defaults=True):
+    """A receipt matches if it meets every condition that is set."""
+
+    types: tuple[Type, ...] = ()
+    caller: str | None = None
+    tool: str | None = None
+    subject: str | None = None  # found only while the effect retains it
+    effect_id: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None  # exclusive
+
+    @classmethod
+    def parse(
+        cls,
+        types: Sequence[str] | None = None,
+        caller: str | None = None,
+        tool: str | None = None,
+        subject: str | None = None,
+        effect_id: str | None = None,
+        since: str | None = None,
+        until: str | None = None,
+    ) -> Self:
+        for name, text in (("caller", caller), ("tool", tool), ("subject", subject)):
+            if text is not None and (not text or "\0" in text):
+                raise invalid(f"{shown(text)} is no {name}. Leave it out to match any.")
+        kinds = tuple(receipt_type(name) for names in types or () for name in names.split(","))
+        effect_id = None if effect_id is None else effect_uuid(effect_id)
+        return cls(kinds, caller, tool, subject, effect_id, *period(since, until))
+
+    @property
+    def everything(self) -> bool:
+        return self == ReceiptFilter()
+
+
+def receipt_type(name: str) -> Type:
+    try:
+        return Type(name.strip().lower())
+    except ValueError:
+        raise invalid(f"{shown(name)} is no type of receipt. Known: {', '.join(Type)}.") from None
+
+
+def effect_uuid(text: str) -> str:
+    try:
+        return str(uuid.UUID(text.strip()))
+    except ValueError:
+        raise invalid(f"{shown(text)} is not the id of an effect.") from None
+
+
+def period(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:
+    start, end = (None if text is None else _moment(text.strip()) for text in (since, until))
+    if start and end and start >= end:
+        raise invalid("`until` must lie after `since`: it is the first moment that is left out.")
+    return start, end
+
+
+def _moment(text: str) -> datetime:
+    with suppress(ValueError):
+        return datetime.combine(date.fromisoformat(text), time(), UTC)
+    with suppress(ValueError, OverflowError):
+        if (moment := datetime.fromisoformat(text)).tzinfo:
+            return moment.astimezone(UTC)
+    raise invalid(
+        f"{shown(text)} is no time. Write a date (2031-01-31, from midnight UTC) or a time with "
+        "its offset (2031-01-31T17:00Z). In a URL, write + as %2B."
+    )

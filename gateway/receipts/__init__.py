@@ -1,0 +1,1 @@
+"""The log of receipts: numbering, signing, proofs, exports and webhooks."""

@@ -1,0 +1,174 @@
+"""Exports, made a lot at a time so that memory stays flat."""
+
+import os
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from hashlib import sha256
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from effect_client.audit import Checkpoint, details, files, merkle
+from gateway.model.errors import GatewayError
+from gateway.model.receipt_filter import ReceiptFilter
+from gateway.model.receipts import salted
+from gateway.receipts import formats, leaves, stream, tree
+from gateway.receipts.formats import Details, Format
+from gateway.receipts.leaves import Entry
+from gateway.receipts.sequencer import Sequencer
+from gateway.store import effects, log_reads
+from gateway.store.database import Database
+from gateway.store.log_head import Head
+from gateway.store.log_schema import BLOCK
+
+Progress = Callable[[int, int], None]  # receipts passed, of how many
+
+_BATCHED_BYTES = 16 * 1024  # a larger request or answer is read by itself
+_HASH_BLOCKS = 128
+
+
+class Part(StrEnum):
+    """The files of an export, by what each adds to its name."""
+
+    RECEIPTS = ""
+    HASHES = ".hashes"
+    CHECKPOINT = ".checkpoint"
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    format: Format
+    where: ReceiptFilter
+    payloads: bool
+
+
+class Export:
+    """Of the receipts that `head` has signed."""
+
+    def __init__(self, database: Database, sequencer: Sequencer, head: Head, order: Order) -> None:
+        assert head.checkpoint is not None
+        self.order, self.count = order, 0
+        self.checkpoint, self._note = Checkpoint.unverified(head.checkpoint), head.checkpoint
+        self._database = database
+        self._selected = order.format is Format.JSONL and not order.where.everything
+        self._signer = sequencer.signer(head) if self._selected else None
+        self._digest = sha256()
+
+    async def chunks(self, progress: Progress | None = None) -> AsyncIterator[tuple[Part, bytes]]:
+        """Part after part."""
+        order, size = self.order, self.checkpoint.size
+        jsonl = order.format is Format.JSONL
+        yield Part.RECEIPTS, formats.csv_header(order.payloads) * (order.format is Format.CSV)
+        wants_details = order.payloads or not jsonl
+        async for entries, at in stream.scan(
+            self._database, order.where, size, details=wants_details
+        ):
+            async for lot in self._detailed(entries):
+                yield Part.RECEIPTS, await self._encode(lot)
+            self.count += len(entries)
+            if progress:
+                progress(at, size)
+        if order.where.everything and self.count != size:
+            raise GatewayError(
+                f"The log has signed {size:,} receipts, and the database holds {self.count:,} of "
+                "them: some were deleted. Export with --since to get those that remain."
+            )
+        if self._signer is not None:
+            described = msgspec.json.encode(order.where).decode()
+            selection = files.Selection(self.count, self._digest.digest(), described)
+            signed = replace(self.checkpoint, extensions=(str(selection),))
+            yield Part.CHECKPOINT, self._signer.sign(signed).encode()
+        elif jsonl:
+            async for hashes in self._leaf_hashes():
+                yield Part.HASHES, hashes
+            yield Part.CHECKPOINT, self._note.encode()
+
+    async def write(self, path: Path, progress: Progress | None = None) -> list[Path]:
+        """The files appear only when all are whole, and only their owner may read them."""
+        drafts: dict[Part, IO[bytes]] = {}
+        try:
+            with ExitStack() as stack:
+                async for part, chunk in self.chunks(progress):
+                    if part not in drafts:
+                        descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".export-")
+                        os.close(descriptor)
+                        stack.callback(Path(name).unlink, missing_ok=True)
+                        drafts[part] = stack.enter_context(Path(name).open("wb"))
+                    drafts[part].write(chunk)
+                for draft in drafts.values():
+                    draft.flush()
+                    os.fsync(draft.fileno())
+                return [Path(draft.name).replace(f"{path}{part}") for part, draft in drafts.items()]
+        except OSError as error:
+            raise GatewayError(f"{path} cannot be written: {error.strerror}.") from None
+
+    async def _detailed(self, entries: list[Entry]) -> AsyncIterator[list[tuple[Entry, Details]]]:
+        if not self.order.payloads:
+            yield [(entry, entry.details) for entry in entries]
+            return
+        places = [_place(entry) for entry in entries]
+        async with self._database.transaction() as tx:
+            found = iter(await effects.payloads(tx, list(filter(None, places)), _BATCHED_BYTES))
+        lot = []
+        for entry, place in zip(entries, places, strict=True):
+            stored = next(found) if place else None
+            large = stored == b""
+            if place and large:
+                async with self._database.transaction() as tx:
+                    (stored,) = await effects.payloads(tx, [place])
+            lot.append((entry, self._with_payload(entry, stored)))
+            if large:
+                yield lot
+                lot = []
+        yield lot
+
+    def _with_payload(self, entry: Entry, stored: bytes | None) -> Details:
+        fields, found = entry.fields, Details(entry.details)
+        salt = None if entry.salt is None else bytes.fromhex(entry.salt)
+        digest = None if entry.subject is None else salted(salt, entry.subject.encode())
+        if self.order.format is Format.JSONL and digest != fields.get("subject_digest", ""):
+            found.pop("subject", None)  # there, all beside a receipt can be checked against it
+        if stored is not None and salt is not None:
+            found["request" if "request_digest" in fields else "answer"] = details.readable(stored)
+        return found | {"salt": entry.salt} if found.keys() - {"key"} else found
+
+    async def _encode(self, lot: list[tuple[Entry, Details]]) -> bytes:
+        origin, size = self.checkpoint.origin, self.checkpoint.size
+        match self.order.format:
+            case Format.CSV:
+                return formats.as_csv(lot, self.order.payloads)
+            case Format.OCSF:
+                lines = [formats.as_ocsf(entry, found, origin) for entry, found in lot]
+            case Format.CLOUDEVENTS:
+                lines = [formats.as_cloudevent(entry, found, origin) for entry, found in lot]
+            case Format.JSONL if self._selected:
+                async with self._database.transaction() as tx:
+                    paths = await tree.inclusion(tx, [e.fields["index"] for e, _ in lot], size)
+                lines = []
+                for (entry, found), path in zip(lot, paths, strict=True):
+                    self._digest.update(merkle.leaf_hash(entry.leaf))
+                    lines.append(leaves.annexed(entry.leaf, details=found, proof=path))
+            case _:
+                lines = [leaves.annexed(entry.leaf, details=found) for entry, found in lot]
+        return b"\n".join([*lines, b""])
+
+    async def _leaf_hashes(self) -> AsyncIterator[bytes]:
+        yield files.HASHES_HEADER
+        size = self.checkpoint.size
+        for start in range(0, size, _HASH_BLOCKS * BLOCK):
+            blocks = range(start // BLOCK, start // BLOCK + _HASH_BLOCKS)
+            async with self._database.transaction() as tx:
+                hashes = await log_reads.leaf_hashes(tx, blocks)
+            joined = b"".join(hashes.get(block, b"") for block in blocks)
+            yield joined[: (size - start) * merkle.HASH_BYTES]
+
+
+def _place(entry: Entry) -> tuple[str, int] | None:
+    """Where the request or answer is that a receipt has the digest of."""
+    fields = entry.fields
+    digested = "request_digest" in fields or "answer_digest" in fields
+    return (fields["effect_id"], fields["revision"]) if digested and "revision" in fields else None

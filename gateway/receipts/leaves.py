@@ -1,0 +1,95 @@
+"""A stored receipt as the log holds it: its RFC 8785 bytes.
+
+Leaves are not stored. They are derived from the receipt's row each time, so what this file does
+with a row is a stored format: a change needs a new receipt version.
+"""
+
+import json
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import rfc8785
+
+from effect_client.audit.proofs import ANNEXES
+from gateway.store.log_reads import Row
+
+_SAFE = 2**53 - 1
+_COLUMNS = (
+    "time",
+    "type",
+    "caller",
+    "tool",
+    "effect_id",
+    "revision",
+    "authority_version",
+    "version",
+)
+_RESERVED = frozenset({"index", *_COLUMNS, *ANNEXES})
+
+# For these values, under the ASCII names that facts have, sorted compact JSON is RFC 8785.
+_Plain = str | bool | Annotated[int, msgspec.Meta(ge=-_SAFE, le=_SAFE)] | list[str]
+_decode_plain = msgspec.json.Decoder(dict[str, _Plain]).decode
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+_encode = msgspec.json.Encoder().encode
+
+
+class Entry(NamedTuple):
+    fields: dict[str, Any]
+    leaf: bytes
+    key: str | None = None  # these three are the effect's, for as long as it retains them
+    subject: str | None = None
+    salt: str | None = None
+
+    @property
+    def details(self) -> dict[str, str]:
+        named = {"key": self.key, "subject": self.subject}
+        return {name: value for name, value in named.items() if value is not None}
+
+    def served(self) -> bytes:
+        """As the stream gives it."""
+        return annexed(self.leaf, details=self.details)
+
+
+def entry(index: int, row: Row) -> Entry:
+    """Never raises: one odd receipt must not stop the log."""
+    _, time, kind, caller, tool, effect_id, revision, authority_version, version, facts = row[:10]
+    fields: dict[str, Any]
+    try:
+        fields, plain = _decode_plain(facts), True
+    except msgspec.ValidationError:
+        fields, plain = json.loads(facts, parse_int=_number, parse_float=_number), False
+    if not _RESERVED.isdisjoint(fields):
+        fields = {"fact_" * (name in _RESERVED) + name: value for name, value in fields.items()}
+    fields["index"] = index
+    fields["time"] = time
+    fields["type"] = kind
+    fields["authority_version"] = authority_version
+    fields["version"] = version
+    if caller is not None:
+        fields["caller"] = caller
+    if tool is not None:
+        fields["tool"] = tool
+    if effect_id is not None:
+        fields["effect_id"] = effect_id
+    if revision is not None:
+        fields["revision"] = revision
+    return Entry(fields, _encode_sorted(fields) if plain else rfc8785.dumps(fields), *row[10:])
+
+
+def stored(fields: dict[str, Any]) -> dict[str, Any]:
+    """The row from which `entry` gives these fields back."""
+    facts = {name: value for name, value in fields.items() if name not in _RESERVED}
+    return {name: fields.get(name) for name in _COLUMNS} | {"facts": facts}
+
+
+def annexed(leaf: bytes, **annexes: Any) -> bytes:
+    """The leaf's own bytes, with further members after them. Empty details are left out."""
+    if not annexes.get("details"):
+        annexes.pop("details", None)
+    return b",".join((leaf[:-1], _encode(annexes)[1:])) if annexes else leaf
+
+
+def _number(text: str) -> int | float | str:
+    """RFC 8785 would round a large number, so that one is kept as text."""
+    value = float(text)
+    return text if abs(value) > _SAFE else int(value) if value.is_integer() else value

@@ -1,0 +1,62 @@
+"""What receipts alone can tell of an effect. No I/O."""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec.structs import replace
+
+from gateway.model.change import Change, change
+from gateway.model.effect import FINGERPRINT_VERSION, Binding, Effect, Terms
+from gateway.model.receipts import Type
+from gateway.model.states import Grounds, State
+
+
+def after(effect: Effect | None, receipt: dict[str, Any]) -> Effect:
+    """The effect as this receipt of a change left it. One that the backup lacks is a tombstone."""
+    time, kind, state = datetime.fromisoformat(receipt["time"]), receipt["type"], receipt["state"]
+    effect = effect or Effect(
+        id=receipt["effect_id"],
+        key_digest=bytes.fromhex(receipt["key_digest"]),
+        caller=receipt["caller"],
+        tool=receipt["tool"],
+        state=State.RELEASED,
+        terms=Terms(Binding(FINGERPRINT_VERSION)),
+        erased=True,
+        created_at=time,
+        updated_at=time,
+    )
+    moved = state != effect.state
+    if kind == Type.ERASED:
+        effect = replace(effect, erased=True, key=None, subject=None, claims=None, salt=None)
+    if moved and state == State.RELEASED and kind in (Type.REOPENED, Type.RESOLVED):
+        effect = replace(effect, generation=effect.generation + 1, upstream_key=None)
+    if moved:
+        # The stored answer belongs to an earlier state, and the terms to an earlier attempt: with
+        # these, nothing is replayed, re-sent or probed on their strength.
+        terms = Terms(effect.terms.binding, effect.terms.match)
+        effect = replace(effect, answer_revision=None, terms=terms, approval=None, due_at=None)
+    deadline = receipt.get("deadline")
+    return replace(
+        effect,
+        revision=max(effect.revision, receipt["revision"]),
+        state=State(state),
+        grounds=Grounds(receipt["grounds"]) if "grounds" in receipt else None,
+        doubt=state == State.IN_DOUBT or (effect.doubt and state == State.RUNNING),
+        conflict=kind == Type.CONFLICT or (effect.conflict and (moved or kind != Type.RESOLVED)),
+        attempt=max(effect.attempt, receipt["attempt"]),
+        action=receipt.get("action", effect.action),
+        owner=receipt.get("owner", effect.owner),
+        deadline=datetime.fromisoformat(deadline) if deadline else effect.deadline,
+        credential_id=receipt.get("credential_id", effect.credential_id),
+        grant_id=receipt.get("grant_id", effect.grant_id),
+        trace_id=receipt.get("trace_id"),
+        updated_at=time,
+    )
+
+
+def conclude(unfinished: Effect, now: datetime) -> Change:
+    """Its request is lost, so a running one is now in doubt, and a pending one released."""
+    doubt = unfinished.state is State.RUNNING
+    state = State.IN_DOUBT if doubt else State.RELEASED
+    ended = replace(unfinished, state=state, grounds=Grounds.RESTORED, doubt=doubt, due_at=None)
+    return change(unfinished, ended, now, Type(state))

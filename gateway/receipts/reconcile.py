@@ -1,0 +1,251 @@
+"""Comparing another runtime's record with what happened."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from contextlib import suppress
+from enum import StrEnum
+from itertools import islice
+
+from pydantic import BaseModel, Field
+
+from gateway.config.settings import Config
+from gateway.model import keys
+from gateway.model.keys import Key
+from gateway.model.problems import Code, Problem, invalid, shown
+from gateway.model.states import RESOLVED, State
+from gateway.receipts.records import Belief, Row
+from gateway.store import authority, census
+from gateway.store.census import Brief, Scope
+from gateway.store.database import Database
+
+MAX_UNMENTIONED = 100_000  # that are listed; all are counted
+# A row that names no caller is looked up under each. This many look-ups take under a minute.
+_MAX_LOOKUPS = 3_000_000
+_LOT = 2000
+
+
+class Verdict(StrEnum):
+    AGREED = "agreed"
+    HAPPENED_UNRECORDED = "happened_unrecorded"
+    RECORDED_NEVER_HAPPENED = "recorded_never_happened"
+    UNRESOLVED = "unresolved"
+
+
+class Judged(BaseModel):
+    line: int
+    verdict: Verdict
+    caller: str | None
+    tool: str
+    key: str
+    believed: Belief
+    state: State | None = Field(description="Null where the gateway never saw the key.")
+    effect_id: str | None
+    note: str | None
+
+
+class Unmentioned(BaseModel):
+    effect_id: str
+    caller: str
+    tool: str
+    key: str | None = Field(description="Null once erased.")
+    state: State
+
+
+class Reconciliation(BaseModel):
+    differences: int = Field(
+        description="Rows that do not agree, and unmentioned effects that did or may yet happen."
+    )
+    counts: dict[str, int] = Field(description="Of each verdict, and of `unmentioned`.")
+    rows: list[Judged]
+    unmentioned: list[Unmentioned] = Field(description=f"The first {MAX_UNMENTIONED:,}.")
+
+
+async def reconcile(
+    database: Database, config: Config, rows: Sequence[Row], scope: Scope, *, confined: bool
+) -> Reconciliation:
+    """With `confined`, nothing is shown of any caller but the scope's."""
+    rows, scope, active = await _spelled_right(database, config, rows, scope, confined)
+
+    def callers_of(row: Row) -> list[str]:
+        own = row.caller or scope.caller
+        return [own] if own else active
+
+    named = {row.caller or scope.caller for row in rows} or {scope.caller}
+    everyone = None in named
+    if sum(len(callers_of(row)) for row in rows) > _MAX_LOOKUPS:
+        raise Problem(
+            Code.TOO_LARGE,
+            f"The gateway has {len(active):,} callers. Name the record's, or add a caller column.",
+        )
+    found: list[list[Brief]] = [[] for _ in rows]
+    wanted = (
+        (at, key.digest(caller, row.tool))
+        for at, row in enumerate(rows)
+        for key in _keys(config, row)
+        for caller in callers_of(row)
+    )
+    while lot := list(islice(wanted, _LOT)):
+        async with database.transaction() as tx:
+            effects = await census.by_key(tx, [digest for _, digest in lot])
+        for at, digest in lot:
+            found[at] += [effects[digest]] if digest in effects else []
+
+    judged = [_judge(row, scope, each) for row, each in zip(rows, found, strict=True)]
+    counts = Counter({str(verdict): 0 for verdict in Verdict})
+    counts.update(str(each.verdict) for each in judged)
+    result = Reconciliation(
+        differences=len(judged) - counts[Verdict.AGREED], counts=counts, rows=[], unmentioned=[]
+    )
+    result.rows, result.counts["unmentioned"] = judged, 0
+    mentioned = {effect.id for each in found for effect in each}
+    unseen = {_blurred(e.tool, e.key): e for e, seen in zip(judged, found, strict=True) if not seen}
+    callers = active if everyone else sorted(filter(None, named))
+    async for effect in _effects(database, callers, scope):
+        if effect.id not in mentioned:
+            _add_unmentioned(result, effect, unseen)
+    return result
+
+
+async def _spelled_right(
+    database: Database, config: Config, rows: Sequence[Row], scope: Scope, confined: bool
+) -> tuple[list[Row], Scope, list[str]]:
+    """A name that matches nothing is refused: every one of its rows would be misjudged."""
+    first_use = {row.tool: f"Line {row.line}: there" for row in reversed(rows)}
+    first_use |= dict.fromkeys(scope.tools, "There")
+    tools = {}
+    async with database.transaction() as tx:
+        active = [scope.caller or ""] if confined else await census.callers(tx)
+        listed = [] if confined else [each.name for each in await authority.find_callers(tx)]
+        for name, there in first_use.items():
+            used = name.isprintable() and await census.was_used(tx, name)
+            tools[name] = name if used else _one_of(name, config.tools)
+            if not tools[name]:
+                raise invalid(
+                    f"{there} is no tool {shown(name)}. Configured: {', '.join(config.tools)}."
+                )
+    known, callers = {*active, *listed}, dict[str | None, str | None]({None: None})
+    for line, caller in ((0, scope.caller), *((row.line, row.caller) for row in rows)):
+        if caller is not None and caller not in callers:
+            callers[caller] = _one_of(caller, known)
+            if not callers[caller]:
+                why = "is not you" if confined else "is not a caller"
+                raise invalid(f"{f'Line {line}: ' * bool(line)}{shown(caller)} {why}.")
+    return (
+        [row._replace(tool=tools[row.tool], caller=callers[row.caller]) for row in rows],
+        Scope(callers[scope.caller], [tools[t] for t in scope.tools], scope.since, scope.until),
+        active,
+    )
+
+
+def _one_of(name: str, known: Collection[str]) -> str:
+    """The known name, in whatever letter case it was written. Empty where there is not just one."""
+    if name in known:
+        return name
+    alike = [each for each in known if each.casefold() == name.casefold()]
+    return alike[0] if len(alike) == 1 else ""
+
+
+def _keys(config: Config, row: Row) -> Iterator[Key]:
+    """Each key that the row can mean."""
+    operations = config.tools[row.tool].operations if row.tool in config.tools else {}
+    name = _one_of(row.operation or "", operations)
+    fields = operations[name].key if name else ()
+    listed = keys.from_text(row.key[0]) if len(row.key) == 1 else None
+    try:
+        if listed:
+            yield listed
+            with suppress(Problem):
+                yield keys.plain(row.key[0])
+        elif len(row.key) == len(fields):
+            yield keys.business(name, row.key)
+        elif fields or len(row.key) > 1:
+            raise invalid(
+                "A business key is its operation's name and a value for each of its fields, as "
+                'in create_callback:["c-1","claim-9"].'
+            )
+        else:
+            yield keys.from_header(row.key)
+    except Problem as problem:
+        raise invalid(f"Line {row.line}: {problem.detail}") from None
+
+
+def _judge(row: Row, scope: Scope, found: Sequence[Brief]) -> Judged:
+    effect, note = found[0] if len(found) == 1 else None, None
+    happened = effect is not None and effect.state == State.SUCCEEDED
+    verdict = Verdict.UNRESOLVED
+    if len(found) > 1:
+        note = f"Several callers used this key ({', '.join(e.caller for e in found)}). Name one."
+    elif effect and effect.conflict:
+        note = "A late success contradicted the gateway's own record. An operator must look."
+    elif effect and effect.state not in RESOLVED:
+        note = "It may have happened." if effect.state == State.IN_DOUBT else "It is not finished."
+    elif row.belief is Belief.HAPPENED:
+        verdict = Verdict.AGREED if happened else Verdict.RECORDED_NEVER_HAPPENED
+    elif happened:
+        verdict = Verdict.HAPPENED_UNRECORDED
+    elif row.belief is Belief.DID_NOT_HAPPEN:
+        verdict = Verdict.AGREED
+    else:
+        note = "It has not happened, and the record does not say so yet."
+    return Judged(
+        line=row.line,
+        verdict=verdict,
+        caller=effect.caller if effect else row.caller or scope.caller,
+        tool=row.tool,
+        key=row.key[0] if len(row.key) == 1 else Key(row.key, row.operation).text,
+        believed=row.belief,
+        state=State(effect.state) if effect else None,
+        effect_id=effect.id if effect else None,
+        note=note,
+    )
+
+
+async def _effects(database: Database, callers: list[str], scope: Scope) -> AsyncIterator[Brief]:
+    for caller in callers:
+        after = None
+        while True:
+            async with database.transaction() as tx:
+                lot = await census.of_caller(tx, caller, scope, after, _LOT)
+            for effect in lot:
+                yield effect
+            if len(lot) < _LOT:
+                break
+            after = lot[-1].id
+
+
+def _add_unmentioned(
+    result: Reconciliation, effect: Brief, unseen: dict[tuple[str, str], Judged]
+) -> None:
+    state = State(effect.state)
+    result.counts["unmentioned"] += 1
+    result.differences += state is State.SUCCEEDED or state not in RESOLVED or effect.conflict
+    if len(result.unmentioned) < MAX_UNMENTIONED:
+        result.unmentioned.append(
+            Unmentioned(
+                effect_id=effect.id,
+                caller=effect.caller,
+                tool=effect.tool,
+                key=effect.key,
+                state=state,
+            )
+        )
+    if unseen and effect.key is not None:
+        # To say "never happened" of a key that a spreadsheet altered would invite a duplicate.
+        business = keys.from_text(effect.key)
+        for text in (effect.key, *(business.values if business else ())):
+            row = unseen.get(_blurred(effect.tool, text))
+            if row is not None and row.caller in (None, effect.caller):
+                result.differences += row.verdict is Verdict.AGREED
+                result.counts[row.verdict] -= 1
+                result.counts[Verdict.UNRESOLVED] += 1
+                row.verdict = Verdict.UNRESOLVED
+                row.note = f"No effect has exactly this key. Is it {effect.key} ({state})?"
+
+
+def _blurred(tool: str, key: str) -> tuple[str, str]:
+    """What is left of a key when a spreadsheet has changed its case or read it as a number."""
+    text = key.removeprefix("'").casefold()
+    with suppress(ValueError):
+        number = float(text.replace(",", "."))
+        text = f"{number:.5e}" if abs(number) >= 1e11 else repr(number)
+    return tool, text

@@ -1,0 +1,173 @@
+"""Reading another runtime's record of what it did: CSV, JSON lines or a JSON array."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from itertools import islice
+from typing import Any, NamedTuple
+
+from gateway.model.problems import Code, Problem, invalid, shown
+
+MAX_BYTES = 256 * 1024 * 1024
+MAX_ROWS = 1_000_000
+_TITLE_LINES = 50  # how far down the header may be
+
+
+class Belief(StrEnum):
+    HAPPENED = "happened"
+    DID_NOT_HAPPEN = "did_not_happen"
+    UNKNOWN = "unknown"
+
+
+class Row(NamedTuple):
+    line: int
+    tool: str
+    key: tuple[str, ...]  # several values for a business key
+    belief: Belief
+    caller: str | None
+    operation: str | None
+
+
+# Names and words are compared in lower case, without spaces or punctuation.
+_COLUMNS = {
+    "tool": ("tool", "toolname"),
+    "key": ("key", "idempotencykey"),
+    "state": ("believes", "believed", "belief", "state", "status", "outcome", "happened"),
+    "caller": ("caller",),
+    "operation": ("operation",),
+}
+_WORDS = {
+    Belief.HAPPENED: "succeeded success successful happened done complete completed executed "
+    "committed ok true yes y 1",
+    Belief.DID_NOT_HAPPEN: "failed failure error released cancelled canceled rejected denied "
+    "skipped not_executed not_started not_done not_happened did_not_happen false no n 0",
+    Belief.UNKNOWN: "unknown in_doubt pending running started scheduled in_progress timeout "
+    "timed_out",
+}
+_NOT_A_LETTER = re.compile(r"[\W_]+")
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
+_BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
+
+
+def _plain(text: str) -> str:
+    return _NOT_A_LETTER.sub("", text.casefold())
+
+
+_BELIEFS = {_plain(word): belief for belief, words in _WORDS.items() for word in words.split()}
+
+
+def read(content: bytes) -> list[Row]:
+    if len(content) > MAX_BYTES:
+        raise Problem(Code.TOO_LARGE, f"A record is at most {MAX_BYTES >> 20} MiB. Split it.")
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise invalid('The record is not UTF-8 text. From a spreadsheet, save it as "CSV UTF-8".')
+    if not text.strip():
+        raise invalid("The record is empty. It needs at least a header: tool,key,state")
+    found = _objects(text) if _JSON_START.match(text) else _table(text)
+    rows = [_row(line, cells) for line, cells in islice(found, MAX_ROWS + 1)]
+    if len(rows) > MAX_ROWS:
+        raise Problem(Code.TOO_LARGE, f"A record has at most {MAX_ROWS:,} rows. Split it.")
+    return rows
+
+
+def _columns(names: Iterable[str], line: int) -> dict[str, int]:
+    """Where each column that we know stands. Others are ignored."""
+    plain = [_plain(name) for name in names]
+    found = {}
+    for column, spellings in _COLUMNS.items():
+        if spelling := next((each for each in spellings if each in plain), None):
+            if plain.count(spelling) > 1:
+                raise invalid(f"Line {line}: {spelling} appears twice. Keep one.")
+            found[column] = plain.index(spelling)
+    return found
+
+
+def _table(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    lines = io.StringIO(text, newline=None)
+    header_line, delimiter, header = _header(lines)
+    columns = _columns(header, header_line)
+    if "state" not in columns:
+        raise invalid(
+            f"Line {header_line}: no column says what the runtime believes. Name one state."
+        )
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = header_line + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise invalid(
+                    f"Line {line} has more cells than the header. Put quotes around a value "
+                    f"that holds {delimiter!r}."
+                )
+            if cells != header and any(cell.strip() for cell in cells):
+                yield line, {name: cells[at] for name, at in columns.items() if at < len(cells)}
+            line = header_line + reader.line_num + 1
+    except csv.Error as error:
+        raise invalid(f"Line {line} is not valid CSV: {error}. Check its quotes.") from None
+
+
+def _header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
+    """The first line that names the columns tool and key, under any usual delimiter."""
+    for line, text in enumerate(islice(lines, _TITLE_LINES), 1):
+        for delimiter in ",;\t|":
+            names = next(csv.reader([text[:65536]], delimiter=delimiter, skipinitialspace=True))
+            if {"tool", "key"} <= _columns(names, line).keys():
+                return line, delimiter, names
+    raise invalid(
+        f"None of the first {_TITLE_LINES} lines is a header that names the columns tool and key. "
+        "A record starts like this: tool,key,state"
+    )
+
+
+def _objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    # Numbers stay as they were written, since a key is text.
+    decoder = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str)
+    text = io.StringIO(text, newline=None).read()
+    if text.lstrip().startswith("[") and not text.rstrip().endswith("]"):
+        raise invalid("The JSON array has no end. Was the file cut off?")
+    line, start, end = 1, 0, 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        try:
+            members, end = decoder.raw_decode(text, start)
+        except (json.JSONDecodeError, RecursionError) as error:
+            why = getattr(error, "msg", "it is nested too deeply")
+            raise invalid(f"Line {line} is not valid JSON: {why}.") from None
+        if not isinstance(members, tuple):
+            raise invalid(f"Line {line} is not a JSON object.")
+        columns = _columns((name for name, _ in members), line)
+        yield line, {column: members[at][1] for column, at in columns.items()}
+
+
+def _row(line: int, cells: dict[str, Any]) -> Row:
+    def text(column: str, value: Any, *, required: bool = True) -> str:
+        if not isinstance(value, str | bool | None):
+            raise invalid(f"Line {line}: the {column} must be text or a number.")
+        stripped = (json.dumps(value) if isinstance(value, bool) else value or "").strip()
+        if required and not stripped:
+            hint = " Write unknown where the runtime does not know." * (column == "state")
+            raise invalid(f"Line {line} has no {column}.{hint}")
+        if not stripped.isprintable() and column != "key":
+            raise invalid(f"Line {line}: the {column} {shown(stripped)} has a hidden character.")
+        return stripped
+
+    tool, key = text("tool", cells.get("tool")), cells.get("key")
+    values = tuple(text("key", each) for each in (key if key and isinstance(key, list) else [key]))
+    state = text("state", cells.get("state"))
+    if (belief := _BELIEFS.get(_plain(state) if state[0].isalpha() else state)) is None:
+        raise invalid(
+            f"Line {line}: {shown(state)} is no state that reconcile knows. Write succeeded, "
+            "failed or unknown."
+        )
+    caller, operation = (
+        text(column, cells.get(column), required=False) or None
+        for column in ("caller", "operation")
+    )
+    return Row(line, tool, values, belief, caller, operation)

@@ -1,0 +1,176 @@
+"""Reading the numbered log: its receipts by block, and the hashes of its tree."""
+
+from collections.abc import Collection, Iterable
+from datetime import UTC
+from typing import Any
+
+import msgspec
+
+from gateway.model.receipt_filter import ReceiptFilter
+from gateway.store.database import Transaction
+from gateway.store.log_schema import BLOCK
+
+# An index or an id, then `COLUMNS`, then whatever else was asked for.
+Row = tuple[Any, ...]
+
+COLUMNS = """
+to_char(r.time AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), r.type, r.caller, r.tool,
+r.effect_id::text, r.revision, r.authority_version, r.version, r.facts::text
+"""
+
+# OFFSET 0 keeps each LATERAL a nested loop over an index, whatever the statistics say.
+_STRETCHES = f"""
+unnest($1::text::bigint[]) AS block, LATERAL (
+    SELECT * FROM effect_gateway.log_stretches
+    WHERE first_index >= block * {BLOCK} AND first_index < (block + 1) * {BLOCK} OFFSET 0
+) s
+"""
+
+_MATCHING = f"""
+SELECT r.id - s.first_id + s.first_index AS index, r.* FROM {_STRETCHES}, LATERAL (
+    SELECT * FROM effect_gateway.receipts
+    WHERE id >= s.first_id + greatest($2 - s.first_index, 0)
+      AND id < s.first_id + least($3 - s.first_index, s.length)
+      AND ($5::text IS NULL OR caller = $5) AND ($6::text IS NULL OR tool = $6)
+      AND ($7::text IS NULL OR type = ANY(string_to_array($7, ' ')))
+      AND ($8::timestamptz IS NULL OR time >= $8) AND ($9::timestamptz IS NULL OR time < $9)
+      AND ($10::uuid IS NULL OR effect_id = $10)
+      AND ($11::text IS NULL
+           OR $11 = (SELECT subject FROM effect_gateway.effects e WHERE e.id = effect_id))
+    OFFSET 0
+) r
+ORDER BY 1 LIMIT $4
+"""
+
+_PLAIN = f"SELECT r.index, {COLUMNS} FROM ({_MATCHING}) r ORDER BY 1"
+
+_DETAILED = f"""
+SELECT r.index, {COLUMNS}, e.key, e.subject, encode(e.salt, 'hex')
+FROM ({_MATCHING}) r LEFT JOIN LATERAL (
+    SELECT key, subject, salt FROM effect_gateway.effects WHERE id = r.effect_id OFFSET 0
+) e ON true
+ORDER BY 1
+"""
+
+_LABELLED = """
+SELECT DISTINCT block FROM unnest($1::text[]) AS wanted, LATERAL (
+    SELECT block FROM effect_gateway.log_labels
+    WHERE label = wanted COLLATE "C" AND block BETWEEN $2 AND $3 ORDER BY block LIMIT $4
+) found
+ORDER BY block LIMIT $4
+"""
+
+_DAYS = "SELECT min(block), max(block) FROM effect_gateway.log_labels WHERE label BETWEEN $1 AND $2"
+
+_NUMBERED = """
+LATERAL (SELECT id, revision FROM effect_gateway.receipts WHERE effect_id = e.id OFFSET 0) r,
+LATERAL (
+    SELECT r.id - first_id + first_index AS index, r.id < first_id + length AS numbered
+    FROM effect_gateway.log_stretches WHERE first_id <= r.id ORDER BY first_id DESC LIMIT 1
+) s
+WHERE numbered
+"""
+
+_BLOCKS_OF = f"""
+SELECT DISTINCT index / {BLOCK} FROM (
+    SELECT $1::uuid AS id
+    UNION ALL SELECT id FROM effect_gateway.effects WHERE subject = $2 AND $1 IS NULL
+) e, {_NUMBERED} AND index / {BLOCK} BETWEEN $3 AND $4
+ORDER BY 1 LIMIT $5
+"""
+
+_LATEST_CHANGE = f"""
+SELECT max(index) FROM (SELECT $1::uuid AS id) e, {_NUMBERED}
+AND revision IS NOT NULL AND index < $2
+"""
+
+_LEAF_HASHES = f"""
+SELECT block, string_agg(leaf_hashes, '' ORDER BY first_index) FROM {_STRETCHES} GROUP BY block
+"""
+
+_NODES = """
+SELECT height, first_index, hash FROM json_array_elements($1::json) AS wanted, LATERAL (
+    SELECT * FROM effect_gateway.log_nodes
+    WHERE height = (wanted->>0)::smallint AND first_index = (wanted->>1)::bigint OFFSET 0
+) node
+"""
+
+
+async def matching(
+    tx: Transaction,
+    where: ReceiptFilter,
+    blocks: Iterable[int],
+    span: range,
+    limit: int,
+    *,
+    details: bool,
+) -> list[Row]:
+    """By index. With `details`, each row ends in its effect's key, subject and salt."""
+    return await tx.rows(
+        _DETAILED if details else _PLAIN,
+        _array(blocks),
+        span.start,
+        span.stop,
+        limit,
+        where.caller,
+        where.tool,
+        " ".join(where.types) or None,
+        where.since,
+        where.until,
+        where.effect_id,
+        where.subject,
+    )
+
+
+async def candidates(tx: Transaction, where: ReceiptFilter, span: range, limit: int) -> list[int]:
+    """The first blocks of `span` that can hold a match."""
+    first, last = span.start // BLOCK, (span.stop - 1) // BLOCK
+    if where.since or where.until:
+        since, until = (at and at.astimezone(UTC).date() for at in (where.since, where.until))
+        ((low, high),) = await tx.rows(_DAYS, f"day:{since or 0}", f"day:{until or 'z'}")
+        if low is None:
+            return []
+        first, last = max(first, low), min(last, high)
+    if where.effect_id or where.subject:
+        rows = await tx.rows(_BLOCKS_OF, where.effect_id, where.subject, first, last, limit)
+    elif labels := _rarest_labels(where):
+        rows = await tx.rows(_LABELLED, labels, first, last, limit)
+    else:
+        return list(range(first, last + 1)[:limit])
+    return [block for (block,) in rows]
+
+
+def labels(kind: str, caller: str | None, tool: str | None, day: str) -> list[str]:
+    """What `candidates` finds a receipt's block by."""
+    named = {"type": kind, "caller": caller, "tool": tool, "day": day}
+    return [f"{name}:{value}" for name, value in named.items() if value is not None]
+
+
+async def latest_change(tx: Transaction, effect_id: str, size: int) -> int | None:
+    """The index of the effect's last change, among the first `size` receipts."""
+    index: int | None = await tx.value(_LATEST_CHANGE, effect_id, size)
+    return index
+
+
+async def leaf_hashes(tx: Transaction, blocks: Iterable[int]) -> dict[int, bytes]:
+    return dict(await tx.rows(_LEAF_HASHES, _array(blocks), binary=True))
+
+
+async def nodes(
+    tx: Transaction, wanted: Collection[tuple[int, int]]
+) -> dict[tuple[int, int], bytes]:
+    """By height and first index."""
+    rows = await tx.rows(_NODES, msgspec.json.encode(wanted).decode(), binary=True)
+    return {(height, index): hashed for height, index, hashed in rows}
+
+
+def _rarest_labels(where: ReceiptFilter) -> list[str]:
+    if where.caller:
+        return [f"caller:{where.caller}"]
+    if where.types or not where.tool:
+        return [f"type:{kind}" for kind in where.types]
+    return [f"tool:{where.tool}"]
+
+
+def _array(numbers: Iterable[int]) -> str:
+    return "{" + ",".join(map(str, numbers)) + "}"

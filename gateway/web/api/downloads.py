@@ -1,0 +1,92 @@
+"""Answers that are sent as they are made."""
+
+import logging
+import zipfile
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from typing import Any
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from gateway.model.errors import GatewayError
+from gateway.model.messages import Answer, Headers
+from gateway.receipts.export import Export
+from gateway.receipts.formats import Format
+from gateway.tools.replies import Rest
+from gateway.web import wire
+
+log = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 60  # for which a client may stop reading
+_FILES = {
+    Format.JSONL: ("application/zip", "receipts.zip"),
+    Format.CSV: ("text/csv; charset=utf-8", "receipts.csv"),
+    Format.OCSF: ("application/x-ndjson", "receipts.ocsf.jsonl"),
+    Format.CLOUDEVENTS: ("application/x-ndjson", "receipts.cloudevents.jsonl"),
+}
+DESCRIPTION: dict[str, Any] = {"content": {media_type: {} for media_type, _ in _FILES.values()}}
+
+
+class Streamed(Response):
+    """One that fails halfway is left unfinished, so that the client can tell."""
+
+    def __init__(
+        self, chunks: AsyncIterator[bytes], media_type: str, *headers: tuple[str, str]
+    ) -> None:
+        super().__init__()
+        self._chunks = chunks
+        # nginx would otherwise hold events back.
+        unbuffered: Headers = (("cache-control", "no-store"), ("x-accel-buffering", "no"))
+        self._head = Answer(200, (("content-type", media_type), *unbuffered, *headers), b"")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        rest = Rest(self._chunks, lambda: None)
+        try:
+            await wire.send_stream(receive, send, self._head, rest, (), _IDLE_SECONDS)
+        except GatewayError as error:
+            log.warning("a download broke off: %s", error)
+
+
+def of_export(export: Export) -> Response:
+    media_type, name = _FILES[export.order.format]
+    plain = (chunk async for _, chunk in export.chunks())
+    chunks = _zipped(export) if export.order.format is Format.JSONL else plain
+    return Streamed(chunks, media_type, ("content-disposition", f'attachment; filename="{name}"'))
+
+
+class _Outlet:
+    """A file that cannot seek, which makes `zipfile` write an archive strictly forwards."""
+
+    def __init__(self) -> None:
+        self._written: list[bytes] = []
+
+    def write(self, chunk: bytes, /) -> int:
+        self._written.append(chunk)
+        return len(chunk)
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def take(self) -> bytes:
+        written, self._written = self._written, []
+        return b"".join(written)
+
+
+async def _zipped(export: Export) -> AsyncIterator[bytes]:
+    outlet, current = _Outlet(), None
+    # Some readers can stream only a compressed member; level 1 costs little.
+    archive = zipfile.ZipFile(outlet, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
+    with archive, ExitStack() as opened:
+        async for part, chunk in export.chunks():
+            if part is not current:
+                opened.close()
+                member = archive.open(f"receipts.jsonl{part}", "w", force_zip64=True)
+                opened.push(member)
+                current = part
+            member.write(chunk)
+            yield outlet.take()
+    yield outlet.take()
