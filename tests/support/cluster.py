@@ -66,7 +66,7 @@ class Cluster:
     def sql(self, query, parameters=None, database="postgres"):
         with psycopg.connect(self.url(database), autocommit=True) as connection:
             cursor = connection.execute(query, parameters)
-            return cursor.fetchall() if cursor.description else []
+            return cursor.fetchall() if cursor.description is not None else []
 
     def start(self):
         """Return once it takes connections, which is after any crash recovery."""
