@@ -8,6 +8,9 @@ import msgspec
 
 from gateway.model.decisions import Decision, Rule, deny
 
+SERVER = "opa-server"  # stands in receipts for a policy whose versions we cannot see
+_MAX_REASON_LENGTH = 2000
+
 
 class Deferred(Enum):
     """Not decided yet, so that the rest of the batch need not wait."""
@@ -23,8 +26,8 @@ class PolicyEngine(Protocol):
     async def decide(self, documents: Sequence[bytes]) -> Sequence[Decision | Deferred]:
         """Decide a batch, in moments."""
 
-    async def decide_patiently(self, document: bytes) -> Decision:
-        """Decide one call within the policy's timeout, without holding up the event loop."""
+    async def decide_patiently(self, document: bytes, seconds: float) -> Decision:
+        """Decide one call without holding up the event loop. Raises TimeoutError."""
 
     async def close(self) -> None: ...
 
@@ -37,6 +40,24 @@ def decision_from(value: Any) -> Decision:
     if isinstance(value, bool):
         return Decision(value)
     try:
-        return msgspec.convert(value, Decision)
-    except msgspec.ValidationError as error:
-        return deny(Rule.POLICY_ERROR, f"The policy's decision is malformed: {error}.")
+        decision = msgspec.convert(value, Decision)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        return _malformed(str(error))
+    if decision.rule is not None and decision.rule.startswith("gateway."):
+        # The engine acts on those names: it ends recovery for a revoked caller, for one.
+        return _malformed("rules named gateway.* are the gateway's own")
+    if decision.reason is None:
+        return decision
+    return msgspec.structs.replace(decision, reason=_one_line(decision.reason))
+
+
+def _malformed(fault: str) -> Decision:
+    return deny(Rule.POLICY_ERROR, f"The policy's decision is malformed: {_one_line(fault)}.")
+
+
+def _one_line(text: str) -> str:
+    """A policy may quote the request, and its words are stored and shown."""
+    text = text[:_MAX_REASON_LENGTH]
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else " " for each in text)

@@ -1,23 +1,52 @@
 """The `input` document that a policy judges."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import msgspec
 
+from gateway.model import exact_json
 from gateway.model.call import Call, Role
 from gateway.model.decisions import Question
 from gateway.model.fields import field
 from gateway.model.grants import Grant
 from gateway.model.messages import header
+from gateway.model.problems import invalid
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
+_MAX_CLAIMS_NESTING = 32
+_WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+
+
+def claims(payload: bytes) -> bytes:
+    """A token's claims as they are stored and judged: strict JSON, with exact numbers."""
+    value = exact_json.parse(payload, _MAX_CLAIMS_NESTING)
+    if not isinstance(value, dict):
+        raise invalid("The claims are not a JSON object.")
+    return exact_json.canonical(value)
+
+
+def local_time(now: datetime, timezone: str) -> dict[str, str | int]:
+    """Wasm has no `time.*` built-ins, and daylight saving is more than arithmetic."""
+    local = now.astimezone(UTC if timezone == "UTC" else ZoneInfo(timezone))
+    return {
+        "date": local.date().isoformat(),
+        "weekday": _WEEKDAYS[local.weekday()],
+        "hour": local.hour,
+        "minute": local.minute,
+    }
 
 
 def document(
-    question: Question, role: Role, grants: Sequence[Grant], now: datetime, with_request: bool
+    question: Question,
+    role: Role,
+    grants: Sequence[Grant],
+    now: datetime,
+    local: dict[str, str | int] | None,
 ) -> bytes:
+    """Without `local`, it is the short form for the default policy, and has no request either."""
     call, approval = question.call, question.approval
     offered = [(grant, grant.fields) for grant in grants if grant.id not in question.spent]
     limited = {name for _, names in offered for name in names}
@@ -25,6 +54,7 @@ def document(
         {
             "phase": question.phase,
             "time": int(now.timestamp()),
+            "local_time": local,
             "caller": {
                 "name": call.identity.caller,
                 "role": role,
@@ -33,7 +63,7 @@ def document(
             "action": call.action,
             "tool": call.tool,
             "operation": call.operation,
-            "request": _request(call) if with_request else None,
+            "request": _request(call) if local else None,
             "numbers": {
                 name: number
                 for name in sorted(limited)

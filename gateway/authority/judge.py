@@ -1,26 +1,74 @@
 """Deciding calls from what a transaction has just read. No decision outlives its transaction."""
 
 import asyncio
+import logging
+import time
 from collections.abc import Sequence
 from datetime import datetime
 
 from gateway.authority import bundles, inputs
 from gateway.authority.engines import Deferred, PolicyEngine
 from gateway.authority.wasm import WasmPolicy
-from gateway.config.settings import Policy
+from gateway.config.policy import Policy
+from gateway.model.call import Call
 from gateway.model.decisions import Decision, Question, Rule, deny
+from gateway.model.messages import header
 from gateway.store import policies
 from gateway.store.database import Database
 from gateway.store.standing import Standing
+
+log = logging.getLogger(__name__)
 
 # Work on a larger request is kept off the event loop.
 LARGE_BYTES = 128 * 1024
 # Longer than any transaction that could still be using a replaced version.
 _RETIREMENT_SECONDS = 30
+# A version that did not load is tried again: memory may come free, or its copy be mended.
+_RELOAD_SECONDS = 5
 
 
 class PolicyChanged(Exception):
     """The active version is not loaded. Leave the lock, `refresh`, and begin again."""
+
+
+class _Unloadable:
+    """Stands in for a version that did not load. Falling back on another could allow more."""
+
+    reads_request = False
+    _REFUSAL = deny(
+        Rule.POLICY_UNAVAILABLE,
+        "The active policy cannot be loaded, so no call is let through. An operator must activate "
+        "one that can: `effect-gateway policy show` says what is wrong.",
+    )
+
+    def __init__(self, digest: str) -> None:
+        self.digest = digest
+        self.retry_at = time.monotonic() + _RELOAD_SECONDS
+
+    async def decide(self, documents: Sequence[bytes]) -> Sequence[Decision]:
+        return [self._REFUSAL] * len(documents)
+
+    async def decide_patiently(self, document: bytes, seconds: float) -> Decision:
+        return self._REFUSAL
+
+    async def close(self) -> None:
+        pass
+
+
+async def open_engine(settings: Policy, database: Database, version: str | None) -> PolicyEngine:
+    if settings.opa is not None:
+        from gateway.authority.opa_server import ServerPolicy
+
+        return ServerPolicy(settings.opa, settings.timeout_seconds)
+    if version is None:
+        return await asyncio.to_thread(WasmPolicy.default)
+    async with database.transaction() as tx:
+        bundle = await policies.bundle(tx, version)
+    try:
+        return await asyncio.to_thread(bundles.load, version, bundle)
+    except Exception as error:  # whatever it is, the API must stay up for the next activation
+        log.error("policy %s cannot be loaded, so every call is refused: %s", version[:12], error)
+        return _Unloadable(version)
 
 
 class Judge:
@@ -36,14 +84,9 @@ class Judge:
         async with self._loading:
             async with self._database.transaction() as tx:
                 version = await policies.active(tx)
-                if self._engine is not None and version == self._version:
-                    return
-                bundle = await policies.bundle(tx, version) if version else b""
-            timeout_seconds = self._settings.timeout_seconds
-            if version is None:
-                engine = await asyncio.to_thread(WasmPolicy.default, timeout_seconds)
-            else:
-                engine = await asyncio.to_thread(bundles.load, version, bundle, timeout_seconds)
+            if self._holds(version):
+                return
+            engine = await open_engine(self._settings, self._database, version)
             if self._engine is not None:
                 task = asyncio.create_task(_retire(self._engine))
                 self._retiring.add(task)
@@ -51,9 +94,15 @@ class Judge:
             self._version, self._engine = version, engine
 
     def hear(self, standing: Standing, now: datetime) -> "Hearing":
-        if self._engine is None or standing.policy_digest != self._version:
+        if self._engine is None or not self._holds(standing.policy_digest):
             raise PolicyChanged
-        return Hearing(self._engine, standing, now)
+        return Hearing(self._engine, standing, now, self._settings)
+
+    def _holds(self, version: str | None) -> bool:
+        engine = self._engine
+        if isinstance(engine, _Unloadable) and time.monotonic() > engine.retry_at:
+            return False
+        return engine is not None and (version == self._version or self._settings.opa is not None)
 
     async def close(self) -> None:
         for task in self._retiring:
@@ -66,13 +115,19 @@ class Judge:
 class Hearing:
     """One transaction's view of authority, with the policy that it found active."""
 
-    def __init__(self, engine: PolicyEngine, standing: Standing, now: datetime) -> None:
+    def __init__(
+        self, engine: PolicyEngine, standing: Standing, now: datetime, settings: Policy
+    ) -> None:
         self.policy_digest = engine.digest
         self._engine, self._standing, self._now = engine, standing, now
+        self._local = inputs.local_time(now, settings.timezone) if engine.reads_request else None
+        # One deadline for all its questions, since a revocation waits for the whole transaction.
+        self._timeout_seconds = settings.timeout_seconds
+        self._deadline = time.monotonic() + settings.timeout_seconds
 
     async def decide(self, questions: Sequence[Question]) -> list[Decision | Deferred]:
         found: list[Decision | Deferred | None] = [
-            self._refusal(question) or (Deferred.SLOW if question.call.size > LARGE_BYTES else None)
+            self._refusal(question) or (Deferred.SLOW if self._is_large(question.call) else None)
             for question in questions
         ]
         asked = [
@@ -86,7 +141,16 @@ class Hearing:
         if refusal := self._refusal(question):
             return refusal
         document = await asyncio.to_thread(self.document, question)
-        decision = self._checked(question, await self._engine.decide_patiently(document))
+        try:
+            seconds = max(self._deadline - time.monotonic(), 0.001)
+            decided = await self._engine.decide_patiently(document, seconds)
+        except TimeoutError:
+            return deny(
+                Rule.POLICY_UNAVAILABLE,
+                f"The policy did not decide this call within {self._timeout_seconds:g} seconds, "
+                "so it was not let through.",
+            )
+        decision = self._checked(question, decided)
         assert isinstance(decision, Decision)
         return decision
 
@@ -96,8 +160,12 @@ class Hearing:
 
     def document(self, question: Question) -> bytes:
         holder = self._standing.holders[question.call.identity.credential_id]
-        return inputs.document(
-            question, holder.role, holder.grants, self._now, self._engine.reads_request
+        return inputs.document(question, holder.role, holder.grants, self._now, self._local)
+
+    def _is_large(self, call: Call) -> bool:
+        # A small compressed body can hold a large document.
+        return call.size > LARGE_BYTES or (
+            self._engine.reads_request and bool(header(call.request.headers, "content-encoding"))
         )
 
     def _refusal(self, question: Question) -> Decision | None:
@@ -106,7 +174,10 @@ class Hearing:
         if holder is not None and holder.caller_revoked:
             return deny(Rule.CALLER_REVOKED, f"The caller {call.identity.caller} is revoked.")
         if holder is None or holder.credential_revoked:
-            return deny(Rule.TOKEN_REVOKED, "This token is revoked. Use the one that replaced it.")
+            return deny(
+                Rule.TOKEN_REVOKED,
+                "This token is revoked, or its subject is unlinked. Use the one that replaced it.",
+            )
         if call.tool in self._standing.paused:
             return deny(Rule.TOOL_PAUSED, f"An operator has paused the tool {call.tool}.")
         return None

@@ -5,10 +5,14 @@ import hashlib
 import logging
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any, Self
 
-from opapywasm import OpaWasmError, OpaWasmPolicy, PolicyConfig
+from opapywasm import OpaWasmError, PolicyConfig
+from opapywasm.abi import OpaAbiSpec
+from opapywasm.builtins import BuiltinRegistry, default_builtins
+from opapywasm.instance import OpaPolicyInstance
+from opapywasm.runtime import WasmtimeRuntimeFactory
 
 from gateway.authority.engines import UNDEFINED, Deferred, decision_from
 from gateway.bundled import POLICIES
@@ -16,109 +20,142 @@ from gateway.model.decisions import Decision, Rule, deny
 
 log = logging.getLogger(__name__)
 
+BATCH_ENTRY = "gateway/batch/decisions"
+PLAIN_ENTRY = "effects/decision"
+
 # A batch is decided on the event loop, since a thread would cost more than the decision.
 _QUICK_SECONDS = 0.03
-# After a batch has failed, its members are tried one by one for this long.
+# Calls that are tried one by one get this long, together.
 _SORTING_SECONDS = 0.1
-_PAGES_PER_MIB = 16
-# Wasm memory never shrinks, so an instance that has held this much input is replaced.
-_LARGE_INPUT_BYTES = 1024 * 1024
+_MEMORY_BYTES = 1024 * 1024 * 1024
+_PAGE_BYTES = 64 * 1024
+# The library's YAML built-ins are left out: they would work only where PyYAML happens to be.
+_HOSTED = BuiltinRegistry({"sprintf": default_builtins()["sprintf"]})
+
+
+def default_digest() -> str:
+    return hashlib.sha256((POLICIES / "default.wasm").read_bytes()).hexdigest()
 
 
 class WasmPolicy:
-    """Compiling takes a quarter of a second, so make one in a thread and outside any lock."""
+    """Compiling takes a quarter of a second, so make one in a thread and outside any lock.
+
+    It uses the library's instances and not its pool, so that one compiled module serves both the
+    event loop and the threads, each with a deadline of its own. Raises OpaWasmError.
+    """
 
     def __init__(
-        self,
-        digest: str,
-        wasm: bytes,
-        data: bytes | None,
-        timeout_seconds: float,
-        reads_request: bool = True,
+        self, digest: str, wasm: bytes, data: bytes | None, reads_request: bool = True
     ) -> None:
         self.digest = digest
         self.reads_request = reads_request
-        self._wasm, self._data, self._timeout_seconds = wasm, data, timeout_seconds
-        self._quick = self._instantiate(min(_QUICK_SECONDS, timeout_seconds), 256)
-        self._patient: OpaWasmPolicy | None = None
-        self._thread = ThreadPoolExecutor(1, "policy")
+        self._data = data
+        self._module = WasmtimeRuntimeFactory(wasm, max_memory_pages=_MEMORY_BYTES // _PAGE_BYTES)
+        self._quick = self._instantiate(_QUICK_SECONDS)
+        self._renewal: asyncio.Task[None] | None = None
+        self._threads: set[asyncio.Future[Decision]] = set()
+        self._entries = self._quick.entrypoints()
+        self.has_entry = BATCH_ENTRY in self._entries or PLAIN_ENTRY in self._entries
+        self.missing_builtins = sorted(set(self._quick.builtins()) - set(_HOSTED.names()))
 
     @classmethod
-    def default(cls, timeout_seconds: float) -> Self:
-        wasm = (POLICIES / "default.wasm").read_bytes()
+    def default(cls) -> Self:
         # It judges by `numbers`, so a large body costs it nothing.
-        return cls(hashlib.sha256(wasm).hexdigest(), wasm, None, timeout_seconds, False)
+        return cls(default_digest(), (POLICIES / "default.wasm").read_bytes(), None, False)
 
     async def decide(self, documents: Sequence[bytes]) -> Sequence[Decision | Deferred]:
-        try:
-            return _evaluate(self._quick, documents)
-        except OpaWasmError:
+        if BATCH_ENTRY in self._entries:
+            if (decided := await self._quickly(documents)) is not None:
+                return decided
             if len(documents) == 1:
                 return [Deferred.SLOW]
         stop = time.monotonic() + _SORTING_SECONDS
         found: list[Decision | Deferred] = []
         for document in documents:
-            found += await self.decide([document]) if time.monotonic() < stop else [Deferred.AGAIN]
+            if found and time.monotonic() > stop:
+                found.append(Deferred.AGAIN)
+            else:
+                found += await self._quickly([document]) or [Deferred.SLOW]
         return found
 
-    async def decide_patiently(self, document: bytes) -> Decision:
-        loop = asyncio.get_running_loop()
-        work = loop.run_in_executor(self._thread, self._evaluate_patiently, document)
-        try:
-            # The wait for the thread counts too: the authority lock is held meanwhile.
-            async with asyncio.timeout(self._timeout_seconds):
-                return await work
-        except TimeoutError:
-            return self._too_slow()
+    async def decide_patiently(self, document: bytes, seconds: float) -> Decision:
+        work = asyncio.get_running_loop().run_in_executor(None, self._alone, document, seconds)
+        self._threads.add(work)
+        work.add_done_callback(self._threads.discard)
+        # The engine's own clock runs late on a busy machine, and the authority lock is held.
+        await asyncio.wait([work], timeout=seconds)
+        if not work.done() or (decision := work.result()) is _INTERRUPTED:
+            raise TimeoutError
+        return decision
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._thread.shutdown)
-        for instance in filter(None, (self._quick, self._patient)):
-            instance.close()
+        # Its clock must outlive every evaluation, or an endless one would never be stopped.
+        await asyncio.gather(*self._threads, *filter(None, [self._renewal]), return_exceptions=True)
+        self.discard()
 
-    def _evaluate_patiently(self, document: bytes) -> Decision:
-        instance = self._patient = self._patient or self._instantiate(self._timeout_seconds, 1024)
+    def discard(self) -> None:
+        """Close one that has decided nothing."""
+        self._quick.close()
+        self._module.close()
+
+    async def _quickly(self, documents: Sequence[bytes]) -> list[Decision] | None:
+        while self._quick.poisoned:
+            self._renewal = self._renewal or asyncio.create_task(self._renew())
+            await asyncio.shield(self._renewal)
         try:
-            return _evaluate(instance, [document])[0]
+            return self._evaluate(self._quick, documents)
+        except OpaWasmError:
+            return None
+
+    async def _renew(self) -> None:
+        """An instance that failed midway is not used again. Loading its data can take a while."""
+        try:
+            fresh = await asyncio.to_thread(self._instantiate, _QUICK_SECONDS)
+            self._quick.close()
+            self._quick = fresh
+        finally:
+            self._renewal = None
+
+    def _alone(self, document: bytes, seconds: float) -> Decision:
+        try:
+            # A new instance, since Wasm memory never shrinks.
+            with closing(self._instantiate(seconds)) as instance:
+                return self._evaluate(instance, [document])[0]
         except OpaWasmError as error:
             if "time limit" in str(error):
-                return self._too_slow()
+                return _INTERRUPTED
             cause = str(error).strip().splitlines()[-1].strip()[:300]
-            log.warning("policy %s failed: %r", self.digest, cause)
+            log.warning("policy %s failed: %r", self.digest[:12], cause)
             return deny(Rule.POLICY_ERROR, f"The policy failed on this call: {cause}")
-        finally:
-            if len(document) > _LARGE_INPUT_BYTES:
-                self._patient = None
-                instance.close()
 
-    def _too_slow(self) -> Decision:
-        return deny(
-            Rule.POLICY_UNAVAILABLE,
-            f"The policy did not decide this call within {self._timeout_seconds:g} seconds, so "
-            "it was not let through.",
+    def _evaluate(self, instance: OpaPolicyInstance, documents: Sequence[bytes]) -> list[Decision]:
+        found: Any
+        if BATCH_ENTRY not in self._entries:
+            (document,) = documents
+            found = instance.evaluate(document, self._entries[PLAIN_ENTRY])
+            return [decision_from(found[0]["result"]) if found else UNDEFINED]
+        found = instance.evaluate(b"[%b]" % b",".join(documents), self._entries[BATCH_ENTRY])
+        results = found[0]["result"] if found else None
+        shaped = isinstance(results, list) and all(type(each) is list for each in results)
+        if results is None or not shaped or len(results) != len(documents):
+            raise OpaWasmError("its entry point does not give one decision for each call")
+        return [decision_from(each[0]) if each else UNDEFINED for each in results]
+
+    def _instantiate(self, seconds: float) -> OpaPolicyInstance:
+        settings = PolicyConfig(
+            parse_raw_json_input=False,
+            max_input_bytes=_MEMORY_BYTES,
+            max_data_bytes=_MEMORY_BYTES,
+            eval_timeout_seconds=seconds,
+        )
+        return OpaPolicyInstance(
+            self._module,
+            settings,
+            OpaAbiSpec(),
+            initial_data=self._data,
+            builtins=_HOSTED,
+            epoch=self._module.epoch,
         )
 
-    def _instantiate(self, timeout_seconds: float, memory_mib: int) -> OpaWasmPolicy:
-        memory_bytes = memory_mib * 1024 * 1024
-        policy = OpaWasmPolicy.from_wasm_bytes(
-            self._wasm,
-            PolicyConfig(
-                pool_size=1,
-                default_entrypoint="gateway/batch/decisions",
-                parse_raw_json_input=False,
-                max_input_bytes=memory_bytes,
-                max_data_bytes=memory_bytes,
-                max_memory_pages=memory_mib * _PAGES_PER_MIB,
-                eval_timeout_seconds=timeout_seconds,
-            ),
-        )
-        if self._data:
-            policy.set_data(self._data)
-        return policy
 
-
-def _evaluate(policy: OpaWasmPolicy, documents: Sequence[bytes]) -> list[Decision]:
-    found: Any = policy.evaluate(b"[%b]" % b",".join(documents))
-    if not isinstance(found, list) or len(found) != len(documents):
-        raise OpaWasmError("its entry point does not give one decision for each call")
-    return [decision_from(each[0]) if each else UNDEFINED for each in found]
+_INTERRUPTED = deny(Rule.POLICY_UNAVAILABLE, "The policy was interrupted.")

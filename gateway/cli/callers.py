@@ -10,17 +10,61 @@ from gateway.model.call import Role
 
 app = common.group("Who may call, and their tokens.")
 
+_ISSUER = typer.Option(metavar="URL", help="A JWT's `iss`, or NAME from [oidc.NAME].")
+_SUBJECT = typer.Option(metavar="SUB", help="A JWT's `sub`.")
+
 
 @app.command()
 def add(
     name: str,
     role: Annotated[Role, typer.Option(case_sensitive=False)] = Role.AGENT,
+    issuer: Annotated[str | None, _ISSUER] = None,
+    subject: Annotated[str | None, _SUBJECT] = None,
     reason: Reason = None,
 ) -> None:
-    """Add a caller and print its token, which is shown only now."""
-    from gateway.engine import callers
+    """Add a caller and print its token, which is shown only now; or one that presents JWTs."""
+    from gateway.engine import callers, links
 
-    print(run(lambda office: callers.add(office, act(reason), name, role)).token)
+    if (who := links.subject_of(issuer, subject)) is None:
+        print(run(lambda office: callers.add(office, act(reason), name, role)).token)
+        return
+    run(lambda office: links.add_caller(office, act(reason), name, role, who))
+    common.say(f"Added {name}. It presents that subject's JWTs, and has no token of its own.")
+
+
+@app.command()
+def link(
+    name: str,
+    issuer: Annotated[str, _ISSUER],
+    subject: Annotated[str, _SUBJECT],
+    revoke_token: Annotated[
+        bool, typer.Option("--revoke-token", help="Also end the caller's gateway token.")
+    ] = False,
+    reason: Reason = None,
+) -> None:
+    """Let a subject's JWTs stand for a caller, which keeps its keys and grants."""
+    from gateway.engine import links
+
+    who = links.Subject(issuer, subject)
+    run(lambda office: links.link(office, act(reason), name, who, revoke_token))
+    common.say(f"That subject's JWTs now stand for {name}.")
+
+
+@app.command()
+def unlink(
+    name: str,
+    issuer: Annotated[str, _ISSUER],
+    subject: Annotated[str, _SUBJECT],
+    wait: Wait = False,
+    reason: Reason = None,
+    as_json: AsJson = False,
+) -> None:
+    """Refuse a subject's JWTs from now on, valid or not. The caller stays."""
+    from gateway.engine import links
+
+    who = links.Subject(issuer, subject)
+    barrier = run(lambda office: links.unlink(office, act(reason), name, who, wait))
+    common.report(barrier, f"The link to {name} is ended.", wait, as_json)
 
 
 @app.command()
@@ -49,5 +93,14 @@ def list_callers(as_json: AsJson = False) -> None:
     if as_json:
         common.print_json(found)
         return
-    rows = [(each.name, each.role, each.created_at, each.revoked_at) for each in found]
-    common.print_table(("name", "role", "added", "revoked"), rows)
+    rows = [
+        (
+            each.name,
+            each.role,
+            each.created_at,
+            each.revoked_at,
+            ", ".join(f"{link.subject} at {link.issuer}" for link in each.subjects),
+        )
+        for each in found
+    ]
+    common.print_table(("name", "role", "added", "revoked", "subjects"), rows)

@@ -14,8 +14,10 @@ from gateway.cli import (
     effects,
     grants,
     lifecycle,
+    policy,
     receipts,
     reconcile,
+    tickets,
     tools,
     webhooks,
 )
@@ -28,6 +30,8 @@ app.add_typer(demo.app)
 app.add_typer(callers.app, name="callers")
 app.add_typer(grants.app, name="grants")
 app.add_typer(tools.app, name="tools")
+app.add_typer(tickets.app, name="tickets")
+app.add_typer(policy.app, name="policy")
 app.add_typer(effects.app, name="effects")
 app.add_typer(receipts.app, name="receipts")
 app.add_typer(reconcile.app)

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from gateway.config.receipts import Receipts, Webhook
+from gateway.config.policy import Issuer, Policy
+from gateway.config.receipts import Receipts, SigningKey, Webhook
 from gateway.config.tools import HttpTool, SqlTool
 from gateway.config.values import (
     MIB,
@@ -47,11 +48,6 @@ class Limits(Section):
     request_seconds: Seconds = 30
 
 
-class Policy(Section):
-    # A revocation waits for decisions under way, so the ceiling bounds it.
-    timeout_seconds: Annotated[Seconds, Field(le=4)] = 2
-
-
 class Approvals(Section):
     wait_seconds: Seconds = 7 * 24 * 3600
     valid_seconds: Seconds = 3600
@@ -71,10 +67,21 @@ class Config(Section):
     server: Server = Field(default={}, validate_default=True)
     limits: Limits = Limits()
     policy: Policy = Policy()
+    oidc: dict[Name, Issuer] = {}
     approvals: Approvals = Approvals()
     receipts: Receipts = Receipts()
+    tickets: SigningKey = SigningKey()
     webhooks: dict[Name, Webhook] = {}
     tools: dict[Name, _Tool] = {}
+
+    @model_validator(mode="after")
+    def _check_issuers(self) -> Self:
+        issuers = [each.issuer for each in self.oidc.values()]
+        for name, each in self.oidc.items():
+            if issuers.count(each.issuer) > 1:
+                fix = "it is given twice; list its audiences in one section"
+                raise Mistake("oidc", name, "issuer", fix=fix)
+        return self
 
     @model_validator(mode="after")
     def _check_room(self) -> Self:

@@ -13,6 +13,7 @@ from gateway.engine.dispatch import Attempt, Dispatcher
 from gateway.engine.docket import Docket, approver_credential
 from gateway.engine.lease import Lease
 from gateway.engine.rulings import AGAIN, Ask, Ruling, Verdict
+from gateway.engine.slow_lane import SlowLane
 from gateway.model.claims import Warrant
 from gateway.model.effect import Effect
 from gateway.model.problems import Problem
@@ -52,9 +53,7 @@ class Admitter:
             timeout_seconds=timeout_seconds,
         )
         # A large request, or one that the policy is slow on, goes alone and holds up no other.
-        self._slow: Batcher[Ask, _Result] = Batcher(
-            partial(self._run, patient=True), max_items=1, timeout_seconds=timeout_seconds
-        )
+        self._slow: SlowLane[_Result] = SlowLane(partial(self._run, patient=True), timeout_seconds)
 
     @property
     def busy(self) -> bool:
@@ -62,6 +61,7 @@ class Admitter:
 
     async def admit(self, ask: Ask) -> Admission:
         """Raises the problem where the call is refused."""
+        lane: Batcher[Ask, _Result] | SlowLane[_Result]
         lane, give_up = self._quick, time.monotonic() + self._timeout_seconds
         while True:
             try:

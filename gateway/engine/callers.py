@@ -5,24 +5,19 @@ import msgspec
 from gateway.authority import tokens
 from gateway.engine import barrier
 from gateway.engine.office import AUDITORS, Office, record
-from gateway.engine.views import Barrier, CallerView, NewToken
+from gateway.engine.views import Barrier, CallerView, NewToken, SubjectView
 from gateway.model.call import Identity, Role
 from gateway.model.grants import Caller, check_caller_name, is_caller_name
 from gateway.model.interventions import Act
 from gateway.model.problems import Code, Problem, shown
 from gateway.model.receipts import Type
-from gateway.store import authority, search
+from gateway.store import authority, links, search
 from gateway.store.database import Transaction
 
 
 async def add(office: Office, act: Act, name: str, role: Role = Role.AGENT) -> NewToken:
-    check_caller_name(name)
     async with office.changing_authority(act) as tx:
-        for taken in await authority.find_callers(tx, name):
-            fix = "a name is never reused" if taken.revoked_at else "rotate it for a new token"
-            state = "was revoked" if taken.revoked_at else "exists"
-            raise Problem(Code.CONFLICT, f"The caller {name} {state}; {fix}.")
-        await authority.add_caller(tx, name, role)
+        await create(tx, name, role)
         token, credential_id = await _issue(tx, name)
         await record(
             tx, Type.CALLER_ADDED, act, caller=name, role=role, credential_id=credential_id
@@ -59,7 +54,23 @@ async def revoke(office: Office, act: Act, name: str, wait: bool = False) -> Bar
 async def find(office: Office, identity: Identity | None) -> list[CallerView]:
     async with office.reading(identity, AUDITORS) as (tx, _):
         found = await authority.find_callers(tx)
-    return [CallerView(**msgspec.structs.asdict(caller)) for caller in found]
+        linked = await links.live(tx)
+    views = {caller.name: CallerView(**msgspec.structs.asdict(caller)) for caller in found}
+    for link in linked:
+        if link.caller in views:  # one added since the callers were read is not
+            views[link.caller].subjects.append(
+                SubjectView(issuer=link.issuer, subject=link.subject, credential_id=link.id)
+            )
+    return list(views.values())
+
+
+async def create(tx: Transaction, name: str, role: Role) -> None:
+    check_caller_name(name)
+    for taken in await authority.find_callers(tx, name):
+        fix = "a name is never reused" if taken.revoked_at else "rotate it for a new token"
+        state = "was revoked" if taken.revoked_at else "exists"
+        raise Problem(Code.CONFLICT, f"The caller {name} {state}; {fix}.")
+    await authority.add_caller(tx, name, role)
 
 
 async def known(tx: Transaction, name: str) -> Caller:

@@ -1,12 +1,12 @@
 """Checks of a configuration that reading it cannot make."""
 
+from gateway.config import tls
 from gateway.config.settings import Config
 from gateway.config.statement import statement
 from gateway.config.tools import HttpTool, SqlTool
 from gateway.engine import business_keys
 from gateway.engine.office import Office
 from gateway.model.errors import GatewayError
-from gateway.tools import transport
 
 
 def actions(config: Config) -> list[tuple[str, str, str, str | None]]:
@@ -27,12 +27,15 @@ def actions(config: Config) -> list[tuple[str, str, str, str | None]]:
 
 
 def check_files(config: Config) -> None:
-    for name, tool in config.tools.items():
-        if isinstance(tool, HttpTool):
-            try:
-                transport.tls_context(tool)
-            except GatewayError as error:
-                raise GatewayError(f"tools.{name}.{error}") from None
+    tools = config.tools.items()
+    files = {f"tools.{name}": tool.ca_file for name, tool in tools if isinstance(tool, HttpTool)}
+    files |= {f"oidc.{name}": issuer.ca_file for name, issuer in config.oidc.items()}
+    files["policy.opa"] = config.policy.opa.ca_file if config.policy.opa else None
+    for section, ca_file in files.items():
+        try:
+            tls.context(ca_file)
+        except GatewayError as error:
+            raise GatewayError(f"{section}.{error}") from None
 
 
 async def check_database(office: Office) -> None:

@@ -23,9 +23,9 @@ AUDITORS = frozenset({Role.AUDITOR, Role.OPERATOR})
 STAFF = APPROVERS | AUDITORS
 ANYONE = frozenset(Role)
 
-# While a change waits for the lock, every admission waits behind it. So it waits briefly at
-# first, and for longer than the slowest decision only when that has failed.
-_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS, _PATIENCE_SECONDS = 1.0, 5.0, 60.0
+# While a change waits for the lock, every admission waits behind it. So at first it waits only
+# a little longer than the slowest decision can take.
+_MARGIN_SECONDS, _LONGEST_WAIT_SECONDS, _PATIENCE_SECONDS = 0.5, 5.0, 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,8 @@ class Office:
             # Asked first as well, so that only operators can make admissions wait.
             async with self.database.transaction() as tx:
                 await permit(tx, act.identity, OPERATORS)
-        wait, give_up = _FIRST_WAIT_SECONDS, time.monotonic() + _PATIENCE_SECONDS
+        wait = self.config.policy.timeout_seconds + _MARGIN_SECONDS
+        give_up = time.monotonic() + _PATIENCE_SECONDS
         async with AsyncExitStack() as stack:
             while True:
                 locking = self.database.transaction(

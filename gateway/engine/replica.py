@@ -19,10 +19,13 @@ from gateway.engine.lease import RENEWALS_PER_LEASE, Lease
 from gateway.engine.office import Office
 from gateway.engine.payloads import Payloads
 from gateway.engine.perform import Performer
+from gateway.engine.permit import Permitter
 from gateway.engine.recover import Recoverer
 from gateway.engine.retention import Retention
 from gateway.engine.scribe import Scribe
 from gateway.engine.settle import Settler
+from gateway.engine.ticket_keys import TicketSigner
+from gateway.engine.ticketing import Ticketing
 from gateway.store import authority
 from gateway.store.database import Database, Endpoint
 from gateway.tools.http import HttpCarrier
@@ -65,15 +68,20 @@ class Replica:
 
         self.judge = Judge(config.policy, database)
         self.capacity = Capacity(config)
-        self.identifier = Identifier(database, server.database_timeout_seconds)
+        self.identifier = Identifier(
+            database, server.database_timeout_seconds, config.oidc.values()
+        )
         self._watcher = Watcher(database)
         payloads = Payloads(database, server.database_timeout_seconds)
+        self.ticketing = Ticketing(gateway_name, TicketSigner(config, background))
+        self.permitter = Permitter(config, gateway_name, database, self.judge, payloads)
         self._dispatcher = Dispatcher(
             self._carriers,
             database,
             self.judge,
             self._lease,
             Settler(database, self._watcher),
+            self.ticketing,
             config.limits.max_answer_bytes,
         )
         self._admitter = Admitter(
@@ -89,7 +97,13 @@ class Replica:
             server, self._carriers, self._admitter, self._watcher, payloads, lambda: self._closing
         )
         self._recoverer = Recoverer(
-            self._carriers, background, self._lease, self._admitter, payloads, server.lease_seconds
+            self._carriers,
+            background,
+            self._lease,
+            self._admitter,
+            payloads,
+            self.ticketing,
+            server.lease_seconds,
         )
         self._retention = Retention(config, background)
 
@@ -127,7 +141,7 @@ class Replica:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
-            for part in (*self._databases, *self._carriers.values(), self.judge):
+            for part in (*self._databases, *self._carriers.values(), self.judge, self.identifier):
                 stack.push_async_callback(part.close)
             stack.push_async_callback(self.scribe.close)
             await self.scribe.start()

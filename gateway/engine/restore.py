@@ -17,7 +17,7 @@ from effect_client.audit import Checkpoint, VerifierKey, files, verify
 from effect_client.audit.exports import Progress
 from gateway.config.tools import SqlTool
 from gateway.engine.office import Office, record
-from gateway.model.effect import Effect
+from gateway.model.effect import Effect, Recovery
 from gateway.model.errors import GatewayError
 from gateway.model.interventions import Act
 from gateway.model.receipts import Type
@@ -25,14 +25,20 @@ from gateway.model.states import State
 from gateway.receipts import leaves, numbering, rebuild, tree
 from gateway.receipts.sequencer import Sequencer
 from gateway.receipts.signing import Signer
-from gateway.store import authority, effects, log_head, restoring, scans
+from gateway.store import authority, effects, log_head, restoring, scans, search, ticket_keys
 from gateway.store.database import Transaction
 from gateway.store.log_head import Head
 from gateway.store.log_reads import Row
 
 _LOT = 1000
 # These would widen authority, and their receipts lack the token or the policy itself.
-_NOT_REDONE = (Type.CALLER_ADDED, Type.TOKEN_ROTATED, Type.GRANT_ADDED, Type.POLICY_ACTIVATED)
+_NOT_REDONE = (
+    Type.CALLER_ADDED,
+    Type.TOKEN_ROTATED,
+    Type.SUBJECT_LINKED,
+    Type.GRANT_ADDED,
+    Type.POLICY_ACTIVATED,
+)
 
 Fields = dict[str, Any]
 
@@ -169,6 +175,10 @@ class _Restorer:
             previous_checkpoint=note,
             receipts_put_back=result.receipts,
         )
+        # The backup may lack a permit that was given, so its absence proves nothing here.
+        for effect in await search.unsettled(tx, search.Filter()):
+            if effect.state is State.RUNNING and effect.terms.recovery is Recovery.RECEIVER:
+                self._unfinished[effect.key_digest] = effect
         changes = [rebuild.conclude(each, tx.now) for each in self._unfinished.values()]
         await effects.write(tx, changes)
         result.in_doubt = sum(each.after.doubt for each in changes)
@@ -209,7 +219,7 @@ class _Restorer:
         tx, kind, time = self._tx, fields["type"], datetime.fromisoformat(fields["time"])
         if kind in _NOT_REDONE:
             self.result.not_redone.append(fields)
-        if ids := fields.get("revoked_credential_ids"):
+        if ids := fields.get("revoked_credentials"):
             await restoring.revoke_credentials(tx, ids, time)
         self.result.revocations += bool(ids) or kind in (Type.CALLER_REVOKED, Type.GRANT_REVOKED)
         match kind:
@@ -221,6 +231,10 @@ class _Restorer:
                 self._forget("grant_id", fields["grant_id"])
             case Type.TOOL_PAUSED:
                 await self._pause(fields["tool"])
+            case Type.TICKET_KEY_ADDED | Type.TICKET_KEY_RETIRED:
+                await ticket_keys.add(tx, fields["key_id"], fields["public_key"])
+                if kind == Type.TICKET_KEY_RETIRED:
+                    await ticket_keys.retire(tx, [fields["key_id"]])
             case Type.SIGNING_KEY_ADDED:
                 await log_head.add_key(tx, fields["verifier_key"])
             case Type.SIGNING_KEY_RETIRED:

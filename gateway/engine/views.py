@@ -105,11 +105,18 @@ class EffectPage(BaseModel):
     next: str | None = Field(description="Pass as `before` for the next page.")
 
 
+class SubjectView(BaseModel):
+    issuer: str
+    subject: str
+    credential_id: str
+
+
 class CallerView(BaseModel):
     name: str
     role: Role
     created_at: Time
     revoked_at: Time | None
+    subjects: list[SubjectView] = Field(default=[], description="Whose JWTs stand for it.")
 
 
 class NewToken(BaseModel):

@@ -9,9 +9,9 @@ from typing import Any
 import aiohttp
 from aiohttp.connector import Connection
 
+from gateway.config import tls
 from gateway.config.receipts import Webhook
 from gateway.config.tools import HttpTool
-from gateway.model.errors import GatewayError
 
 
 class Withheld(Exception):
@@ -62,11 +62,4 @@ def open_session(tool: HttpTool) -> aiohttp.ClientSession:
 
 
 def tls_context(tool: HttpTool | Webhook) -> ssl.SSLContext | bool:
-    if tool.ca_file is None:
-        return True
-    try:
-        return ssl.create_default_context(cafile=tool.ca_file)
-    except OSError as error:
-        raise GatewayError(
-            f"ca_file: {tool.ca_file} is not a readable file of PEM certificates ({error})."
-        ) from None
+    return tls.context(tool.ca_file)

@@ -2,9 +2,9 @@
 
 from decimal import Decimal
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from gateway.engine import callers, grants, switches
+from gateway.engine import callers, grants, links, switches
 from gateway.engine.views import Barrier, CallerView, GrantView, NewGrant, NewToken, ToolView
 from gateway.model.call import Role
 from gateway.web.api.routing import NO_REASON, Reasoned, TheOffice, Who, make_router
@@ -15,6 +15,8 @@ router = make_router("authority")
 class AddCaller(Reasoned):
     name: str
     role: Role = Role.AGENT
+    issuer: str | None = Field(default=None, description="With `subject`: it presents JWTs.")
+    subject: str | None = None
 
 
 class AddGrant(Reasoned):
@@ -30,6 +32,21 @@ class Withdraw(Reasoned):
     wait: bool = Field(default=False, description="Answer once no earlier attempt is running.")
 
 
+class Tokenless(BaseModel):
+    caller: str
+
+
+class Link(Reasoned):
+    issuer: str
+    subject: str
+    revoke_token: bool = Field(default=False, description="Also end the caller's gateway token.")
+
+
+class Unlink(Withdraw):
+    issuer: str
+    subject: str
+
+
 _AT_ONCE = Withdraw()
 
 
@@ -39,8 +56,24 @@ async def list_callers(office: TheOffice, who: Who) -> dict[str, list[CallerView
 
 
 @router.post("/callers")
-async def add_caller(office: TheOffice, who: Who, body: AddCaller) -> NewToken:
-    return await callers.add(office, body.by(who), body.name, body.role)
+async def add_caller(office: TheOffice, who: Who, body: AddCaller) -> NewToken | Tokenless:
+    if (subject := links.subject_of(body.issuer, body.subject)) is None:
+        return await callers.add(office, body.by(who), body.name, body.role)
+    await links.add_caller(office, body.by(who), body.name, body.role, subject)
+    return Tokenless(caller=body.name)
+
+
+@router.post("/callers/{name}/link", status_code=204)
+async def link(office: TheOffice, who: Who, name: str, body: Link) -> None:
+    """Let a subject's JWTs stand for the caller."""
+    subject = links.Subject(body.issuer, body.subject)
+    await links.link(office, body.by(who), name, subject, body.revoke_token)
+
+
+@router.post("/callers/{name}/unlink")
+async def unlink(office: TheOffice, who: Who, name: str, body: Unlink) -> Barrier:
+    subject = links.Subject(body.issuer, body.subject)
+    return await links.unlink(office, body.by(who), name, subject, body.wait)
 
 
 @router.post("/callers/{name}/rotate")

@@ -1,0 +1,103 @@
+"""Checking a JWT. Which caller it stands for, and whether that still holds, is the database's."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import jwt
+
+from gateway.authority import inputs, tokens
+from gateway.authority.jwks import Keys, KeySet
+from gateway.config.policy import Issuer
+from gateway.model.problems import Code, Problem, shown
+
+_MAX_REMEMBERED = 10_000
+_REQUIRED = ["exp", "iss", "aud", "sub"]
+
+
+@dataclass(frozen=True, slots=True)
+class Vouched:
+    issuer: str
+    subject: str
+    claims: bytes
+    valid_until: int
+    keys: Keys  # the fetch that it was checked against
+
+
+class Verifier:
+    def __init__(self, issuers: Iterable[Issuer]) -> None:
+        self._issuers = {each.issuer: (each, KeySet(each)) for each in issuers}
+        self._checked: dict[bytes, Vouched] = {}
+
+    async def verify(self, token: str) -> Vouched:
+        digest = tokens.digest(token)
+        known = self._checked.get(digest)
+        if known is not None:
+            keys = await self._issuers[known.issuer][1].current()
+            if keys is known.keys and time.time() < known.valid_until:
+                return known
+        vouched = await self._check(token)
+        if len(self._checked) >= _MAX_REMEMBERED:
+            self._checked.clear()
+        self._checked[digest] = vouched
+        return vouched
+
+    async def close(self) -> None:
+        for _, key_set in self._issuers.values():
+            await key_set.close()
+
+    async def _check(self, token: str) -> Vouched:
+        # Read unverified only to choose among configured issuers. No address in a token is used.
+        try:
+            parts = jwt.decode_complete(token, options={"verify_signature": False})
+            claims = inputs.claims(jwt.utils.base64url_decode(token.split(".")[1]))
+        except (jwt.PyJWTError, Problem, ValueError, RecursionError):
+            raise _refusal("is not a well-formed JWT") from None
+        issuer, algorithm = parts["payload"].get("iss"), str(parts["header"].get("alg"))
+        if not isinstance(issuer, str) or issuer not in self._issuers:
+            raise _refusal(f"is from the issuer {shown(str(issuer))}, which is not configured")
+        settings, key_set = self._issuers[issuer]
+        if algorithm not in settings.algorithms:
+            accepted = ", ".join(settings.algorithms)
+            raise _refusal(f"is signed with {shown(algorithm)}; accepted: {accepted}")
+
+        # The second round finds a key that the issuer has only just begun to use.
+        for look_up in (key_set.current, key_set.fresh):
+            keys = await look_up()
+            for key in keys[algorithm]:
+                named = parts["header"].get("kid", key.key_id)
+                if key.key_id in (None, named) and _is_valid(token, key, settings):
+                    valid_until = int(parts["payload"]["exp"]) + int(settings.leeway_seconds)
+                    return Vouched(issuer, parts["payload"]["sub"], claims, valid_until, keys)
+        raise _refusal("is not signed by a key that its issuer publishes")
+
+
+def _is_valid(token: str, key: jwt.PyJWK, settings: Issuer) -> bool:
+    """False where the key does not fit. Raises where it does, and the claims do not hold."""
+    try:
+        jwt.decode(
+            token,
+            key,
+            algorithms=settings.algorithms,
+            audience=settings.audience,
+            issuer=settings.issuer,
+            leeway=settings.leeway_seconds,
+            options={"require": _REQUIRED, "enforce_minimum_key_length": True},
+        )
+    except (jwt.InvalidSignatureError, jwt.InvalidKeyError):
+        return False
+    except jwt.ExpiredSignatureError:
+        raise _refusal("has expired. Get a new one, and retry with the same key") from None
+    except jwt.ImmatureSignatureError:
+        raise _refusal("is not valid yet. Check the issuer's clock and the gateway's") from None
+    except jwt.InvalidAudienceError:
+        raise _refusal(f"is not for the audience {' or '.join(settings.audience)}") from None
+    except jwt.MissingRequiredClaimError as error:
+        raise _refusal(f"lacks the claim {error.claim}") from None
+    except (jwt.PyJWTError, TypeError, OverflowError):
+        raise _refusal("has a malformed header or claim") from None
+    return True
+
+
+def _refusal(fault: str) -> Problem:
+    return Problem(Code.UNAUTHENTICATED, f"This token {fault}.")

@@ -1,0 +1,107 @@
+"""What the policy would say to a made-up call. Nothing is written, and no tool is called."""
+
+import asyncio
+import string
+from dataclasses import dataclass
+from datetime import datetime
+from urllib.parse import quote, urlsplit
+
+import msgspec
+
+from gateway.authority import bundles, inputs, judge
+from gateway.authority.compiler import Source
+from gateway.authority.engines import PolicyEngine
+from gateway.authority.wasm import WasmPolicy
+from gateway.engine import callers, calls, policies
+from gateway.engine.office import AUDITORS, OPERATORS, Office
+from gateway.model.call import Call, Identity
+from gateway.model.decisions import Phase, Question
+from gateway.model.effect import Approval
+from gateway.model.messages import Headers, Request, header
+from gateway.model.paths import METHODS
+from gateway.model.problems import Problem, invalid, shown
+from gateway.store import links, standing
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    caller: str
+    target: str  # /tools/TOOL/PATH?QUERY
+    method: str = "POST"
+    headers: Headers = ()
+    body: bytes = b""
+    phase: Phase | None = None
+    time: str | None = None
+    claims: bytes | None = None
+    approved_by: str | None = None
+
+
+async def explain(
+    office: Office, identity: Identity | None, trial: Trial, policy: Source | str | None = None
+) -> bytes:
+    """JSON with `policy`, `input` and `decision`. Bytes, so that every number stays exact."""
+    compiles = policy is not None and not isinstance(policy, str)
+    async with office.reading(identity, OPERATORS if compiles else AUDITORS) as (tx, _):
+        await callers.known(tx, trial.caller)
+        # Grants expire by the made-up time.
+        now = tx.now = _time(trial.time) if trial.time else tx.now
+        credential_id = await links.any_credential(tx, trial.caller)
+        found = await standing.read(tx, None, [credential_id])
+    claims = _claims(trial.claims) if trial.claims else None
+    call = await _call(office, trial, Identity(trial.caller, credential_id, claims))
+    approval = Approval(trial.approved_by, now, None) if trial.approved_by else None
+    question = Question(trial.phase or (Phase.ADMIT if call.intent else Phase.READ), call, approval)
+    settings, holder = office.config.policy, found.holders[credential_id]
+
+    engine = await _engine(office, policy, found.policy_digest)
+    try:
+        decision = await judge.Hearing(engine, found, now, settings).decide_patiently(question)
+    finally:
+        await engine.close()
+    document = inputs.document(
+        question, holder.role, holder.grants, now, inputs.local_time(now, settings.timezone)
+    )
+    return msgspec.json.encode(
+        {"policy": engine.digest, "input": msgspec.Raw(document), "decision": decision}
+    )
+
+
+def _time(text: str) -> datetime:
+    try:
+        time = datetime.fromisoformat(text.strip())
+        if time.tzinfo is not None and 1970 <= time.year < 9999:
+            return time
+    except ValueError:
+        pass
+    raise invalid(f"{shown(text)} is not a time with its offset, such as 2031-01-31T17:00Z.")
+
+
+def _claims(document: bytes) -> bytes:
+    try:
+        return inputs.claims(document)
+    except Problem:
+        raise invalid('Claims are one JSON object, such as {"groups": ["support"]}.') from None
+
+
+async def _engine(office: Office, policy: Source | str | None, active: str | None) -> PolicyEngine:
+    if policy is None:
+        return await judge.open_engine(office.config.policy, office.database, active)
+    bundle = await policies.prepared(office, policy)
+    if bundle is None:
+        return await asyncio.to_thread(WasmPolicy.default)
+    return await asyncio.to_thread(bundles.instantiate, bundle)
+
+
+async def _call(office: Office, trial: Trial, identity: Identity) -> Call:
+    method = trial.method.upper()
+    if method not in METHODS:
+        raise invalid(f"The method {shown(trial.method)} is not one of {', '.join(METHODS)}.")
+    target = urlsplit(quote(trial.target, safe=string.punctuation))
+    path = target.path[1:].removeprefix("tools/") if target.path[:1] == "/" else target.path
+    tool, slash, path = path.partition("/")
+    office.check_tool(tool)
+    headers = tuple((name.strip().lower(), value.strip()) for name, value in trial.headers)
+    if trial.body and not header(headers, "content-type"):
+        headers += (("content-type", "application/json"),)
+    request = Request(method, slash + path, target.query, headers, trial.body)
+    return await calls.understand(office.config, identity, tool, request, ["made-up"])
