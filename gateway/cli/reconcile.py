@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 app = common.group("")
 
+_MAX_UNMENTIONED = 100_000
 _CANNOT_COMPARE = 2  # as diff has it, so that a script can tell trouble from a difference
 
 
@@ -43,12 +44,12 @@ def reconcile(
         scope = Scope(caller, tool or (), *period(since, until))
         with sys.stdin.buffer if str(file) == "-" else file.open("rb") as opened:
             record = opened.read(MAX_BYTES + 1)
-        found = run(lambda office: audit.compare(office, None, record, scope))
+        found = run(lambda office: audit.compare(office, None, record, scope, _MAX_UNMENTIONED))
     except (GatewayError, OSError) as error:
         say(f"error: {f'{file}: {error.strerror}.' if isinstance(error, OSError) else error}")
         raise typer.Exit(_CANNOT_COMPARE) from None
     if as_json:
-        common.print_json(found)
+        print(found.model_dump_json(indent=2, ensure_ascii=True))
     else:
         _print(found, every)
     raise typer.Exit(1 if found.differences else 0)

@@ -1,4 +1,4 @@
-"""The `[receipts]` and `[webhooks.*]` sections."""
+"""The `[receipts]`, `[tickets]` and `[webhooks.*]` sections."""
 
 import base64
 from typing import Annotated, Any, Literal, Self
@@ -12,17 +12,20 @@ from gateway.model.receipts import Type
 _MIN_SECRET_BYTES = 24  # the least that Standard Webhooks allows
 
 
-class Receipts(Section):
+class SigningKey(Section):
     signing_key_file: File | None = None
     signing_key: str | None = Field(default=None, repr=False)
-    # Short enough that a receipt is signed well within a second, even on a busy replica.
-    interval_seconds: Annotated[Seconds, Field(ge=0.01, le=60)] = 0.2
 
     @model_validator(mode="after")
     def _check_one_key(self) -> Self:
         if self.signing_key and self.signing_key_file:
             raise Mistake("signing_key", fix="give either this or signing_key_file")
         return self
+
+
+class Receipts(SigningKey):
+    # Short enough that a receipt is signed well within a second, even on a busy replica.
+    interval_seconds: Annotated[Seconds, Field(ge=0.01, le=60)] = 0.2
 
 
 def _check_url(url: str) -> None:

@@ -89,6 +89,25 @@ def receipts(stage: Stage) -> None:
         check(all(step in told for step in story), f"The receipts tell what became of {key}.")
 
 
+def audit(stage: Stage) -> None:
+    say("Verifying takes only the export and a public key: no database, and no trust in one.")
+    stage.command("receipts", "export", "-o", "receipts.jsonl")
+    (stage.folder / "log.key").write_text(stage.command("receipts", "key").stdout)
+    verify = ("receipts", "verify", "receipts.jsonl", "--key", "log.key")
+    verdict = stage.command(*verify).stdout
+    result(verdict)
+    check(verdict.startswith("OK"), "The log is whole, and every promise in it was kept.")
+
+    export = stage.folder / "receipts.jsonl"
+    before, status, after = export.read_bytes().partition(b'"status":2')
+    line = before.count(b"\n") + 1
+    say(f"Now one byte changes: on line {line}, the status of the CRM's answer begins with a 4.")
+    export.write_bytes(before + status.replace(b"2", b"4") + after)
+    verdict = stage.command(*verify, status=1).stdout
+    result(verdict)
+    check(f"line {line}: " in verdict, "The change was caught, on its line.")
+
+
 SCENES: list[tuple[str, Callable[[Stage], None]]] = [
     ("Without the gateway, a retry makes two tasks", without_the_gateway),
     ("Through the gateway, it makes one", retry),
@@ -96,4 +115,5 @@ SCENES: list[tuple[str, Callable[[Stage], None]]] = [
     ("The gateway is killed in the middle of a call", crash),
     ("A revoked grant stops the call", revocation),
     ("Every step left a receipt", receipts),
+    ("An outsider verifies the receipts, and catches a change", audit),
 ]

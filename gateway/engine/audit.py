@@ -86,7 +86,7 @@ class Reader:
 
 
 async def compare(
-    office: Office, identity: Identity | None, record: bytes, scope: Scope
+    office: Office, identity: Identity | None, record: bytes, scope: Scope, max_listed: int
 ) -> Reconciliation:
     """Reconcile another runtime's record."""
     async with office.database.transaction() as tx:
@@ -96,7 +96,7 @@ async def compare(
     rows = await asyncio.to_thread(records.read, record)
     scope = replace(scope, caller=own or scope.caller)
     return await reconcile.reconcile(
-        office.database, office.config, rows, scope, confined=own is not None
+        office.database, office.config, rows, scope, max_listed, confined=own is not None
     )
 
 

@@ -9,7 +9,6 @@ from effect_client.audit import VerifierKey
 from gateway.engine.office import ANYONE, Office, record
 from gateway.engine.views import Time
 from gateway.model.call import Identity
-from gateway.model.errors import GatewayError
 from gateway.model.interventions import Act
 from gateway.model.problems import Code, Problem, shown
 from gateway.model.receipts import Type
@@ -35,17 +34,8 @@ async def find(office: Office, identity: Identity | None) -> list[KeyView]:
 async def rotate(office: Office, act: Act, sequencer: Sequencer, output: Path | None) -> str:
     """Make and register a key. It goes to `output`, or else replaces the state folder's."""
     source, private = sequencer.source, Ed25519PrivateKey.generate()
-    if output is None and source.configured:
-        raise GatewayError(
-            f"The key is configured ({source}), so it is yours to hand out. Write the new one to "
-            "a file with --output."
-        )
     key = str(VerifierKey.of((await sequencer.open()).name, private))
-    if output is not None:
-        try:
-            write_key(output, private)
-        except FileExistsError:
-            raise GatewayError(f"{output} exists. A key is never overwritten.") from None
+    source.hand_out(private, output)
     # In this order, a registered key is in place at every moment.
     async with office.changing_authority(act) as tx:
         await log_head.add_key(tx, key)

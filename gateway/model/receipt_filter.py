@@ -1,5 +1,6 @@
 """Which receipts a reader wants."""
 
+import re
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +11,8 @@ from msgspec import Struct
 
 from gateway.model.problems import invalid, shown
 from gateway.model.receipts import Type
+
+_STORABLE = re.compile(r"[^\x00\ud800-\udfff]+")
 
 
 class ReceiptFilter(Struct, frozen=True, omit_defaults=True):
@@ -35,7 +38,7 @@ class ReceiptFilter(Struct, frozen=True, omit_defaults=True):
         until: str | None = None,
     ) -> Self:
         for name, text in (("caller", caller), ("tool", tool), ("subject", subject)):
-            if text is not None and (not text or "\0" in text):
+            if text is not None and not _STORABLE.fullmatch(text):
                 raise invalid(f"{shown(text)} is no {name}. Leave it out to match any.")
         kinds = tuple(receipt_type(name) for names in types or () for name in names.split(","))
         effect_id = None if effect_id is None else effect_uuid(effect_id)

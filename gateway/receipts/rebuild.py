@@ -6,7 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from gateway.model.change import Change, change
-from gateway.model.effect import FINGERPRINT_VERSION, Binding, Effect, Terms
+from gateway.model.effect import FINGERPRINT_VERSION, Binding, Effect, Recovery, Terms
+from gateway.model.interventions import next_generation
 from gateway.model.receipts import Type
 from gateway.model.states import Grounds, State
 
@@ -29,7 +30,7 @@ def after(effect: Effect | None, receipt: dict[str, Any]) -> Effect:
     if kind == Type.ERASED:
         effect = replace(effect, erased=True, key=None, subject=None, claims=None, salt=None)
     if moved and state == State.RELEASED and kind in (Type.REOPENED, Type.RESOLVED):
-        effect = replace(effect, generation=effect.generation + 1, upstream_key=None)
+        effect = next_generation(effect)
     if moved:
         # The stored answer belongs to an earlier state, and the terms to an earlier attempt: with
         # these, nothing is replayed, re-sent or probed on their strength.
@@ -58,5 +59,7 @@ def conclude(unfinished: Effect, now: datetime) -> Change:
     """Its request is lost, so a running one is now in doubt, and a pending one released."""
     doubt = unfinished.state is State.RUNNING
     state = State.IN_DOUBT if doubt else State.RELEASED
-    ended = replace(unfinished, state=state, grounds=Grounds.RESTORED, doubt=doubt, due_at=None)
+    # A receiver tool's probe needs no request, and is final even where the permit is forgotten.
+    due_at = now if doubt and unfinished.terms.recovery is Recovery.RECEIVER else None
+    ended = replace(unfinished, state=state, grounds=Grounds.RESTORED, doubt=doubt, due_at=due_at)
     return change(unfinished, ended, now, Type(state))

@@ -1,10 +1,14 @@
 """Comparing another runtime's record with what happened."""
 
+import re
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Context, Decimal
 from enum import StrEnum
-from itertools import islice
+from itertools import islice, product
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 
@@ -18,10 +22,11 @@ from gateway.store import authority, census
 from gateway.store.census import Brief, Scope
 from gateway.store.database import Database
 
-MAX_UNMENTIONED = 100_000  # that are listed; all are counted
 # A row that names no caller is looked up under each. This many look-ups take under a minute.
 _MAX_LOOKUPS = 3_000_000
 _LOT = 2000
+_NUMBER = re.compile(r"[0-9]+([.,][0-9]+)?(e[-+]?[0-9]{1,3})?")
+_EXACT = Context(prec=keys.MAX_KEY_LENGTH)
 
 
 class Verdict(StrEnum):
@@ -31,23 +36,26 @@ class Verdict(StrEnum):
     UNRESOLVED = "unresolved"
 
 
-class Judged(BaseModel):
+# Slots, since there may be a million of these.
+@dataclass(slots=True)
+class Judged:
     line: int
     verdict: Verdict
     caller: str | None
     tool: str
     key: str
     believed: Belief
-    state: State | None = Field(description="Null where the gateway never saw the key.")
+    state: Annotated[State | None, Field(description="Null where the key was never seen.")]
     effect_id: str | None
     note: str | None
 
 
-class Unmentioned(BaseModel):
+@dataclass(frozen=True, slots=True)
+class Unmentioned:
     effect_id: str
     caller: str
     tool: str
-    key: str | None = Field(description="Null once erased.")
+    key: Annotated[str | None, Field(description="Null once erased.")]
     state: State
 
 
@@ -57,11 +65,17 @@ class Reconciliation(BaseModel):
     )
     counts: dict[str, int] = Field(description="Of each verdict, and of `unmentioned`.")
     rows: list[Judged]
-    unmentioned: list[Unmentioned] = Field(description=f"The first {MAX_UNMENTIONED:,}.")
+    unmentioned: list[Unmentioned] = Field(description="The first ones. All are counted.")
 
 
 async def reconcile(
-    database: Database, config: Config, rows: Sequence[Row], scope: Scope, *, confined: bool
+    database: Database,
+    config: Config,
+    rows: Sequence[Row],
+    scope: Scope,
+    max_listed: int,
+    *,
+    confined: bool,
 ) -> Reconciliation:
     """With `confined`, nothing is shown of any caller but the scope's."""
     rows, scope, active = await _spelled_right(database, config, rows, scope, confined)
@@ -98,11 +112,18 @@ async def reconcile(
     )
     result.rows, result.counts["unmentioned"] = judged, 0
     mentioned = {effect.id for each in found for effect in each}
-    unseen = {_blurred(e.tool, e.key): e for e, seen in zip(judged, found, strict=True) if not seen}
+    unseen: dict[tuple[str, str], list[Judged]] = {}
+    for each, seen in zip(judged, found, strict=True):
+        if not seen:
+            unseen.setdefault((each.tool, _blurred(each.key, rounded="E+" in each.key)), []).append(
+                each
+            )
     callers = active if everyone else sorted(filter(None, named))
     async for effect in _effects(database, callers, scope):
         if effect.id not in mentioned:
-            _add_unmentioned(result, effect, unseen)
+            _add_unmentioned(result, effect, max_listed)
+            if unseen and effect.key is not None:
+                _doubt_lookalikes(result, effect, effect.key, unseen)
     return result
 
 
@@ -213,39 +234,36 @@ async def _effects(database: Database, callers: list[str], scope: Scope) -> Asyn
             after = lot[-1].id
 
 
-def _add_unmentioned(
-    result: Reconciliation, effect: Brief, unseen: dict[tuple[str, str], Judged]
-) -> None:
+def _add_unmentioned(result: Reconciliation, effect: Brief, max_listed: int) -> None:
     state = State(effect.state)
     result.counts["unmentioned"] += 1
     result.differences += state is State.SUCCEEDED or state not in RESOLVED or effect.conflict
-    if len(result.unmentioned) < MAX_UNMENTIONED:
-        result.unmentioned.append(
-            Unmentioned(
-                effect_id=effect.id,
-                caller=effect.caller,
-                tool=effect.tool,
-                key=effect.key,
-                state=state,
-            )
-        )
-    if unseen and effect.key is not None:
-        # To say "never happened" of a key that a spreadsheet altered would invite a duplicate.
-        business = keys.from_text(effect.key)
-        for text in (effect.key, *(business.values if business else ())):
-            row = unseen.get(_blurred(effect.tool, text))
-            if row is not None and row.caller in (None, effect.caller):
+    if len(result.unmentioned) < max_listed:
+        listed = Unmentioned(effect.id, effect.caller, effect.tool, effect.key, state)
+        result.unmentioned.append(listed)
+
+
+def _doubt_lookalikes(
+    result: Reconciliation, effect: Brief, key: str, unseen: dict[tuple[str, str], list[Judged]]
+) -> None:
+    """To say "never happened" of a key that a spreadsheet altered would invite a duplicate."""
+    business = keys.from_text(key)
+    for text, rounded in product((key, *(business.values if business else ())), (False, True)):
+        alike = unseen.get((effect.tool, _blurred(text, rounded=rounded)), [])
+        for row in alike:
+            if row.caller in (None, effect.caller):
                 result.differences += row.verdict is Verdict.AGREED
                 result.counts[row.verdict] -= 1
                 result.counts[Verdict.UNRESOLVED] += 1
                 row.verdict = Verdict.UNRESOLVED
-                row.note = f"No effect has exactly this key. Is it {effect.key} ({state})?"
+                row.note = f"No effect has exactly this key. Is it {key} ({effect.state})?"
+        alike[:] = [row for row in alike if row.caller not in (None, effect.caller)]
 
 
-def _blurred(tool: str, key: str) -> tuple[str, str]:
+def _blurred(text: str, *, rounded: bool) -> str:
     """What is left of a key when a spreadsheet has changed its case or read it as a number."""
-    text = key.removeprefix("'").casefold()
-    with suppress(ValueError):
-        number = float(text.replace(",", "."))
-        text = f"{number:.5e}" if abs(number) >= 1e11 else repr(number)
-    return tool, text
+    text = text.removeprefix("'").casefold()
+    if not _NUMBER.fullmatch(text):
+        return text
+    number = Decimal(text.replace(",", "."))
+    return f"about {float(number):.5e}" if rounded else str(number.normalize(_EXACT))

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 BATCH = 4096
 _SLICE = 512  # receipts hashed before requests get the event loop again: about 3 ms
-_GAP_CHECK_SECONDS = 5
+GAP_CHECK_SECONDS = 5
 _STALL_SECONDS = 15  # longer than it takes to evict a frozen transaction
 _KEYLESS_SECONDS = 3  # many times what a running replica needs
 _POLL_SECONDS = 0.05
@@ -219,7 +219,7 @@ class _Gaps:
         self._suspects: tuple[int, set[str]] | None = None  # a bound, and who could fill below it
 
     async def abandoned_below(self, tx: Transaction, unnumbered: IdRanges) -> int:
-        if len(unnumbered) == 1 or time.monotonic() - self._checked_at < _GAP_CHECK_SECONDS:
+        if len(unnumbered) == 1 or time.monotonic() - self._checked_at < GAP_CHECK_SECONDS:
             return 0
         self._checked_at = time.monotonic()
         writers = await log_head.writers(tx)

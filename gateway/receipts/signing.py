@@ -13,11 +13,14 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from effect_client.audit import Checkpoint, Invalid, VerifierKey, notes
+from gateway.config.receipts import SigningKey
 from gateway.config.settings import Config
 from gateway.config.values import UNSET
 from gateway.model.errors import GatewayError
 
 log = logging.getLogger(__name__)
+
+_FILES = {"receipts": "checkpoint.key", "tickets": "ticket.key"}
 
 
 class CannotSign(GatewayError):
@@ -40,17 +43,31 @@ class Signer:
 class KeySource:
     """The configured key, or else the one in the state folder."""
 
-    def __init__(self, config: Config) -> None:
-        self._inline = config.receipts.signing_key
-        self.configured = bool(self._inline or config.receipts.signing_key_file)
-        self.path = config.receipts.signing_key_file or config.server.state_dir / "checkpoint.key"
+    def __init__(self, config: Config, section: str = "receipts") -> None:
+        settings: SigningKey = getattr(config, section)
+        self._inline, self._setting = settings.signing_key, f"{section}.signing_key"
+        self.configured = bool(self._inline or settings.signing_key_file)
+        self.path = settings.signing_key_file or config.server.state_dir / _FILES[section]
 
     def __str__(self) -> str:
-        return "receipts.signing_key" if self._inline else str(self.path)
+        return self._setting if self._inline else str(self.path)
+
+    def hand_out(self, private: Ed25519PrivateKey, output: Path | None) -> None:
+        """Write a new key to `output`, which only the state folder's key can do without."""
+        if output is None and self.configured:
+            raise GatewayError(
+                f"The key is configured ({self}), so it is yours to hand out. Write the new one "
+                "to a file with --output."
+            )
+        if output is not None:
+            try:
+                write_key(output, private)
+            except FileExistsError:
+                raise GatewayError(f"{output} exists. A key is never overwritten.") from None
 
     def load(self, *, create: bool = False) -> Ed25519PrivateKey:
         if self._inline == UNSET:
-            raise CannotSign("The variable that receipts.signing_key names is not set.")
+            raise CannotSign(f"The variable that {self._setting} names is not set.")
         if create and not self.configured and not self.path.exists():
             with suppress(FileExistsError):  # another process was first, and its key counts
                 write_key(self.path, Ed25519PrivateKey.generate())

@@ -16,7 +16,7 @@ from gateway.store.log_schema import BLOCK
 START = -1  # the cursor before the first receipt
 MAX_PAGE = 1000
 
-_PAGE_BLOCKS = 256  # bounds the work of one page, however little matches
+PAGE_BLOCKS = 256  # bounds the work of one page, however little matches
 _SCAN_BLOCKS = 4  # a lot is encoded without a pause, perhaps beside the request path
 _SCAN_CANDIDATES = 65_536
 
@@ -50,15 +50,15 @@ async def page(
             f"The log is now {head.origin}: its database was restored or replaced. Read again "
             "from the `previous_size` of its last log_restored receipt, or from the start.",
         )
-    if after >= head.signed_size:
+    if after >= head.size:
         raise Problem(
             Code.CONFLICT,
-            f"The cursor {after} lies past the log's {head.signed_size} receipts. It belongs to "
+            f"The cursor {after} lies past the log's {head.size} receipts. It belongs to "
             "another log, or the database was restored from a backup.",
         )
     span, entries = range(after + 1, head.signed_size), list[Entry]()
-    blocks = await log_reads.candidates(tx, where, span, _PAGE_BLOCKS) if span else []
-    reached = span.stop if len(blocks) < _PAGE_BLOCKS else min(span.stop, (blocks[-1] + 1) * BLOCK)
+    blocks = await log_reads.candidates(tx, where, span, PAGE_BLOCKS) if span else []
+    reached = span.stop if len(blocks) < PAGE_BLOCKS else min(span.stop, (blocks[-1] + 1) * BLOCK)
     step = limit // BLOCK + 1
     while blocks:
         some, blocks, step = blocks[:step], blocks[step:], step * 4
@@ -66,7 +66,7 @@ async def page(
         entries += [leaves.entry(row[0], row) for row in rows]
         if len(entries) == limit:
             return Page(entries, entries[-1].fields["index"], head)
-    return Page(entries, reached - 1, head)
+    return Page(entries, max(after, reached - 1), head)
 
 
 async def scan(

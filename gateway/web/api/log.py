@@ -17,6 +17,7 @@ router = make_router("receipts")
 
 # Some 20,000 rows. They are judged beside the request path; the command takes larger records.
 _MAX_RECORD_BYTES = 2 * 1024 * 1024
+_MAX_UNMENTIONED = 10_000
 _RECORD = {
     "required": True,
     "content": {
@@ -50,7 +51,8 @@ async def reconcile(
 ) -> Reconciliation:
     """Compare a record (CSV, JSON lines or a JSON array: tool, key, state) with what happened."""
     scope = Scope(caller or None, tool or (), *period(since or None, until or None))
-    return await audit.compare(office, who, await read_body(request, _MAX_RECORD_BYTES), scope)
+    record = await read_body(request, _MAX_RECORD_BYTES)
+    return await audit.compare(office, who, record, scope, _MAX_UNMENTIONED)
 
 
 @router.get("/signing-keys")

@@ -113,7 +113,7 @@ def _whole(
         # Only now are the receipts known to be the gateway's own word.
         report.faults += broken.faults - len(broken.findings)
         for finding in broken.findings:
-            report.fault(f"A promise is broken. {finding.message}", finding.line)
+            report.fault(finding.message, finding.line)
         _compare_history(head, kept, roots, promises, report)
         _summarize(promises, report)
 
@@ -129,7 +129,7 @@ def _judge(promises: Promises, fields: dict[str, Any]) -> list[str]:
     if fields.get("version") != files.RECEIPT_VERSION:
         return ["It cannot be judged: this release does not know the receipt's version."]
     try:
-        return promises.broken_by(fields)
+        return [f"A promise is broken. {each}" for each in promises.broken_by(fields)]
     except (KeyError, TypeError, ValueError) as error:
         return [f"The receipt lacks a field, or has a malformed one: {error}."]
 

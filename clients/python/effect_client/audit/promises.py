@@ -19,7 +19,9 @@ MOVES = {
     "cancelled": set(),
 }
 # These tell of the latest attempt only, so they cannot show that an earlier one did not land.
-_SILENT_ON_EARLIER_ATTEMPTS = {"tool_answered", "no_connection", "not_sent", "denied"}
+_SILENT_ON_EARLIER_ATTEMPTS = {"tool_answered", "no_connection", "not_sent", "denied", "no_permit"}
+# Nothing else can show that a receiver tool did not use its permit.
+_FINAL_AFTER_A_PERMIT = {"probe", "operator"}
 
 Receipt = Mapping[str, Any]
 
@@ -41,6 +43,7 @@ class Promises:
         self.restores: list[Receipt] = []
         self.conflicts: dict[str, int] = {}  # by effect, until an operator acknowledges it
         self._keys: dict[bytes, _Key] = {}
+        self._permits: dict[str, int] = {}  # by effect, the index of one not yet accounted for
         self._withdrawn: dict[tuple[str, str], int] = {}  # the index at which authority ended
         self._expiries: dict[str, datetime] = {}
 
@@ -56,13 +59,28 @@ class Promises:
         if "revision" not in receipt:
             self._note_authority(receipt)
             return []
-        broken = self._move(receipt)
+        broken = [*self._permit(receipt), *self._move(receipt)]
         # A change that names a policy records that the policy allowed it.
         if receipt["type"] == "admitted" or (
             "policy_digest" in receipt and receipt["type"] != "denied"
         ):
             broken += self._unauthorized(receipt)
         return broken
+
+    def _permit(self, receipt: Receipt) -> Iterator[str]:
+        effect, state = receipt["effect_id"], receipt["state"]
+        given = self._permits.get(effect)
+        if receipt["type"] == "permitted":
+            before = self._keys.get(bytes.fromhex(receipt["key_digest"]), _UNUSED)
+            if before.state != "running":
+                yield f"Effect {effect} gets a permit while it is {before.state}."
+            elif given is not None:
+                yield f"Effect {effect} gets a second permit, after that of receipt {given}."
+            self._permits[effect] = receipt["index"]
+        elif given is not None and state not in ("running", "in_doubt"):
+            del self._permits[effect]
+            if state != "succeeded" and receipt.get("grounds") not in _FINAL_AFTER_A_PERMIT:
+                yield f"Effect {effect} had a permit at receipt {given}, and is {state} unprobed."
 
     def _move(self, receipt: Receipt) -> list[str]:
         kind, state, revision = receipt["type"], intern(receipt["state"]), receipt["revision"]
@@ -104,7 +122,7 @@ class Promises:
 
     def _note_authority(self, receipt: Receipt) -> None:
         index = receipt["index"]
-        for credential_id in receipt.get("revoked_credential_ids", ()):
+        for credential_id in receipt.get("revoked_credentials", ()):
             self._withdrawn["credential_id", credential_id] = index
         match receipt["type"]:
             case "grant_added" if "expires_at" in receipt:

@@ -1,0 +1,193 @@
+"""An outsider can tell, offline, whether an export is whole and whether the promises were kept."""
+
+import codecs
+import json
+import subprocess
+import sys
+
+import pytest
+
+from effect_client.audit import files, promises, verify
+from gateway.model import receipts, states
+from tests.support.logs import KEY, write_signed
+
+
+def effect(*steps, key="aa", **facts):
+    """An effect's receipts. A step is a type, or a type, its state and further facts."""
+    about = {"effect_id": f"e-{key}", "key_digest": key * 32, "caller": "ann", "tool": "api"}
+    warrant = {"grant_id": "g", "credential_id": "c", "policy_digest": "p", "state": "running"}
+    for revision, step in enumerate(steps, 1):
+        kind, more = (step, {}) if isinstance(step, str) else step
+        usual = warrant if kind == "admitted" else {"state": kind}
+        yield {**about, "type": kind, "revision": revision, **usual, **facts, **more}
+
+
+GOOD = [
+    {"type": "grant_added", "grant_id": "g", "reason": "Größe"},
+    *effect("admitted", "released", "admitted", "succeeded"),
+    *effect("admitted", "in_doubt", key="bb"),
+    {"type": "grant_revoked", "grant_id": "g"},
+]
+
+
+@pytest.fixture
+def export(tmp_path):
+    return write_signed(tmp_path / "log.jsonl", GOOD)
+
+
+def findings(path, *earlier):
+    return [str(finding) for finding in verify(path, [KEY], earlier).findings]
+
+
+def test_a_sound_export_passes(export):
+    report = verify(export, [KEY])
+    assert (report.ok, report.whole, report.receipts) == (True, True, 8)
+    assert "2 keys: 1 succeeded, 1 in doubt" in str(report)
+
+
+def test_a_change_to_any_byte_is_caught_on_its_line(tmp_path):
+    export = write_signed(tmp_path / "log.jsonl", GOOD[:3])
+    content = export.read_bytes()
+    for at in range(len(content)):
+        export.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+        report = verify(export, [KEY])
+        assert report.findings[0].line == content[:at].count(b"\n") + 1, (at, str(report))
+
+
+@pytest.mark.parametrize("hashes", [None, b"", files.HASHES_HEADER + bytes(32 * 8)])
+def test_without_sound_leaf_hashes_a_change_is_caught_and_no_line_is_blamed(export, hashes):
+    files.hashes_path(export).unlink()
+    if hashes is not None:
+        files.hashes_path(export).write_bytes(hashes)
+    export.write_bytes(export.read_bytes().replace(b"in_doubt", b"released"))
+    assert findings(export) == ["The receipts are not those that were signed: their root differs."]
+
+
+@pytest.mark.parametrize(
+    ("order", "finding"),
+    [
+        ([0, 1, 3, 4, 5, 6, 7], "line 3: Receipt 2 is missing"),
+        ([3, 4, 5, 6, 7], "line 1: Receipts 0 to 2 are missing"),
+        ([0, 2, 1, 3, 4, 5, 6, 7], "line 2: Receipt 1 is missing or out of order"),
+        ([0, 1, 1, 2, 3, 4, 5, 6, 7], "line 3: Receipt 1 is repeated"),
+        ([0, 1, 2, 3, 4, 5, 6], "covers 8 receipts, and the file holds 7. Its end was cut off."),
+        ([], "covers 8 receipts, and the file holds 0"),
+    ],
+)
+def test_dropping_reordering_and_cutting_off_are_caught(export, order, finding):
+    lines = export.read_bytes().splitlines(keepends=True)
+    export.write_bytes(b"".join(lines[at] for at in order))
+    assert finding in findings(export)[0]
+
+
+@pytest.mark.parametrize(
+    "added", [b',"proof":[],"state":"failed"}', b',"details":{"note":"x"}}', b',"details":1}']
+)
+def test_nothing_unsigned_can_ride_on_a_line(export, added):
+    lines = export.read_bytes().splitlines()
+    lines[4] = lines[4][:-1] + added
+    export.write_bytes(b"\n".join(lines))
+    assert findings(export)[0].startswith("line 5: ")
+
+
+def test_files_that_passed_through_windows_still_verify(export):
+    for path in (export, files.checkpoint_path(export)):
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    assert findings(export) == []
+
+
+REVOKED = "is authorized although receipt 0 revoked its"
+BROKEN = {
+    "unused to succeeded": [*effect("succeeded")],
+    "cancelled to running": [*effect("cancelled", "admitted")],
+    "running to running": [*effect("admitted", "admitted")],
+    "failed to running": [*effect("admitted", "failed", "admitted")],
+    "succeeds again": [*effect("admitted", "succeeded", "succeeded")],
+    "is sent again": [*effect("admitted", "succeeded"), *effect("admitted", effect_id="other")],
+    "goes back from revision 2": [*effect("admitted", "released"), *effect("admitted")],
+    "was in doubt, and is released": [
+        *effect("admitted", "in_doubt", "admitted", ("released", {"grounds": "no_connection"}))
+    ],
+    f"{REVOKED} grant g": [{"type": "grant_revoked", "grant_id": "g"}, *effect("admitted")],
+    f"{REVOKED} caller ann": [{"type": "caller_revoked", "caller": "ann"}, *effect("admitted")],
+    f"{REVOKED} credential c": [
+        {"type": "token_rotated", "revoked_credentials": ["c"]},
+        *effect("admitted"),
+    ],
+    f"{REVOKED} grant h": [
+        {"type": "grant_revoked", "grant_id": "h"},
+        *effect("admitted", ("succeeded", {"grant_id": "h", "policy_digest": "p"})),
+    ],
+    "paused its tool api": [{"type": "tool_paused", "tool": "api"}, *effect("admitted")],
+    "by the expired grant g": [
+        {"type": "grant_added", "grant_id": "g", "expires_at": "2020-01-01T01:00:00+01:00"},
+        *effect("admitted"),
+    ],
+    "does not know the receipt's version": [{"type": "denied", "version": 2}],
+    "lacks a field": [{"type": "admitted", "revision": 1}],
+}
+
+
+@pytest.mark.parametrize("promise", BROKEN)
+def test_a_validly_signed_log_that_breaks_a_promise_fails(tmp_path, promise):
+    (finding,) = findings(write_signed(tmp_path / "log.jsonl", BROKEN[promise]))
+    assert finding.startswith(f"line {len(BROKEN[promise])}: ")
+    assert promise in finding
+
+
+def test_an_attempt_authorized_before_a_revocation_may_land_after_it(tmp_path):
+    admitted, succeeded = effect("admitted", "succeeded")
+    paused, resumed = ({"type": f"tool_{what}", "tool": "api"} for what in ("paused", "resumed"))
+    log = [paused, resumed, admitted, {"type": "grant_revoked", "grant_id": "g"}, succeeded]
+    assert findings(write_signed(tmp_path / "log.jsonl", log)) == []
+
+
+def test_a_conflict_is_shown_until_an_operator_acknowledges_it(tmp_path):
+    same = {"state": "succeeded"}
+    log = list(effect("admitted", "succeeded", ("conflict", same), ("resolved", same)))
+    for length, shown in ((3, True), (4, False)):
+        report = verify(write_signed(tmp_path / "log.jsonl", log[:length]), [KEY])
+        assert (report.ok, "may have happened twice" in str(report)) == (True, shown)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "origin", "finding"),
+    [
+        (GOOD[:5], "log", None),
+        ([], "log", None),
+        ([GOOD[0], GOOD[0]], "log", "The log was rewritten"),
+        ([*GOOD, GOOD[0]], "log", "The export is shorter"),
+        (GOOD[:5], "another", "does not continue"),
+    ],
+)
+def test_the_log_must_extend_a_checkpoint_kept_earlier(export, earlier, origin, finding):
+    kept = files.checkpoint_path(write_signed(export.with_name("old"), earlier, origin))
+    assert [finding in each for each in findings(export, kept)] == [True] * bool(finding)
+
+
+def test_the_checker_knows_the_same_moves_and_version_as_the_gateway():
+    assert {state or "unused": moves for state, moves in states.MOVES.items()} == promises.MOVES
+    assert receipts.FORMAT_VERSION == files.RECEIPT_VERSION
+
+
+def test_a_receipt_cannot_steer_the_terminal(tmp_path):
+    export = write_signed(tmp_path / "log.jsonl", effect("succeeded", effect_id="\x1b[2J\nOK"))
+    assert r"\x1b[2J\nOK" in str(verify(export, [KEY]))
+
+
+def test_an_auditor_needs_only_the_client(export):
+    def run(*arguments):
+        command = [sys.executable, "-X", "importtime", "-m", "effect_client.audit", *arguments]
+        return subprocess.run(command, cwd=export.parent, capture_output=True, text=True)
+
+    (export.parent / "key.txt").write_text(f"{KEY}\n")
+    done = run(export.name, "--key", "key.txt", "--json")
+    assert (done.returncode, json.loads(done.stdout)["receipts"]) == (0, 8)
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
+    assert "cryptography" in imported
+    assert not imported & {"gateway", "httpx", "aiohttp", "requests", "psycopg", "msgspec"}
+
+    files.checkpoint_path(export).unlink()
+    done = run(export.name, "--key", str(KEY))
+    assert (done.returncode, "log.jsonl.checkpoint is missing" in done.stdout) == (1, True)
+    assert run("absent.jsonl", "--key", str(KEY)).returncode == 2
