@@ -1,1 +1,90 @@
 """Effect Gateway's library for agents, tool authors and auditors."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from effect_client.errors import (
+    ApprovalPending,
+    BudgetExhausted,
+    Cancelled,
+    Conflict,
+    Denied,
+    EffectError,
+    GatewayUnreachable,
+    InProgress,
+    KeyInvalid,
+    KeyMissing,
+    NoAnswer,
+    NoStableKey,
+    NotFound,
+    OutcomeUnknown,
+    PayloadMismatch,
+    RequestInvalid,
+    RequestTimeout,
+    ResultUnavailable,
+    RunSuperseded,
+    TooLarge,
+    ToolUnreachable,
+    Unauthenticated,
+    Unavailable,
+)
+from effect_client.keys import current_key, derive_key, keyed, labelled
+
+__all__ = [
+    "Answer",
+    "ApprovalPending",
+    "AsyncClient",
+    "BudgetExhausted",
+    "Cancelled",
+    "Client",
+    "Conflict",
+    "Denied",
+    "Effect",
+    "EffectError",
+    "GatewayUnreachable",
+    "InProgress",
+    "KeyInvalid",
+    "KeyMissing",
+    "NoAnswer",
+    "NoStableKey",
+    "NotFound",
+    "OutcomeUnknown",
+    "PayloadMismatch",
+    "Receipt",
+    "Reconciliation",
+    "RequestInvalid",
+    "RequestTimeout",
+    "ResultUnavailable",
+    "RunSuperseded",
+    "TooLarge",
+    "ToolUnreachable",
+    "Unauthenticated",
+    "Unavailable",
+    "current_key",
+    "derive_key",
+    "keyed",
+    "labelled",
+]
+
+# The gateway and auditors import this package too, and must not load an HTTP library with it.
+_HOMES = {
+    "Answer": "messages",
+    "AsyncClient": "async_client",
+    "Client": "client",
+    "Effect": "records",
+    "Receipt": "receipts",
+    "Reconciliation": "records",
+}
+
+if TYPE_CHECKING:
+    from effect_client.async_client import AsyncClient
+    from effect_client.client import Client
+    from effect_client.messages import Answer
+    from effect_client.receipts import Receipt
+    from effect_client.records import Effect, Reconciliation
+else:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

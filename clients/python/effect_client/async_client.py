@@ -1,0 +1,114 @@
+"""The client for asyncio."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
+from typing import Any, Self, Unpack
+
+import httpx
+
+from effect_client import core, records
+from effect_client.errors import EffectError
+from effect_client.messages import Answer, Plan, Result, Send, Silence
+from effect_client.receipts import Receipt
+from effect_client.records import Effect, Key, Reconciliation, Record
+
+
+class AsyncClient(core.Core):
+    """`Client`, awaited. Cancelling a task does not cancel its effect."""
+
+    def __init__(
+        self,
+        url: str | Sequence[str],
+        token: core.Token,
+        *,
+        deadline_seconds: float = core.DEADLINE_SECONDS,
+        try_seconds: float = core.TRY_SECONDS,
+        http: httpx.AsyncClient | None = None,
+    ) -> None:
+        super().__init__(url, token, deadline_seconds, try_seconds)
+        self._http, self._owns_http = http or httpx.AsyncClient(limits=core.LIMITS), http is None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        if self._owns_http:
+            await self._http.aclose()
+
+    async def call(
+        self, tool: str, method: str, path: str, **options: Unpack[core.CallOptions]
+    ) -> Answer:
+        return await self._run(self._call(tool, method, path, options))
+
+    async def wait(self, error: EffectError, deadline_seconds: float = math.inf) -> Answer:
+        return await self._run(self._wait(error, deadline_seconds))
+
+    async def effect(self, effect_id: str) -> Effect:
+        return Effect.of(await self._run(self._ask(records.by_id(effect_id))))
+
+    async def lookup(
+        self, tool: str, key: Key, *, operation: str | None = None, caller: str | None = None
+    ) -> Effect | None:
+        request = records.by_key(tool, key, operation, caller)
+        return records.only(await self._run(self._ask(request)))
+
+    async def cancel(
+        self, tool: str, key: Key, *, operation: str | None = None, reason: str | None = None
+    ) -> Effect:
+        request = records.cancellation(tool, key, operation, reason)
+        return Effect.of(await self._run(self._ask(request)))
+
+    async def reconcile(
+        self,
+        record: Record,
+        *,
+        tools: Sequence[str] = (),
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
+    ) -> Reconciliation:
+        request = records.comparison(record, tools, since, until)
+        return Reconciliation.of(await self._run(self._ask(request)))
+
+    async def receipts(
+        self,
+        after: str | int | None = None,
+        *,
+        verifier_key: str | Sequence[str] | None = None,
+        follow: bool = False,
+        whole: bool = False,
+        **filters: Any,
+    ) -> AsyncIterator[Receipt]:
+        reader = self._reader(after, verifier_key, follow, whole, filters)
+        while reader.more or follow:
+            for receipt in await self._run(reader.page()):
+                yield receipt
+
+    async def _run(self, plan: Plan[Result]) -> Result:
+        reply = None
+        while True:
+            try:
+                step = plan.send(reply)
+            except StopIteration as end:
+                result: Result = end.value
+                return result
+            except EffectError as error:
+                error._wait = self.wait
+                raise
+            if isinstance(step, Send):
+                reply = await self._send(step)
+            else:
+                await asyncio.sleep(step.seconds)
+
+    async def _send(self, step: Send) -> Answer | Silence:
+        outgoing = self._outgoing(step)
+        try:
+            async with asyncio.timeout(step.timeout_seconds):
+                response = await self._http.request(**outgoing)
+        except (httpx.RequestError, TimeoutError) as error:
+            return core.silence(error)
+        return core.answer(response, response.content)

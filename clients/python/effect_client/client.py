@@ -1,0 +1,130 @@
+"""The client for ordinary code."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any, Self, Unpack
+
+import httpx
+
+from effect_client import core, records
+from effect_client.errors import EffectError
+from effect_client.messages import Answer, Plan, Result, Send, Silence
+from effect_client.receipts import Receipt
+from effect_client.records import Effect, Key, Reconciliation, Record
+
+
+class Client(core.Core):
+    """One caller of one gateway. Threads may share it.
+
+    `url` is one address or several. `token` may be a function, which is asked before each try.
+    Pass `http` for your own TLS or proxy settings; it stays yours to close.
+    """
+
+    def __init__(
+        self,
+        url: str | Sequence[str],
+        token: core.Token,
+        *,
+        deadline_seconds: float = core.DEADLINE_SECONDS,
+        try_seconds: float = core.TRY_SECONDS,
+        http: httpx.Client | None = None,
+    ) -> None:
+        super().__init__(url, token, deadline_seconds, try_seconds)
+        self._http, self._owns_http = http or httpx.Client(limits=core.LIMITS), http is None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._owns_http:
+            self._http.close()
+
+    def call(
+        self, tool: str, method: str, path: str, **options: Unpack[core.CallOptions]
+    ) -> Answer:
+        """The tool's answer, asked for under one key until the deadline. Raises `EffectError`."""
+        return self._run(self._call(tool, method, path, options))
+
+    def wait(self, error: EffectError, deadline_seconds: float = math.inf) -> Answer:
+        """Go on with the call that raised `error`, under its key, until it has an outcome.
+
+        An effect that proves not to have happened is then authorized afresh and carried out.
+        """
+        return self._run(self._wait(error, deadline_seconds))
+
+    def effect(self, effect_id: str) -> Effect:
+        """An effect, with its receipts among its `fields`."""
+        return Effect.of(self._run(self._ask(records.by_id(effect_id))))
+
+    def lookup(
+        self, tool: str, key: Key, *, operation: str | None = None, caller: str | None = None
+    ) -> Effect | None:
+        """The effect under a key. None does not rule out a request on its way; `cancel` does."""
+        return records.only(self._run(self._ask(records.by_key(tool, key, operation, caller))))
+
+    def cancel(
+        self, tool: str, key: Key, *, operation: str | None = None, reason: str | None = None
+    ) -> Effect:
+        """Say what happened under a key or, if nothing did, make sure that nothing ever will."""
+        return Effect.of(self._run(self._ask(records.cancellation(tool, key, operation, reason))))
+
+    def reconcile(
+        self,
+        record: Record,
+        *,
+        tools: Sequence[str] = (),
+        since: datetime | str | None = None,
+        until: datetime | str | None = None,
+    ) -> Reconciliation:
+        """Compare your own record (rows with `tool`, `key` and `state`) with what happened."""
+        request = records.comparison(record, tools, since, until)
+        return Reconciliation.of(self._run(self._ask(request)))
+
+    def receipts(
+        self,
+        after: str | int | None = None,
+        *,
+        verifier_key: str | Sequence[str] | None = None,
+        follow: bool = False,
+        whole: bool = False,
+        **filters: Any,
+    ) -> Iterator[Receipt]:
+        """Receipts in order. With `verifier_key` each is proved first, or `Invalid` is raised.
+
+        `follow` waits for more at the end. `whole` refuses a gap, and is for auditors.
+        """
+        reader = self._reader(after, verifier_key, follow, whole, filters)
+        while reader.more or follow:
+            yield from self._run(reader.page())
+
+    def _run(self, plan: Plan[Result]) -> Result:
+        reply = None
+        while True:
+            try:
+                step = plan.send(reply)
+            except StopIteration as end:
+                result: Result = end.value
+                return result
+            if isinstance(step, Send):
+                reply = self._send(step)
+            else:
+                time.sleep(step.seconds)
+
+    def _send(self, step: Send) -> Answer | Silence:
+        outgoing, give_up = self._outgoing(step), time.monotonic() + step.timeout_seconds
+        try:
+            with self._http.stream(**outgoing) as response:
+                chunks = []
+                # httpx times each read, so an answer that trickles would outlast the deadline.
+                for chunk in response.iter_bytes():
+                    if time.monotonic() > give_up:
+                        raise TimeoutError
+                    chunks.append(chunk)
+                return core.answer(response, b"".join(chunks))
+        except (httpx.RequestError, TimeoutError) as error:
+            return core.silence(error)

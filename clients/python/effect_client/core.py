@@ -1,0 +1,110 @@
+"""What `Client` and `AsyncClient` share: their settings, and both ends of one try."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict
+
+import httpx
+
+from effect_client import calls, receipts
+from effect_client.errors import EffectError
+from effect_client.keys import Part
+from effect_client.messages import Answer, Plan, Request, Send, Silence
+from effect_client.retries import Gateways, positive
+
+Token = str | Callable[[], str]
+
+# Past the gateway's default `attach_seconds`, so that it answers before we give up on it.
+TRY_SECONDS = 35.0
+DEADLINE_SECONDS = 90.0
+# The gateway bounds concurrency. Waiting here for a connection would only spend the deadline.
+LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
+
+_CONNECT_SECONDS = 3.0
+_FOLLOW_SECONDS = 20.0
+_NEVER_LEFT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError)
+
+
+class CallOptions(TypedDict, total=False):
+    key: Part | None  # by default that of the key context; a business key needs none
+    json: Any
+    data: Mapping[str, Any]  # a form
+    files: Any
+    content: bytes | str
+    params: Mapping[str, Any]
+    headers: Mapping[str, str] | Sequence[tuple[bytes, bytes]]
+    deadline_seconds: float
+
+
+class Core:
+    def __init__(
+        self, url: str | Sequence[str], token: Token, deadline_seconds: float, try_seconds: float
+    ) -> None:
+        self._gateways = Gateways(url, try_seconds)
+        self._deadline_seconds = positive("deadline_seconds", deadline_seconds)
+        self._follow_seconds = min(_FOLLOW_SECONDS, try_seconds / 2, deadline_seconds / 2)
+        self._token = token
+        if not callable(token):
+            _bearer(token)
+
+    def _call(self, tool: str, method: str, path: str, options: CallOptions) -> Plan[Answer]:
+        if unknown := options.keys() - CallOptions.__optional_keys__:
+            known = ", ".join(CallOptions.__annotations__)
+            raise TypeError(f"call() takes no {', '.join(unknown)}. It takes {known}.")
+        rest: dict[str, Any] = {"key": None, "params": None, **options}
+        seconds = rest.pop("deadline_seconds", self._deadline_seconds)
+        return calls.carry_out(self._gateways, calls.prepare(tool, method, path, **rest), seconds)
+
+    def _wait(self, error: EffectError, seconds: float) -> Plan[Answer]:
+        return calls.carry_out(self._gateways, calls.resume(error), seconds, patient=True)
+
+    def _ask(self, request: Request) -> Plan[Any]:
+        return self._gateways.ask(request, self._deadline_seconds)
+
+    def _reader(
+        self,
+        after: str | int | None,
+        verifier_key: str | Sequence[str] | None,
+        follow: bool,
+        whole: bool,
+        filters: Mapping[str, Any],
+    ) -> receipts.Reader:
+        wait_seconds = self._follow_seconds if follow else 0
+        return receipts.Reader(self._ask, after, verifier_key, whole, wait_seconds, filters)
+
+    def _outgoing(self, step: Send) -> dict[str, Any]:
+        request, seconds = step.request, step.timeout_seconds
+        headers = request.headers.copy()
+        headers["authorization"] = _bearer(self._token() if callable(self._token) else self._token)
+        return {
+            "method": request.method,
+            "url": step.address + request.target,
+            "headers": headers,
+            "content": request.body,
+            # Connecting must time out first, since only then is it known that nothing left.
+            "timeout": httpx.Timeout(seconds, connect=min(_CONNECT_SECONDS, seconds / 2)),
+            "follow_redirects": False,
+        }
+
+
+def answer(response: httpx.Response, content: bytes) -> Answer:
+    headers = response.headers.copy()
+    if content:  # which httpx has decoded
+        headers.pop("transfer-encoding", None)
+        headers["content-length"] = str(len(content))
+        if headers.get("content-encoding", "").lower() in ("gzip", "deflate"):
+            del headers["content-encoding"]
+    return Answer(response.status_code, headers, content)
+
+
+def silence(error: httpx.RequestError | TimeoutError) -> Silence:
+    if isinstance(error, httpx.LocalProtocolError):
+        raise ValueError(f"The request cannot be written as HTTP: {error}") from None
+    cause = f"{type(error).__name__} ({str(error).rstrip('.') or 'no answer in time'})"
+    return Silence(cause, left=not isinstance(error, _NEVER_LEFT))
+
+
+def _bearer(token: str) -> str:
+    if not isinstance(token, str) or not re.fullmatch(r"\s*[!-~]+\s*", token):
+        raise ValueError("A token is one word, as `effect-gateway callers add NAME` prints it.")
+    return f"Bearer {token.strip()}"

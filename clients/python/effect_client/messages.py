@@ -1,0 +1,98 @@
+"""What goes to the gateway and what comes back, and the steps that a client takes in between.
+
+Every operation is a `Plan`: a generator that yields steps and does no I/O. `Client` and
+`AsyncClient` differ only in how they take a step.
+"""
+
+import json
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import httpx
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Encoded once, so that every try sends the same bytes."""
+
+    method: str
+    target: str  # from the gateway's address on
+    headers: httpx.Headers = field(default_factory=httpx.Headers, repr=False)
+    body: bytes = field(default=b"", repr=False)
+
+    @classmethod
+    def encode(
+        cls, method: str, target: str, params: Mapping[str, Any] | None = None, **content: Any
+    ) -> "Request":
+        """`content` is httpx's: headers, json, data, files or content."""
+        given = {name: value for name, value in (params or {}).items() if value is not None}
+        if query := str(httpx.QueryParams(given)):
+            target += ("&" if "?" in target else "?") + query
+        encoded = httpx.Request(method, target, **content)
+        body = encoded.read()
+        for name in ("host", "connection", "content-length", "transfer-encoding"):
+            encoded.headers.pop(name, None)
+        # The one encoding that the gateway and every client of a replay can undo.
+        encoded.headers["accept-encoding"] = "gzip"
+        return cls(encoded.method, target, encoded.headers, body)
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """The tool's own answer, whatever its status."""
+
+    status_code: int
+    headers: httpx.Headers = field(repr=False)
+    content: bytes = field(repr=False)
+    key: str | None = None  # as it was sent
+
+    @property
+    def ok(self) -> bool:
+        return self.state == "succeeded" if self.state else 200 <= self.status_code < 300
+
+    @property
+    def text(self) -> str:
+        headers = {"content-type": self.headers.get("content-type", "")}
+        return httpx.Response(self.status_code, headers=headers, content=self.content).text
+
+    def json(self, **options: Any) -> Any:
+        return json.loads(self.content, **options)
+
+    @property
+    def replayed(self) -> bool:
+        return bool(self.headers.get("idempotent-replayed") == "true")
+
+    @property
+    def effect_id(self) -> str | None:
+        """None for a read."""
+        return self.headers.get("effect-id") or None
+
+    @property
+    def state(self) -> str | None:
+        return self.headers.get("effect-state") or None
+
+
+@dataclass(frozen=True, slots=True)
+class Silence:
+    """A try that got no whole answer."""
+
+    cause: str
+    left: bool  # some of the request may have been written
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    address: str
+    request: Request
+    timeout_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Sleep:
+    seconds: float
+
+
+Plan = Generator[Send | Sleep, Any, Result]

@@ -1,0 +1,138 @@
+"""Look-up, cancel, reconcile, and the stream of receipts."""
+
+import json
+import threading
+from datetime import UTC, datetime
+
+import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from effect_client import Conflict, GatewayUnreachable, NotFound, OutcomeUnknown
+from effect_client.audit import Invalid, VerifierKey
+from tests.support.tool import DROP, Say
+from tests.support.waiting import until
+
+
+@pytest.fixture(scope="module")
+def key(gateway):
+    return gateway.cli("receipts", "key").stdout
+
+
+def logged(agent, count):
+    """Make effects, and wait until the log has signed their receipts."""
+    for number in range(count):
+        last = agent.call("api/pay", f"k{number}").headers["effect-id"]
+    agent.get(f"/v1/effects/{last}/proof")
+
+
+def test_a_lookup_executes_nothing(client, ledger):
+    assert client.lookup("api", "k") is None
+    answer = client.call("api", "POST", "/charges", json={"order": 7})
+    found = client.lookup("api", 7, operation="charge")
+    assert (found.id, found.happened) == (answer.effect_id, True)
+    assert client.lookup("api", found.key).id == found.id
+    assert client.effect(found.id).fields["receipts"] and len(ledger) == 1
+    with pytest.raises(NotFound):
+        client.effect("no/such")
+
+
+def test_cancel_says_what_happened_or_rules_it_out(client, ledger):
+    ledger.answers(Say(201), DROP)
+    client.call("resend", "POST", "/pay", key="done")
+    with pytest.raises(OutcomeUnknown):
+        client.call("api", "POST", "/pay", key="lost")
+    asked = [("resend", "done"), ("api", "lost"), ("resend", "unused")]
+    assert [client.cancel(*each).happened for each in asked] == [True, None, False]
+    assert client.cancel("api", [8], operation="charge", reason="gone").happened is False
+    assert client.cancel("api", "8").happened is None, "a business key may have been meant"
+
+
+def test_reconcile_finds_what_a_record_has_wrong(client):
+    for name in ("kept", "forgotten"):
+        client.call("api", "POST", "/pay", key=name)
+    rows = [{"tool": "api", "key": name, "state": "done"} for name in ("kept", "imagined")]
+    result = client.reconcile(rows, tools=["api"], since=datetime(2000, 1, 1, tzinfo=UTC))
+    assert [row["verdict"] for row in result.rows] == ["agreed", "recorded_never_happened"]
+    assert [each["key"] for each in result.unmentioned] == ["forgotten"]
+    assert client.reconcile(b"tool,key,state\r\napi,kept,done\r\n").differences == 1
+    assert client.reconcile([]).differences == 2
+
+
+def test_an_address_that_is_no_gateway_is_named(connect, tool, ledger):
+    ledger.answers_reads(Say(200, b"<html>"))
+    with pytest.raises(GatewayUnreachable, match="other than the gateway"):
+        connect(tool.url).lookup("api", "k")
+
+
+def test_receipts_are_proved_and_resume_from_any_cursor(client, agent, key):
+    logged(agent, 3)
+    receipts = list(client.receipts(verifier_key=key, tool="api"))
+    assert [each.details["key"] for each in receipts[1::2]] == ["k0", "k1", "k2"]
+    assert all(each.proved for each in receipts)
+    logged(agent, 4)
+    rest = list(client.receipts(receipts[2].cursor + "\n", verifier_key=key))
+    assert [each.fields for each in rest[:3]] == [each.fields for each in receipts[3:]]
+    assert len(rest) == 5
+    assert [each.proved for each in client.receipts(rest[-2].index)] == [False]
+
+
+def test_an_auditor_reads_the_whole_log_and_an_agent_cannot(connect, client, gateway, agent, key):
+    logged(agent, 1)
+    auditor = connect(token=gateway.operator.token)
+    indexes = [each.index for each in auditor.receipts(verifier_key=key, whole=True)]
+    assert indexes == list(range(len(indexes))) and len(indexes) > 3
+    with pytest.raises(Invalid, match="left out"):
+        list(client.receipts(whole=True))
+
+
+def test_a_follower_gets_receipts_made_later(client, agent, key):
+    threading.Timer(0.2, logged, (agent, 1)).start()
+    stream = client.receipts(verifier_key=key, follow=True, type="succeeded")
+    assert next(stream).details["key"] == "k0"
+
+
+def change_field(page):
+    page["receipts"][-1]["state"] = "failed"
+
+
+def change_first(page):
+    page["receipts"][0]["tool"] = "other"
+
+
+def change_detail(page):
+    page["receipts"][-1]["details"]["key"] = "other"
+
+
+def repeat(page):
+    page["receipts"].append(page["receipts"][-1])
+
+
+@pytest.mark.parametrize("change", [change_field, change_first, change_detail, repeat])
+def test_a_page_that_was_changed_on_its_way_is_refused(connect, tool, ledger, agent, key, change):
+    logged(agent, 2)
+
+    def forward(seen):
+        page = agent.request("GET", seen.target).json()
+        if "receipts" in page:
+            change(page)
+        return Say(200, json.dumps(page).encode())
+
+    ledger.answers_reads(forward)
+    with pytest.raises(Invalid):
+        next(connect(tool.url).receipts(verifier_key=key))
+
+
+def test_another_key_history_or_log_is_refused(client, agent, key):
+    logged(agent, 1)
+    first = until(lambda: next(client.receipts(verifier_key=key), None))
+    stranger = VerifierKey.of("stranger", Ed25519PrivateKey.generate())
+    for wrong in (str(stranger), "", []):
+        with pytest.raises(Invalid):
+            next(client.receipts(verifier_key=wrong))
+    root = first.cursor.split(":")[3]
+    with pytest.raises(Invalid, match="not shown to begin"):
+        next(client.receipts(first.cursor.replace(root, "A" * 43 + "="), verifier_key=key))
+    with pytest.raises(Conflict):
+        next(client.receipts(first.cursor + "-restored"))
+    with pytest.raises(ValueError, match="cursor"):
+        next(client.receipts(first.cursor[:9]))
