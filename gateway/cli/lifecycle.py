@@ -30,8 +30,20 @@ def check(
     database: Annotated[
         bool, typer.Option("--database", help="Also try the database and each SQL statement.")
     ] = False,
+    tool: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Try this tool's recovery mode. Causes real effects."),
+    ] = None,
+    request: Annotated[
+        str | None, typer.Option(metavar="'METHOD /PATH'", help="The sample for --tool.")
+    ] = None,
+    data: Annotated[
+        str, typer.Option(help="Its body, or @FILE. {unique} becomes a new value for each effect.")
+    ] = "",
+    header: Annotated[list[str] | None, typer.Option(metavar="'NAME: VALUE'")] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Cause the effects without asking.")] = False,
 ) -> None:
-    """Check gateway.toml, and show the actions that it defines. No tool is called."""
+    """Check gateway.toml, and show the actions that it defines. Only --tool calls a tool."""
     from gateway.engine import inspection
 
     config = common.configuration(need_secrets=True)
@@ -39,6 +51,12 @@ def check(
     if database:
         with common.database(config) as endpoint:
             common.run_at(config, endpoint, inspection.check_database)
+    if tool is not None:
+        from gateway.cli import trial
+
+        trial.try_tool(config, tool, request, header or [], data, yes)
+    elif request or data or header:
+        raise typer.BadParameter("A sample request needs --tool.")
     common.print_table(("action", "match", "key", "recovery"), inspection.actions(config))
     say(f"{common.config_path()} is valid.")
 
@@ -55,7 +73,7 @@ def serve(
     """Run the gateway. SIGTERM or Ctrl-C drains it."""
     import uvloop
 
-    from gateway.engine import business_keys, inspection
+    from gateway.engine import business_keys, inspection, ticket_keys
     from gateway.web import server
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
@@ -71,6 +89,7 @@ def serve(
             endpoint,
             lambda office: business_keys.register(office, act(reason), confirm_key_change),
         )
+        common.run_at(config, endpoint, lambda office: ticket_keys.register(office, act(reason)))
         uvloop.run(server.serve(config, endpoint, listener))
 
 

@@ -74,7 +74,7 @@ def _expand(value: Any, key: tuple[str, ...], need_secrets: bool) -> Any:
 def _is_secret(key: tuple[str, ...]) -> bool:
     if key[0] == "webhooks":
         return key[-1] in ("secret", "url")
-    return key[-2:-1] == ("headers",) or key == ("receipts", "signing_key")
+    return key[-2:-1] == ("headers",) or key[1:] == ("signing_key",)
 
 
 def _describe(details: ErrorDetails) -> str:

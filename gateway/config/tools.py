@@ -72,7 +72,7 @@ class AttemptSettings(Section):
 
 
 class RecoverySettings(AttemptSettings):
-    recovery: Literal["none", "resend", "probe", "repeat"] | None = None
+    recovery: Literal["none", "resend", "probe", "repeat", "receiver"] | None = None
     dedup_window_seconds: Seconds | None = None
     settle_seconds: SecondsOrZero | None = None
     backoff_seconds: Seconds | None = None

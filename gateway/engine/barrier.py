@@ -12,6 +12,7 @@ from gateway.store import search
 _POLL_SECONDS = 0.1
 # An owner reports by its attempt's deadline. One that is this much later is not going to.
 _GRACE_SECONDS = 2
+_CHECKED_TWICE = (Recovery.TRANSACTION, Recovery.RECEIVER)
 
 
 async def behind(office: Office, admitted: Sequence[Effect], wait: bool) -> Barrier:
@@ -19,21 +20,32 @@ async def behind(office: Office, admitted: Sequence[Effect], wait: bool) -> Barr
     attempts = {effect.id: effect.attempt for effect in admitted}
     running = [effect for effect in admitted if effect.state is State.RUNNING]
     in_doubt = [effect for effect in admitted if effect.state is State.IN_DOUBT]
-    while wait and running:
+    began = None
+    while wait and (running or (began is None and any(map(_has_permit, in_doubt)))):
         await asyncio.sleep(_POLL_SECONDS)
         async with office.database.transaction() as tx:
             latest = await search.by_ids(tx, list(attempts))
-        running, in_doubt = [], []
+        running, in_doubt, began = [], [], began or tx.now
         for effect in latest:
             ours = effect.state is State.RUNNING and effect.attempt == attempts[effect.id]
             overdue = (
                 effect.deadline and (tx.now - effect.deadline).total_seconds() > _GRACE_SECONDS
             )
-            if ours and not overdue:
+            if _has_permit(effect) and effect.attempt == attempts[effect.id]:
+                # Its probe is final, and follows at the latest when its owner is found dead.
+                late_seconds = (tx.now - max(effect.deadline or began, began)).total_seconds()
+                hopeful = late_seconds < office.config.server.lease_seconds + _GRACE_SECONDS
+                (running if hopeful else in_doubt).append(effect)
+            elif ours and not overdue:
                 running.append(effect)
-            # A SQL tool's attempt checks authority before it commits, so it leaves no doubt.
-            elif effect.doubt or (ours and effect.terms.recovery is not Recovery.TRANSACTION):
+            # An attempt that has yet to pass a second check of authority leaves no doubt.
+            elif effect.doubt or (ours and effect.terms.recovery not in _CHECKED_TWICE):
                 in_doubt.append(effect)
     return Barrier(
         running=list(map(EffectView.of, running)), in_doubt=list(map(EffectView.of, in_doubt))
     )
+
+
+def _has_permit(effect: Effect) -> bool:
+    """Whether a receiver tool may commit it, or may have."""
+    return effect.permitted and effect.state in (State.RUNNING, State.IN_DOUBT)

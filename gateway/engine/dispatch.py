@@ -5,12 +5,15 @@ import logging
 import time
 from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from gateway.authority.judge import Judge
 from gateway.engine import transact
 from gateway.engine.lease import Lease
 from gateway.engine.settle import Settler
+from gateway.engine.ticketing import Ticketing
+from gateway.model import outcomes
 from gateway.model.call import Call
 from gateway.model.effect import Effect, Recovery
 from gateway.model.outcomes import Outcome
@@ -47,10 +50,12 @@ class Dispatcher:
         judge: Judge,
         lease: Lease,
         settler: Settler,
+        ticketing: Ticketing,
         max_answer_bytes: int,
     ) -> None:
         self._carriers, self._database, self._judge = carriers, database, judge
         self._lease, self._settler, self._max_answer_bytes = lease, settler, max_answer_bytes
+        self._ticketing = ticketing
         self._tasks: set[asyncio.Task[Any]] = set()
         self._doubts: set[asyncio.Task[None]] = set()
 
@@ -85,7 +90,10 @@ class Dispatcher:
             elif deadline - time.monotonic() < claimed.terms.timeout_seconds / 2:
                 sent = Sent(_NOT_SENT)
             elif isinstance(carrier, HttpCarrier):
-                sent = await carrier.send(
+                send = carrier.send
+                if claimed.terms.recovery is Recovery.RECEIVER:
+                    send = partial(self._ticketing.send, carrier)
+                sent = await send(
                     call.request, claimed, deadline, lambda: self._lease.holds(claimed.owner)
                 )
             else:
@@ -98,7 +106,11 @@ class Dispatcher:
             log.exception("effect %s met an error in the gateway", claimed.id)
             state = State.RELEASED if is_sql else State.IN_DOUBT
             sent = Sent(Outcome(state, Grounds.GATEWAY_ERROR, note="The gateway met an error."))
-        return Settled(await self._settler.settle(claimed, sent.outcome), sent.outcome, sent.rest)
+        effect = await self._settler.settle(claimed, sent.outcome)
+        outcome = outcomes.weigh(effect, claimed, sent.outcome)
+        if "unpermitted" in outcome.facts:
+            log.error("%s succeeded with no permit: that route is no receiver", claimed.action)
+        return Settled(effect, outcome, sent.rest)
 
     async def _give_back(self, claimed: Effect) -> None:
         # The commit may still be on its way, so one look is not enough.

@@ -11,6 +11,7 @@ from gateway.engine.dispatch import Carrier
 from gateway.engine.lease import Lease
 from gateway.engine.payloads import Payloads
 from gateway.engine.rulings import Ask
+from gateway.engine.ticketing import Ticketing
 from gateway.model import approvals, claims, outcomes, probes, schedule
 from gateway.model.call import Call
 from gateway.model.change import Change
@@ -40,10 +41,12 @@ class Recoverer:
         lease: Lease,
         admitter: Admitter,
         payloads: Payloads,
+        ticketing: Ticketing,
         lease_seconds: float,
     ) -> None:
         self._carriers, self._database, self._lease = carriers, database, lease
         self._admitter, self._payloads, self._lease_seconds = admitter, payloads, lease_seconds
+        self._ticketing = ticketing
         self._working: dict[str, dict[asyncio.Task[None], tuple[str, int]]] = {
             tool: {} for tool in carriers
         }
@@ -83,6 +86,9 @@ class Recoverer:
             if effect.state is State.PENDING and effect.approval is None:
                 await self._lapse(effect)
                 return
+            if effect.state is State.IN_DOUBT and effect.terms.recovery is Recovery.RECEIVER:
+                await self._fence(effect, now)
+                return
             stored = await self._payloads.read(effect.id, effect.request_revision)
             if stored is None:
                 async with self._database.transaction() as tx:
@@ -111,14 +117,10 @@ class Recoverer:
 
     async def _probe(self, effect: Effect, call: Call, asked_after: datetime) -> None:
         carrier, probe = self._carriers[effect.tool], effect.terms.probe
-        assert probe is not None and effect.upstream_key is not None
-        # A bound header, such as the account that the call was for, scopes the look-up too.
-        bound = tuple(
-            each for each in call.request.headers if each[0] in effect.terms.binding.headers
-        )
+        assert probe is not None
         answer = None
         if isinstance(carrier, HttpCarrier):
-            request = probes.request(probe, call.content, effect.upstream_key, bound)
+            request = probes.of_attempt(call, effect)
             answer = await carrier.look_up(request, effect.terms.timeout_seconds)
         found = await asyncio.to_thread(probes.found, probe, answer) if answer else None
         if answer is not None and found is None:
@@ -133,6 +135,18 @@ class Recoverer:
                 await effects.write(tx, [_probed(effect, bool(found), answer, tx.now)])
             else:
                 await scans.reschedule(tx, effect, schedule.after_no_progress(effect, tx.now))
+
+    async def _fence(self, effect: Effect, now: datetime) -> None:
+        carrier, outcome = self._carriers[effect.tool], None
+        if isinstance(carrier, HttpCarrier):
+            outcome = await self._ticketing.probe(carrier, effect, now)
+        async with self._database.transaction() as tx:
+            if outcome is None:
+                await scans.reschedule(tx, effect, schedule.after_no_progress(effect, tx.now))
+            else:
+                kind = Type(outcome.state)
+                found = outcomes.conclude(effect, effect, outcome.state, outcome, tx.now, kind)
+                await effects.write(tx, [found])
 
     async def _lapse(self, effect: Effect) -> None:
         async with self._database.transaction() as tx:

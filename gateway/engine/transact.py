@@ -58,9 +58,7 @@ async def _commit(
         hearing = judge.hear(found, tx.now)
         decision = await hearing.decide_one(Question(Phase.COMMIT, call, claimed.approval))
         if decision.allow:
-            decision = _confirm(
-                decision, claimed, found.holders[call.identity.credential_id].grants
-            )
+            decision = confirm(decision, claimed, found.holders[call.identity.credential_id].grants)
         facts = {"policy_digest": hearing.policy_digest}
         if not decision.allow:
             note = decisions.problem(decision, None).detail
@@ -82,7 +80,7 @@ async def _commit(
     return Sent(outcome, Rest(_once(remainder), lambda: None) if remainder else None), change.after
 
 
-def _confirm(decision: Decision, claimed: Effect, grants: list[Grant]) -> Decision:
+def confirm(decision: Decision, claimed: Effect, grants: list[Grant]) -> Decision:
     """An allowance counts only if it asks for nothing that the admission did not provide."""
     if decision.approval_required and claimed.approval is None:
         return deny(Rule.APPROVAL, "The call has come to need approval since it was admitted.")

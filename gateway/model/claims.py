@@ -81,6 +81,7 @@ def accept(current: Effect | None, call: Call, warrant: Warrant) -> Effect:
         attempt=current.attempt if current else 0,
         first_attempt=current.first_attempt if current else 0,
         heard=current.heard if current else 0,
+        permit=current.permit if current else 0,
         generation=generation,
         upstream_key=(current and current.upstream_key)
         or keys.upstream_key(warrant.gateway_name, intent.key_digest, generation),

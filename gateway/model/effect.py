@@ -15,6 +15,7 @@ class Recovery(StrEnum):
     RESEND = "resend"
     PROBE = "probe"
     REPEAT = "repeat"
+    RECEIVER = "receiver"  # the tool commits only with a permit, and can say whether it did
     TRANSACTION = "transaction"  # a SQL tool: nothing is ever unknown
 
 
@@ -86,6 +87,7 @@ class Effect(Struct, frozen=True, kw_only=True):
     first_attempt: int = 0  # the last one made when nothing could have happened before it
     tries: int = 0  # attempts that count toward `max_attempts`
     heard: int = 0  # the attempt whose owner reported last
+    permit: int = 0  # the attempt that a receiver tool was last allowed to commit
     generation: int = 0
     upstream_key: str | None = None
     owner: str | None = None
@@ -109,6 +111,11 @@ class Effect(Struct, frozen=True, kw_only=True):
     def operation(self) -> str | None:
         """The operation's name, where one matched."""
         return self.action.partition(".")[2] if self.action and self.terms.match else None
+
+    @property
+    def permitted(self) -> bool:
+        """Whether the latest attempt has had its permit."""
+        return 0 < self.permit == self.attempt
 
     @property
     def quiet_at(self) -> datetime:

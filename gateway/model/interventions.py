@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gateway.model.call import Identity
 from gateway.model.change import Change, change
-from gateway.model.effect import FINGERPRINT_VERSION, Binding, Effect, Terms, new_id
+from gateway.model.effect import FINGERPRINT_VERSION, Binding, Effect, Recovery, Terms, new_id
 from gateway.model.keys import Key
 from gateway.model.messages import JSON_HEADERS, Answer
 from gateway.model.outcomes import Outcome, conclude
@@ -106,7 +106,7 @@ def resolve(
                 current,
                 wait_seconds=wait_seconds,
             )
-        after, state = _next_generation(current), State.RELEASED
+        after, state = next_generation(current), State.RELEASED
         facts["forced"] = "true" if wait_seconds > 0 else None
     outcome = Outcome(state, Grounds.OPERATOR, answer)
     return conclude(current, after, state, outcome, now, Type.RESOLVED, **facts)
@@ -115,7 +115,7 @@ def resolve(
 def reopen(current: Effect, act: Act, now: datetime) -> Change:
     if current.state is not State.FAILED:
         raise conflict(current, f"It is {current.state}; only a failed effect is reopened.")
-    after = replace(_next_generation(current), state=State.RELEASED, grounds=Grounds.OPERATOR)
+    after = replace(next_generation(current), state=State.RELEASED, grounds=Grounds.OPERATOR)
     return change(current, after, now, Type.REOPENED, None, **act.facts)
 
 
@@ -131,7 +131,9 @@ def erase(current: Effect, act: Act, now: datetime) -> Change | None:
     return change(current, after, now, Type.ERASED, None, **act.facts)
 
 
-def _next_generation(effect: Effect) -> Effect:
+def next_generation(effect: Effect) -> Effect:
+    if effect.terms.recovery is Recovery.RECEIVER:
+        return effect  # it stores only successes, so the old key protects against a wrong guess
     # Some APIs replay a stored error for ever, so the next attempt needs a new upstream key.
     return replace(effect, generation=effect.generation + 1, upstream_key=None)
 

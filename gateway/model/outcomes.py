@@ -1,6 +1,7 @@
 """Changes that end an attempt: its own answer, a late one, its owner's silence, or a look-up."""
 
 from dataclasses import dataclass, field
+from dataclasses import replace as amended
 from datetime import datetime
 from typing import Any
 
@@ -25,6 +26,8 @@ class Outcome:
     answer: Answer | None = None
     note: str = ""  # for the caller, where there is no answer
     replayed: bool = False  # the tool says that this is the first attempt's own answer
+    committed: bool = False  # a receiver tool says that its transaction committed
+    rule: str | None = None  # of a permit's denial, as the tool passed it on
     facts: dict[str, Any] = field(default_factory=dict)  # for the receipt
 
 
@@ -34,6 +37,9 @@ def settle(current: Effect, claimed: Effect, outcome: Outcome, now: datetime) ->
     same = current.id == claimed.id
     if same and current.heard == claimed.attempt:
         return None
+    outcome = weigh(current, claimed, outcome)
+    if outcome.grounds is Grounds.DENIED and claimed.terms.recovery is Recovery.RECEIVER:
+        return None  # by the transaction that refused the permit
     heard = replace(current, heard=claimed.attempt) if same else current
     unsettled = current.state in (State.RUNNING, State.IN_DOUBT)
     if same and unsettled and current.attempt == claimed.attempt:
@@ -55,12 +61,34 @@ def settle(current: Effect, claimed: Effect, outcome: Outcome, now: datetime) ->
     return keep(current, heard, outcome, now, Type.LATE_ANSWER, **late)
 
 
+def weigh(current: Effect, claimed: Effect, outcome: Outcome) -> Outcome:
+    """What a receiver tool's attempt showed, given whether it had a permit."""
+    if claimed.terms.recovery is not Recovery.RECEIVER or current.id != claimed.id:
+        return outcome
+    if current.permit == claimed.attempt:
+        return outcome if outcome.committed else amended(outcome, state=State.IN_DOUBT)
+    if outcome.state is State.SUCCEEDED:
+        # With no permit and no mark it breaks the protocol. To believe it causes no duplicate.
+        return outcome if outcome.committed else amended(outcome, facts={"unpermitted": True})
+    if current.attempt != claimed.attempt:
+        return outcome
+    if current.grounds is Grounds.DENIED:
+        note = outcome.note if outcome.grounds is Grounds.NO_PERMIT else "The permit was refused."
+        return Outcome(State.RELEASED, Grounds.DENIED, note=note, facts={"rule": outcome.rule})
+    if outcome.state is State.IN_DOUBT:
+        return amended(outcome, state=State.RELEASED, grounds=Grounds.NO_PERMIT)
+    return outcome
+
+
 def abandon(current: Effect, grounds: Grounds, now: datetime) -> Change:
     """End an attempt whose owner is dead or overdue."""
     # A SQL tool commits only with a guarded write to this row, which this change defeats.
     fenced = current.terms.recovery is Recovery.TRANSACTION
+    # A receiver tool's permit is such a write too.
+    if current.terms.recovery is Recovery.RECEIVER and not current.permitted:
+        fenced, grounds = True, Grounds.NO_PERMIT
     state = State.RELEASED if fenced else State.IN_DOUBT
-    recoverable = current.terms.recovery is Recovery.PROBE or schedule.may_resend(current, now)
+    recoverable = (schedule.is_probed(current) and not fenced) or schedule.may_resend(current, now)
     after = replace(
         current, state=state, grounds=grounds, doubt=not fenced, due_at=now if recoverable else None
     )

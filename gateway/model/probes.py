@@ -4,8 +4,9 @@ import re
 from urllib.parse import quote
 
 from gateway.model import exact_json, paths
+from gateway.model.call import Call
 from gateway.model.content import Content
-from gateway.model.effect import Probe
+from gateway.model.effect import Effect, Probe
 from gateway.model.fields import Field, as_text, field
 from gateway.model.messages import Answer, Headers, Request
 from gateway.model.problems import Problem, invalid
@@ -48,6 +49,14 @@ def request(probe: Probe, content: Content, upstream_key: str, headers: Headers 
     path, _, query = target.partition("?")
     paths.loosest_segments(path)
     return Request("GET", path, query, (*headers, ("cache-control", "no-cache")), b"")
+
+
+def of_attempt(call: Call, effect: Effect) -> Request:
+    probe, names = effect.terms.probe, effect.terms.binding.headers
+    assert probe is not None and effect.upstream_key is not None
+    # A bound header, such as the account that the call was for, scopes the look-up too.
+    bound = tuple(each for each in call.request.headers if each[0] in names)
+    return request(probe, call.content, effect.upstream_key, bound)
 
 
 def found(probe: Probe, answer: Answer) -> bool | None:

@@ -6,6 +6,8 @@ from gateway.model.effect import Effect, Recovery
 
 _MAX_BACKOFF_SECONDS = 300
 _MAX_PAUSE_SECONDS = 3600
+# A receiver's probe is cheap and final, so doubt ends soon after the tool is back.
+_MAX_RECEIVER_PAUSE_SECONDS = 5
 # Room for the tool's clock and ours to differ at the end of its window.
 _MAX_MARGIN_SECONDS = 60
 
@@ -29,9 +31,14 @@ def may_resend(effect: Effect, at: datetime) -> bool:
     return effect.tries < effect.terms.max_attempts and window_open(effect, at)
 
 
+def is_probed(effect: Effect) -> bool:
+    """Whether doubt is settled by asking the tool."""
+    return effect.terms.recovery in (Recovery.PROBE, Recovery.RECEIVER)
+
+
 def after_attempt(effect: Effect, now: datetime) -> datetime | None:
     """When recovery follows an attempt that told nothing. None where only a person can help."""
-    if effect.terms.recovery is Recovery.PROBE:
+    if is_probed(effect):
         return now
     backoff = effect.terms.backoff_seconds * 2 ** min(effect.tries - 1, 32)
     at = now + timedelta(seconds=min(backoff, _MAX_BACKOFF_SECONDS))
@@ -41,5 +48,7 @@ def after_attempt(effect: Effect, now: datetime) -> datetime | None:
 def after_no_progress(effect: Effect, now: datetime) -> datetime:
     """When to come back after a denial or a look-up that told nothing: ever more rarely."""
     pause = max((now - effect.updated_at).total_seconds() / 4, effect.terms.backoff_seconds)
+    if effect.doubt and effect.terms.recovery is Recovery.RECEIVER:
+        pause = min(pause, _MAX_RECEIVER_PAUSE_SECONDS)
     at = now + timedelta(seconds=min(pause, _MAX_PAUSE_SECONDS))
     return min(at, effect.quiet_at) if now < effect.quiet_at else at

@@ -41,6 +41,7 @@ class Grounds(StrEnum):
     GATEWAY_ERROR = "gateway_error"
     ROLLED_BACK = "rolled_back"
     DENIED = "denied"
+    NO_PERMIT = "no_permit"
     OWNER_DEAD = "owner_dead"
     DEADLINE_PASSED = "deadline_passed"
     PROBE = "probe"

@@ -119,6 +119,16 @@ operation_keys = Table(
     _required("fields", JSONB),
 )
 
+# Public halves only.
+ticket_keys = Table(
+    "ticket_keys",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("public_key", Text),
+    _required("added_at", _TIME),
+    Column("retired_at", _TIME),
+)
+
 owners = Table(
     "owners",
     metadata,
@@ -147,6 +157,7 @@ effects = Table(
     _required("first_attempt", Integer),
     _required("tries", Integer),
     _required("heard", Integer),
+    _required("permit", Integer),
     _required("generation", Integer),
     Column("request_revision", Integer),
     Column("answer_revision", Integer),

@@ -85,9 +85,12 @@ def for_caller(raw: RawHeaders) -> Headers:
         if name not in _NOT_FOR_THE_CALLER
         and name not in dropped
         and not name.startswith(("effect-", "proxy-"))
-        and _NAME.fullmatch(name)
-        and not _CONTROL.search(value)
+        and is_valid(name, value)
     )
+
+
+def is_valid(name: str, value: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and not _CONTROL.search(value)
 
 
 def secrets_in(configured: Mapping[str, str]) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import aiohttp
 from yarl import URL
 
+from effect_client.tickets import MARK_HEADER
 from gateway.config.tools import HttpTool
 from gateway.model.effect import Effect
 from gateway.model.messages import Answer, Headers, Request
@@ -26,7 +27,7 @@ _ERROR_PAGE_BYTES = 1024 * 1024
 
 class HttpCarrier:
     def __init__(self, name: str, tool: HttpTool, max_answer_bytes: int) -> None:
-        self._name, self._tool, self._max_answer_bytes = name, tool, max_answer_bytes
+        self._name, self.tool, self._max_answer_bytes = name, tool, max_answer_bytes
         self._session = transport.open_session(tool)
         self._secrets = headers.secrets_in(tool.headers)
         self._states = _states(tool)
@@ -39,7 +40,7 @@ class HttpCarrier:
     ) -> Sent:
         """Make one attempt, which ends by `deadline` on the monotonic clock."""
         assert effect.upstream_key is not None
-        added = ((self._tool.key_header, effect.upstream_key), ("effect-id", effect.id))
+        added = ((self.tool.key_header, effect.upstream_key), ("effect-id", effect.id))
         passage = transport.Passage(lambda: time.monotonic() < deadline and may_send())
         try:
             async with asyncio.timeout(deadline - time.monotonic()):
@@ -53,9 +54,10 @@ class HttpCarrier:
         state = self._states.get(answer.status, State.IN_DOUBT)
         if state is not State.SUCCEEDED:
             answer = self._redacted(answer)
-        marker = self._tool.replay_header
+        marker = self.tool.replay_header
         replayed = marker is not None and response.headers.get(marker, "false").lower() != "false"
-        return Sent(Outcome(state, Grounds.TOOL_ANSWERED, answer, replayed=replayed), rest)
+        outcome = Outcome(state, Grounds.TOOL_ANSWERED, answer, replayed=replayed)
+        return Sent(outcome, rest, response.headers.get(MARK_HEADER))
 
     async def read(self, request: Request, timeout_seconds: float) -> tuple[Answer, Rest | None]:
         """The head of a read's answer, with its body left to stream."""
@@ -92,13 +94,12 @@ class HttpCarrier:
     async def _open(
         self, request: Request, passage: transport.Passage, added: Headers = ()
     ) -> aiohttp.ClientResponse:
-        base, own = self._tool.url, self._tool.headers
-        target = base.rstrip("/") + request.path if request.path else base
+        url, own = target(self.tool, request), self.tool.headers
         passed = [pair for pair in request.headers if pair[0] not in own]
         transport.passage.set(passage)
         return await self._session.request(
             request.method,
-            URL(f"{target}?{request.query}" if request.query else target, encoded=True),
+            URL(f"{url}?{request.query}" if request.query else url, encoded=True),
             headers=[*passed, *added, *own.items()],
             data=request.body or None,
             allow_redirects=False,
@@ -142,6 +143,11 @@ class HttpCarrier:
             return Outcome(State.IN_DOUBT, Grounds.TIMEOUT, note=note)
         note = f"The connection to the tool {self._name} was lost."
         return Outcome(State.IN_DOUBT, Grounds.CONNECTION_LOST, note=note)
+
+
+def target(tool: HttpTool, request: Request) -> str:
+    """The URL that a request goes to, less its query."""
+    return tool.url.rstrip("/") + request.path if request.path else tool.url
 
 
 def _states(tool: HttpTool) -> dict[int, State]:

@@ -22,6 +22,7 @@ class Rest:
 class Sent:
     outcome: Outcome
     rest: Rest | None = None
+    mark: str | None = None  # the header Effect-Outcome, which a receiver tool sets
 
 
 def is_gzip(answer: Answer) -> bool:

@@ -36,6 +36,7 @@ def upgrade() -> None:
         sa.Column("first_attempt", sa.Integer(), nullable=False),
         sa.Column("tries", sa.Integer(), nullable=False),
         sa.Column("heard", sa.Integer(), nullable=False),
+        sa.Column("permit", sa.Integer(), nullable=False),
         sa.Column("generation", sa.Integer(), nullable=False),
         sa.Column("request_revision", sa.Integer(), nullable=True),
         sa.Column("answer_revision", sa.Integer(), nullable=True),
@@ -198,6 +199,15 @@ def upgrade() -> None:
         ["effect_id"],
         schema=SCHEMA,
         postgresql_where=sa.text("effect_id IS NOT NULL"),
+    )
+    op.create_table(
+        "ticket_keys",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("public_key", sa.Text(), nullable=False),
+        sa.Column("added_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("retired_at", sa.DateTime(timezone=True), nullable=True),
+        sa.PrimaryKeyConstraint("id", name=op.f("ticket_keys_pkey")),
+        schema=SCHEMA,
     )
     op.create_table(
         "credentials",

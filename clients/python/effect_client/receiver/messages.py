@@ -1,0 +1,61 @@
+"""Requests and answers, in no framework's terms."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from effect_client.tickets import MARK_HEADER, Mark
+
+_COMMITTING = frozenset((*range(200, 300), 302, 303))
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """As WSGI and ASGI frameworks hold it."""
+
+    method: str
+    path: str  # percent-decoded, and with any prefix that a proxy took off
+    query: str | bytes  # as it came, without the question mark
+    headers: Mapping[str, str]  # names in any case; values decoded as Latin-1
+    body: bytes
+
+    def header(self, name: str) -> str:
+        return ", ".join(value for other, value in self.headers.items() if other.lower() == name)
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    status: int
+    body: bytes = b""
+    headers: Sequence[tuple[str, str]] = ()
+
+    @classmethod
+    def json(cls, value: object, status: int = 200) -> Self:
+        body = json.dumps(value, allow_nan=False).encode()
+        return cls(status, body, [("content-type", "application/json")])
+
+    @property
+    def commits(self) -> bool:
+        """Whether it reports a success. Any other answer rolls the transaction back."""
+        return self.status in _COMMITTING
+
+    def marked(self, mark: Mark) -> "Answer":
+        return Answer(self.status, self.body, [*self.headers, (MARK_HEADER, mark.value)])
+
+
+class Answered(Exception):
+    """Nothing was committed just now. Send `answer`: a stored one, or a refusal."""
+
+    def __init__(self, answer: Answer, cause: str) -> None:
+        super().__init__(cause)
+        self.answer = answer
+
+
+class Misuse(RuntimeError):
+    """The tool's own code would break the promise."""
+
+
+def refusal(status: int, detail: str, rule: object = None) -> Answered:
+    document = {"detail": detail} | ({"rule": rule} if isinstance(rule, str) else {})
+    return Answered(Answer.json(document, status).marked(Mark.REFUSED), detail)

@@ -1,0 +1,129 @@
+"""The steps in the tool's own transaction. The async API runs these same ones, by `run_sync`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from sqlalchemy import Connection, Table, event
+from sqlalchemy.orm import Session
+
+from effect_client.receiver import rows
+from effect_client.receiver.messages import Answer, Answered, Misuse, refusal
+from effect_client.tickets import Mark, Ticket
+
+Database = Connection | Session
+
+# A probe that waited for ever behind a frozen handler would keep a connection from the pool.
+_PROBE_PATIENCE = "SET LOCAL lock_timeout = '5s'"
+
+
+class Hold:
+    """One attempt's hold on its row, from before the handler's writes until their commit."""
+
+    def __init__(self, database: Database, table: Table, ticket: Ticket) -> None:
+        """Raises Answered where the handler must not run."""
+        self._database, self._table, self._ticket = database, table, ticket
+        self._connection = connection = _connection_of(database)
+        try:
+            row = rows.take(connection, table, ticket)
+            if row is not None:
+                raise _second_time(row, ticket)
+        except BaseException:
+            database.rollback()
+            raise
+        self._transaction = connection.get_transaction()
+        self._guards = ExitStack()
+        self._guard(connection)
+        if isinstance(database, Session):  # after a rollback, it takes another connection
+            self._listen(database, "after_begin", lambda _, __, new: self._guard(new))
+        self._open = True
+
+    def prepare(self, answer: Answer) -> None:
+        """Do all that can wait or fail, so that little lies between the permit and the commit."""
+        if isinstance(self._database, Session):
+            self._database.flush()
+        intact = self._transaction is not None and self._transaction.is_active
+        if not (intact and rows.store(self._connection, self._table, self._ticket, answer)):
+            raise Misuse(
+                "The handler ended the effect's transaction, and then reported a success. To undo "
+                "only a part, use a savepoint: begin_nested()."
+            )
+        if self._connection.dialect.name == "postgresql":
+            self._connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
+
+    def commit(self) -> None:
+        self._guards.close()
+        self._database.commit()
+        if not self._connection.closed and self._connection.in_transaction():
+            raise Misuse("The session is inside an outer transaction, so it could not commit.")
+        self._open = False
+
+    def release(self) -> None:
+        """Roll back, unless it has committed."""
+        self._guards.close()
+        if self._open:
+            self._open = False
+            _roll_back(self._database, self._connection)
+
+    def _guard(self, connection: Connection) -> None:
+        if not event.contains(connection, "commit", _refuse_commit):
+            self._listen(connection, "commit", _refuse_commit)
+
+    def _listen(self, target: Database, name: str, listener: Callable[..., None]) -> None:
+        event.listen(target, name, listener)
+        self._guards.callback(event.remove, target, name, listener)
+
+
+def fence(database: Database, table: Table, ticket: Ticket) -> Answer:
+    """Say whether the effect committed. If not, make sure that this attempt never will."""
+    connection = _connection_of(database)
+    try:
+        if connection.dialect.name == "postgresql":
+            connection.exec_driver_sql(_PROBE_PATIENCE)
+        row = rows.take(connection, table, ticket)
+        database.commit()
+    except BaseException:
+        _roll_back(database, connection)
+        raise
+    # Another payload's row is another effect's, from before the gateway lost its database.
+    if row and row.fingerprint == ticket.fingerprint and (stored := rows.answer_in(row)):
+        return stored.marked(Mark.STORED)
+    return Answer(200).marked(Mark.FENCED)
+
+
+def _second_time(row: Any, ticket: Ticket) -> Answered:
+    stored = rows.answer_in(row)
+    if stored is None:
+        return refusal(403, f"Attempt {ticket.attempt} came too late: the gateway has fenced it.")
+    if row.fingerprint != ticket.fingerprint:
+        return refusal(422, "The tool has committed another request under this key.")
+    return Answered(stored.marked(Mark.STORED), "This effect has been committed before.")
+
+
+def _connection_of(database: Database) -> Connection:
+    connection = database.connection() if isinstance(database, Session) else database
+    if not connection.in_transaction():
+        connection.begin()
+    driver: Any = connection.connection.dbapi_connection
+    # On SQLite it is common to put the driver in autocommit and emit BEGIN from an event.
+    begun = getattr(connection.connection.driver_connection, "in_transaction", False) is True
+    autocommit = getattr(driver, "autocommit", False) is True
+    if not begun and (autocommit or connection.dialect.detect_autocommit_setting(driver)):
+        raise Misuse("The connection is in autocommit, so its writes would not wait for a permit.")
+    return connection
+
+
+def _refuse_commit(connection: Connection) -> None:
+    connection.connection.rollback()
+    raise Misuse(
+        "The receiver commits this transaction, once it has the gateway's permit. Take out "
+        "commit(); to get generated ids, use flush()."
+    )
+
+
+def _roll_back(database: Database, connection: Connection) -> None:
+    # After a failed commit SQLAlchemy sends no ROLLBACK, and SQLite's transaction stays open.
+    transaction = connection.get_transaction()
+    if transaction is not None and not transaction.is_active and not connection.invalidated:
+        connection.connection.rollback()
+    database.rollback()

@@ -1,0 +1,49 @@
+"""effect-gateway tickets"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gateway.cli import common
+from gateway.cli.common import AsJson, Reason, act, run, say
+
+app = common.group("The key that signs tickets for receiver tools.")
+
+
+@app.command()
+def keys(as_json: AsJson = False) -> None:
+    """List the registered keys. Tools fetch the live ones by themselves."""
+    from gateway.engine import ticket_keys
+
+    found = run(lambda office: ticket_keys.find(office, None))
+    if as_json:
+        common.print_json(found)
+    else:
+        rows = [(key.id, key.added_at, key.retired_at) for key in found]
+        common.print_table(("id", "added", "retired"), rows)
+
+
+@app.command()
+def rotate_key(
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Write it here, and leave the old key in use."),
+    ] = None,
+    reason: Reason = None,
+) -> None:
+    """Replace the ticket key, and print the new one's id."""
+    from gateway.engine import ticket_keys
+
+    print(run(lambda office: ticket_keys.rotate(office, act(reason), output)))
+    if output:
+        say(f"Give {output} to every replica, then retire the old key: `tickets retire-key ID`.")
+
+
+@app.command()
+def retire_key(key_id: Annotated[str, typer.Argument(metavar="ID")], reason: Reason = None) -> None:
+    """Give no more permits for a key's tickets."""
+    from gateway.engine import ticket_keys
+
+    run(lambda office: ticket_keys.retire(office, act(reason), key_id.strip()))
+    say("The key is retired.")

@@ -1,0 +1,165 @@
+"""The permit: authority is checked again while a receiver tool's own transaction is open."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from effect_client import tickets
+from effect_client.tickets import BadTicket, Purpose, Ticket
+from gateway.authority.engines import Deferred
+from gateway.authority.judge import Judge, PolicyChanged
+from gateway.config.settings import Config
+from gateway.config.tools import HttpTool
+from gateway.engine import calls, transact
+from gateway.engine.payloads import Payloads
+from gateway.model import decisions, permits
+from gateway.model.call import Call
+from gateway.model.change import Change
+from gateway.model.decisions import Decision, Phase, Question
+from gateway.model.effect import Effect, Recovery
+from gateway.model.problems import Code, Problem
+from gateway.store import effects, search, standing, ticket_keys
+from gateway.store.batcher import Batcher
+from gateway.store.database import Contended, Database, Lock
+from gateway.tools import receiver
+
+
+@dataclass(frozen=True, slots=True)
+class _Ask:
+    call: Call
+    claimed: Effect
+
+
+_Result = Effect | Deferred
+
+
+class Permitter:
+    """Any replica gives any attempt its permit."""
+
+    def __init__(
+        self,
+        config: Config,
+        gateway_name: str,
+        database: Database,
+        judge: Judge,
+        payloads: Payloads,
+    ) -> None:
+        self._config, self._gateway_name, self._database = config, gateway_name, database
+        self._judge, self._payloads = judge, payloads
+        self._timeout_seconds = seconds = config.server.database_timeout_seconds
+        self._claims: Batcher[str, tuple[Ticket, Effect]] = Batcher(
+            self._read_claims, timeout_seconds=seconds
+        )
+        self._quick: Batcher[_Ask, _Result] = Batcher(
+            partial(self._run, patient=False),
+            size=lambda ask: ask.call.size,
+            timeout_seconds=seconds,
+        )
+        self._slow: Batcher[_Ask, _Result] = Batcher(
+            partial(self._run, patient=True), max_items=1, timeout_seconds=seconds
+        )
+
+    async def permit(self, token: str) -> Effect:
+        """Returns once the permit is durable. Raises the problem where there is none."""
+        ask = await self._understand(token)
+        lane, give_up = self._quick, time.monotonic() + self._timeout_seconds
+        while True:
+            try:
+                result = await lane.submit(ask)
+            except PolicyChanged:
+                await self._judge.refresh()
+            except Contended:
+                if time.monotonic() > give_up:
+                    raise
+                await asyncio.sleep(0.02)
+            else:
+                if isinstance(result, Effect):
+                    return result
+                lane = self._slow if result is Deferred.SLOW else lane
+
+    async def _understand(self, token: str) -> _Ask:
+        ticket, claimed = await self._claims.submit(token)
+        stored = await self._payloads.read(claimed.id, claimed.request_revision)
+        tool = self._config.tools.get(claimed.tool)
+        if stored is None or not isinstance(tool, HttpTool):
+            raise Problem(Code.CONFLICT, "This replica lacks the effect's request or its tool.")
+        call = await calls.recall(claimed, stored)
+        assert claimed.deadline is not None
+        # The tool has checked its request against the ticket, and here the ticket is checked
+        # against what was admitted. So even a stolen ticket key commits nothing else.
+        expected = receiver.ticket(
+            self._gateway_name, tool, claimed, call.request, claimed.deadline
+        )
+        if ticket != expected or claimed.terms.recovery is not Recovery.RECEIVER:
+            raise Problem(Code.UNAUTHENTICATED, "The ticket is not that of the admitted request.")
+        return _Ask(call, claimed)
+
+    async def _read_claims(self, tokens: list[str]) -> list[tuple[Ticket, Effect] | Problem]:
+        async with self._database.transaction() as tx:
+            keys = await ticket_keys.live(tx)
+            verified = [_verify(token, keys) for token in tokens]
+            ids = [each.effect_id for each in verified if isinstance(each, Ticket)]
+            found = {effect.id: effect for effect in await search.by_ids(tx, ids)} if ids else {}
+        results: list[tuple[Ticket, Effect] | Problem] = []
+        for each in verified:
+            if isinstance(each, Problem):
+                results.append(each)
+            elif obstacle := permits.obstacle(found.get(each.effect_id), each.attempt, tx.now):
+                results.append(Problem(Code.CONFLICT, obstacle))
+            else:
+                results.append((each, found[each.effect_id]))
+        return results
+
+    async def _run(self, asks: list[_Ask], patient: bool) -> list[_Result | Problem]:
+        credentials = {ask.call.identity.credential_id for ask in asks}
+        keys = [ask.claimed.key_digest for ask in asks]
+        results: list[_Result | Problem] = []
+        changes: dict[int, Change] = {}
+        async with self._database.transaction(Lock.SHARED) as tx:
+            found = await standing.read(tx, None, credentials, keys)
+            latest = {effect.id: effect for effect in found.effects}
+            hearing = self._judge.hear(found, tx.now)
+            questions = [Question(Phase.COMMIT, ask.call, ask.claimed.approval) for ask in asks]
+            decided: list[Decision | Deferred]
+            if patient:
+                decided = [await hearing.decide_patiently(each) for each in questions]
+            else:
+                decided = await hearing.decide(questions)
+            for ask, decision in zip(asks, decided, strict=True):
+                current = latest.get(ask.claimed.id)
+                if obstacle := permits.obstacle(current, ask.claimed.attempt, tx.now):
+                    results.append(Problem(Code.CONFLICT, obstacle))
+                elif isinstance(decision, Deferred):
+                    results.append(decision)
+                else:
+                    assert current is not None
+                    if decision.allow:
+                        grants = found.holders[ask.call.identity.credential_id].grants
+                        decision = transact.confirm(decision, current, grants)
+                    change = permits.decide(current, decision, hearing.policy_digest, tx.now)
+                    changes[len(results)] = change
+                    results.append(change.after if decision.allow else _denied(decision))
+            written = await effects.write(tx, list(changes.values()))
+        for index, took_hold in zip(changes, written, strict=True):
+            if not took_hold:
+                results[index] = Deferred.AGAIN
+        return results
+
+
+def _verify(token: str, keys: dict[str, str]) -> Ticket | Problem:
+    try:
+        key = keys.get(tickets.signed_by(token))
+        if key is None:
+            raise BadTicket("The ticket's key is unknown or retired.")
+        ticket = Ticket.verify(token, tickets.public_key(key))
+        if ticket.purpose != Purpose.CALL:
+            raise BadTicket("Only a call's ticket gets a permit.")
+    except BadTicket as error:
+        return Problem(Code.UNAUTHENTICATED, str(error))
+    return ticket
+
+
+def _denied(decision: Decision) -> Problem:
+    """Always `denied`: it is the caller's authority that is lacking, and not the tool's."""
+    return Problem(Code.DENIED, decisions.problem(decision, None).detail, rule=decision.rule)

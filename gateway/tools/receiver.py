@@ -1,0 +1,81 @@
+"""Talking to a receiver tool: the ticket that goes with a request, and what its answer says."""
+
+import hashlib
+import math
+from dataclasses import replace
+from datetime import datetime
+from urllib.parse import unquote, urlsplit
+
+import msgspec
+
+from effect_client import tickets
+from effect_client.tickets import Mark, Purpose, Ticket
+from gateway.config.tools import HttpTool
+from gateway.model.effect import Effect
+from gateway.model.messages import Request, header
+from gateway.model.outcomes import Outcome
+from gateway.model.states import Grounds, State
+from gateway.tools.http import target
+from gateway.tools.replies import Sent
+
+PROBE = Request("POST", tickets.PROBE_PATH, "", (), b"")
+
+# Besides the tool's `bind_headers`, these change how a body is read.
+_ALWAYS_BOUND = ("content-encoding", "content-type")
+_MAX_NOTE_LENGTH = 2000
+
+
+class _Refusal(msgspec.Struct):
+    detail: str
+    rule: str | None = None
+
+
+def ticket(
+    gateway_name: str, tool: HttpTool, effect: Effect, request: Request, expires_at: datetime
+) -> Ticket:
+    assert effect.action and effect.upstream_key and effect.fingerprint
+    is_probe = request is PROBE
+    names = {*_ALWAYS_BOUND, *effect.terms.binding.headers} - tool.headers.keys()
+    bound = [] if is_probe else sorted(names)
+    path = unquote(urlsplit(target(tool, request)).path) or "/"
+    values = [header(request.headers, name).encode() for name in bound]
+    return Ticket(
+        purpose=Purpose.PROBE if is_probe else Purpose.CALL,
+        iss=gateway_name,
+        aud=effect.tool,
+        sub=effect.caller,
+        exp=math.ceil(expires_at.timestamp()),
+        action=effect.action,
+        effect_id=effect.id,
+        attempt=effect.attempt,
+        key=effect.upstream_key,
+        fingerprint=effect.fingerprint.hex(),
+        bound_headers=bound,
+        head_sha256=tickets.head_sha256(request.method, path, request.query, values),
+        body_sha256=hashlib.sha256(request.body).hexdigest(),
+        body_bytes=len(request.body),
+    )
+
+
+def with_ticket(request: Request, token: str) -> Request:
+    return replace(request, headers=(*request.headers, (tickets.TICKET_HEADER, token)))
+
+
+def read(sent: Sent) -> Sent:
+    """The tool's mark outranks its status. A refusal is no answer, so it becomes a note."""
+    outcome, answer = sent.outcome, sent.outcome.answer
+    if sent.mark in (Mark.COMMITTED, Mark.STORED):
+        facts = {"stored": True} if sent.mark == Mark.STORED else {}
+        return replace(
+            sent, outcome=replace(outcome, state=State.SUCCEEDED, committed=True, facts=facts)
+        )
+    if sent.mark != Mark.REFUSED or answer is None or not answer.whole:
+        return sent
+    if outcome.state is State.FAILED:
+        return sent
+    try:
+        refusal = msgspec.json.decode(answer.body, type=_Refusal)
+    except (msgspec.DecodeError, UnicodeError):
+        return sent
+    note = refusal.detail[:_MAX_NOTE_LENGTH]
+    return Sent(Outcome(State.RELEASED, Grounds.NO_PERMIT, note=note, rule=refusal.rule))
