@@ -1,5 +1,7 @@
 """Checks of a configuration that reading it cannot make."""
 
+from psycopg.pq import DiagnosticField
+
 from gateway.config import tls
 from gateway.config.settings import Config
 from gateway.config.statement import statement
@@ -46,7 +48,7 @@ async def check_database(office: Office) -> None:
             async with office.database.transaction(by_index=False) as tx:
                 # Parsed and analysed as the unnamed statement, and never run.
                 text = statement(operation.sql).text.encode()
-                fault = tx.cursor.connection.pgconn.prepare(b"", text).get_error_message()
-                if fault:
-                    cause = fault.splitlines()[0].removeprefix("ERROR:").strip()
+                result = tx.cursor.connection.pgconn.prepare(b"", text)
+                if fault := result.error_field(DiagnosticField.MESSAGE_PRIMARY):
+                    cause = fault.decode()
                     raise GatewayError(f"tools.{name}.operations.{action}.sql: {cause}")

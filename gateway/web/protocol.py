@@ -1,7 +1,6 @@
 """uvicorn's HTTP protocol, with limits on a request's head, and refusals that are problems."""
 
 import asyncio
-import re
 from http import HTTPStatus
 
 import httptools
@@ -13,7 +12,6 @@ from gateway.web import problems, wire
 
 # Closing with input unread resets the connection, and the client would lose our answer.
 _LINGER_SECONDS = 2
-_OUTSIDE_ASCII = re.compile(rb"[\x80-\xff]")
 
 
 class LimitedProtocol(HttpToolsProtocol):
@@ -44,6 +42,8 @@ class LimitedProtocol(HttpToolsProtocol):
                 raise self._too_large()
         except Problem as problem:
             self._refuse(problem)
+        except httptools.HttpParserInvalidURLError:
+            self._refuse(invalid("Percent-encode the URL's characters that are outside ASCII."))
         except httptools.HttpParserError as error:
             cause = error.__context__
             if not isinstance(cause, Problem):
@@ -59,8 +59,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def on_url(self, url: bytes) -> None:
         self._count(len(url))
-        # curl sends these as they are typed.
-        super().on_url(_OUTSIDE_ASCII.sub(lambda byte: b"%%%02X" % ord(byte[0]), url))
+        super().on_url(url)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._count(len(name) + len(value) + 4)

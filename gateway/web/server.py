@@ -78,6 +78,7 @@ async def serve(config: Config, endpoint: Endpoint, listener: socket.socket) -> 
         await _first(serving, asyncio.create_task(signals.get()))
         log.info("draining; a second signal stops at once")
         await _first(asyncio.create_task(running.drain()), asyncio.create_task(signals.get()))
+        await running.give_up()
         server.should_exit = True
         await serving
     log.info("stopped")
