@@ -1,6 +1,7 @@
 """Fixtures. Most tests share `gateway`, as separate callers; those that do it harm `deploy`."""
 
 import itertools
+import os
 from contextlib import ExitStack
 
 import pytest
@@ -15,6 +16,9 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150
 )
 settings.load_profile("seeded")
+
+# Tests start hundreds of processes, and each would compile the gateway anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 SECRET = "tool-secret-5f2a9c"
 

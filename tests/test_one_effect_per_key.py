@@ -242,7 +242,13 @@ def test_a_key_stays_bound_by_its_first_rules_when_the_configuration_changes(dep
 
 
 def test_serve_refuses_a_changed_business_key_until_it_is_confirmed(deploy, tool):
-    tools = f'[tools.api]\nurl = "{tool.url}"\n[tools.api.operations.%s]\nmatch = "POST /x"\nkey = ["body.id"]'
+    tools = f"""
+        [tools.api]
+        url = "{tool.url}"
+        [tools.api.operations.%s]
+        match = "POST /x"
+        key = ["body.id"]
+    """
     deployment = deploy(tools % "pay")
     deployment.replicas.pop().stop()
     deployment.configure(tools % "renamed")

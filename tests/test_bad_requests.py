@@ -1,0 +1,195 @@
+"""Requests as clients really send them work. Others are refused, with nothing sent or spent."""
+
+import gzip
+import http.client
+import json
+import socket
+
+import pytest
+
+from effect_client.problems import Code, Next
+from tests.support.deployment import Deployment, problem, replayed
+from tests.support.waiting import until
+
+MIB = 1024 * 1024
+JSON = {"Content-Type": "application/json"}
+FORM = {"Content-Type": "application/x-www-form-urlencoded"}
+GZIP = {**JSON, "Content-Encoding": "gzip"}
+
+
+def exchange(deployment, *pieces):
+    """Send bytes as they are, and read one answer as (status, problem's code)."""
+    with socket.create_connection(("127.0.0.1", deployment.replicas[0].port), 30) as connection:
+        for piece in pieces:
+            connection.sendall(piece)
+        answer = http.client.HTTPResponse(connection)
+        answer.begin()
+        answer.read()
+        return answer.status, answer.headers["effect-problem"]
+
+
+def head(agent, ledger, *lines, target="/tools/api/t"):
+    own = [f"Authorization: Bearer {agent.token}", f"X-Test: {ledger.name}", "Idempotency-Key: k"]
+    return "\r\n".join([f"POST {target} HTTP/1.1", "Host: x", *own, *lines, "", ""]).encode()
+
+
+REFUSED = {
+    "broken JSON": (b'{"a": ', JSON, "request_invalid"),
+    "a repeated member": (b'{"a": 1, "a": 2}', JSON, "request_invalid"),
+    "NaN": (b'{"a": NaN}', JSON, "request_invalid"),
+    "half a character": (b'{"a": "\\ud83d"}', JSON, "request_invalid"),
+    "JSON that is not UTF-8": (b'{"a": "\xe9"}', JSON, "request_invalid"),
+    "an endless number": (b'{"a": 1e999999999}', JSON, "request_invalid"),
+    "deep nesting": (b"[" * 65 + b"]" * 65, JSON, "too_large"),
+    "very deep nesting": (b"[" * 200_000, JSON, "too_large"),
+    "a large body": (b"x" * (10 * MIB + 1), {}, "too_large"),
+    "a gzip bomb": (gzip.compress(b" " * (11 * MIB)), GZIP, "too_large"),
+    "broken gzip": (gzip.compress(b"{}")[:-3], GZIP, "request_invalid"),
+    "too many fields": (b"a=1&" * 10_001, FORM, "too_large"),
+    "a method override": (b"_method=DELETE", FORM, "request_invalid"),
+    "cut multipart": (
+        b"--b\r\n\r\nx",
+        {"Content-Type": "multipart/form-data; boundary=b"},
+        "request_invalid",
+    ),
+    "a large header": (b"", {"X-Large": "x" * 40_000}, "too_large"),
+    "a header in no known coding": (b"", {"X-Name": b"Zo\xeb"}, "request_invalid"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_bad_request_is_refused_with_nothing_sent_and_the_key_unspent(agent, ledger, name):
+    body, headers, code = REFUSED[name]
+    answer = agent.call("api/t", content=body, headers=headers)
+    assert problem(answer) == (Code(code).status, code)
+    assert answer.headers["content-type"] == "application/problem+json"
+    assert (answer.json()["next"], len(ledger)) == (Next.FIX_REQUEST, 0)
+    assert agent.call("api/t", json={}).status_code == 201
+
+
+def test_a_chunked_body_is_held_to_the_same_limit(agent, ledger):
+    assert problem(agent.call("api/t", content=iter([b"x" * MIB] * 11))) == (413, "too_large")
+    assert agent.call("api/t", content=iter([b"a", b"b"])).status_code == 201
+    assert replayed(agent.call("api/t", content=b"ab"))
+
+
+def test_one_document_in_many_dresses_is_one_payload(agent, ledger):
+    text = '{"name": "Zoë", "n": 1}'
+    dresses = [
+        (text.encode(), JSON),
+        (text.encode("utf-8-sig"), {"Content-Type": "Application/JSON; charset=UTF-8"}),
+        (text.encode("utf-16"), {"Content-Type": "application/json; charset=utf-16"}),
+        (b'{\r\n\t"n": 1.0,\r\n\t"name": "Zo\\u00eb"\r\n}\r\n', JSON),
+        (gzip.compress(text.encode()), GZIP),
+    ]
+    answers = [agent.call("api/t", content=body, headers=headers) for body, headers in dresses]
+    assert [(each.status_code, replayed(each)) for each in answers] == [(201, False)] + [
+        (201, True)
+    ] * 4
+
+
+def test_a_multipart_boundary_does_not_count_and_a_files_bytes_do(agent, ledger):
+    def upload(content):
+        return agent.call("api/t", data={"title": "scan"}, files={"file": ("a.pdf", content)})
+
+    assert [replayed(upload(b"\x00\xff")) for _ in range(2)] == [False, True]
+    assert upload(b"\x00\xfe").json()["fields"] == ["body.file.sha256"]
+
+
+def test_a_body_of_several_mib_is_judged_and_holds_up_nobody(gateway, ledger):
+    agent = gateway.caller(ledger, max={"body.amount": 10})
+    items = [{"id": n, "price": 1.25} for n in range(250_000)]
+    large = agent.begin(
+        "api/t", "over", content=json.dumps({"items": items, "amount": 11}), headers=JSON
+    )
+    served = 0
+    while not large.done():
+        served += agent.call("api/t", str(served), {"amount": 1}).is_success
+    assert problem(large.result()) == (403, "denied")
+    assert served == len(ledger) > 0
+    assert agent.call("api/t", "within", {"items": items, "amount": 10}).status_code == 201
+
+
+def test_an_offer_of_http2_does_not_cost_the_body(gateway, agent, ledger):
+    offer = ["Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk"]
+    assert exchange(gateway, head(agent, ledger, *offer, "Content-Length: 4") + b"bo", b"dy") == (
+        201,
+        None,
+    )
+    assert [seen.body for seen in ledger.effects] == [b"body"]
+
+
+def test_a_trailer_is_not_taken_for_a_header(gateway, agent, ledger):
+    body = b"1\r\nx\r\n0\r\nX-Account: other\r\n\r\n"
+    assert exchange(gateway, head(agent, ledger, "Transfer-Encoding: chunked") + body) == (
+        201,
+        None,
+    )
+    assert "x-account" not in ledger.effects[0].headers
+
+
+def test_what_is_not_http_gets_a_problem_too(gateway, agent, ledger):
+    two_lengths = head(agent, ledger, "Content-Length: 1", "Transfer-Encoding: chunked")
+    bad_chunk = head(agent, ledger, "Transfer-Encoding: chunked") + b"zz\r\n"
+    for request in (b"\x16\x03\x01 hello", two_lengths, bad_chunk, b"CONNECT a:1 HTTP/1.1\r\n\r\n"):
+        assert exchange(gateway, request) == (400, "request_invalid")
+    assert exchange(gateway, head(agent, ledger, target="/tools/api/t?q=ü"))[0] == 400
+    assert exchange(gateway, b"GET / HTTP/1.1\r\nX: ", *[b"x" * 10_000] * 50) == (413, "too_large")
+    assert exchange(gateway, head(agent, ledger, "Idempotency-Key: other")) == (400, "key_invalid")
+    assert problem(agent.call("api/t", method="TRACE")) == (400, "request_invalid")
+    assert (
+        problem(agent.call("nothing/t"))
+        == problem(agent.request("GET", "/x"))
+        == (404, "not_found")
+    )
+    assert len(ledger) == 0
+
+
+@pytest.fixture(scope="module")
+def cramped(tmp_path_factory, new_database, tool):
+    tools = f"""
+        [limits]
+        request_seconds = 2
+        max_requests = 6
+        max_body_bytes = 1000
+        [tools.api]
+        url = "{tool.url}"
+        max_requests = 4
+        max_buffered_bytes = 1000
+        [tools.other]
+        url = "{tool.url}"
+    """
+    with Deployment(tmp_path_factory.mktemp("cramped"), new_database(), tools) as deployment:
+        deployment.start()
+        yield deployment
+        deployment.check_logs()
+
+
+def test_a_request_that_does_not_arrive_in_time_is_refused(cramped, ledger):
+    agent = cramped.caller(ledger)
+    for unfinished in (
+        head(agent, ledger)[:-2],
+        head(agent, ledger, "Content-Length: 9") + b"half",
+    ):
+        assert exchange(cramped, unfinished) == (408, "request_timeout")
+    assert (len(ledger), agent.effect()) == (0, None)
+
+
+def test_a_stuck_tool_fills_only_its_own_share(cramped, ledger):
+    agent, gate = cramped.caller(ledger), ledger.holds()
+    held = [agent.begin("api/t", "large", content=b"x" * 600)]
+    ledger.wait_for(1)
+    assert "too much data" in agent.call("api/t", content=b"x" * 600).json()["detail"]
+    held += [agent.begin("api/t", str(n)) for n in range(3)]
+    ledger.wait_for(4)
+    refused = agent.call("api/t")
+    assert (problem(refused), refused.headers["retry-after"]) == ((503, "unavailable"), "1")
+    assert agent.call("other/t", method="GET").status_code == 200
+
+    held += [agent.begin("other/t", str(n)) for n in range(2)]
+    ledger.wait_for(6)
+    assert "The gateway has too many" in agent.call("other/t").json()["detail"]
+    gate.open()
+    assert {call.result().status_code for call in held} == {201}
+    assert until(lambda: agent.call("api/t").is_success)
+    assert len(ledger) == 7

@@ -1,0 +1,135 @@
+"""A budget is used by what may have happened, and by nothing else."""
+
+from collections import Counter
+from datetime import UTC, datetime, timedelta, timezone
+
+import pytest
+
+from gateway.model.budgets import Window
+from tests.support.deployment import problem, replayed
+from tests.support.tool import DROP, Say
+from tests.support.waiting import until
+
+
+@pytest.fixture(autouse=True)
+def within_one_period(request):
+    """These budgets run by the month, so no test begins in a month's last minute."""
+    if "gateway" in request.fixturenames:
+        same = (
+            "select date_trunc('month', now() + '1 min', 'UTC') = date_trunc('month', now(), 'UTC')"
+        )
+        until(lambda: request.getfixturevalue("gateway").sql(same)[0][0], 90)
+
+
+def used(agent):
+    return [
+        each["used"] for grant in agent.get("/v1/grants")["grants"] for each in grant["budgets"]
+    ]
+
+
+def test_200_calls_over_two_replicas_against_room_for_50_make_50_effects(gateway, ledger):
+    agent = gateway.caller(ledger, budgets=["body.amount=5/month"])
+    calls = [
+        agent.begin("api/t", str(n), {"amount": 0.1}, via=gateway.replicas[n % 2])
+        for n in range(200)
+    ]
+    assert Counter(problem(call.result()) for call in calls) == {
+        (201, None): 50,
+        (429, "budget_exhausted"): 150,
+    }
+    assert (len(ledger), used(agent)) == (50, ["5.0"])
+
+
+def test_duplicates_and_replays_are_never_charged_or_refused(gateway, ledger):
+    agent = gateway.caller(ledger, budgets=["calls=5/month"])
+    calls = [agent.begin("api/t", str(n // 8), via=gateway.replicas[n % 2]) for n in range(40)]
+    assert {call.result().status_code for call in calls} == {201}
+    assert replayed(agent.call("api/t", "0"))
+    assert agent.call("api/t", method="GET").status_code == 200
+    assert (len(ledger), used(agent)) == (5, ["5"])
+
+
+def test_a_refusal_says_what_is_left_and_leaves_the_key_unused(gateway, ledger):
+    agent = gateway.caller(ledger, budgets=["body.amount=100/month", "calls=9/month"])
+    agent.call("api/t", "first", {"amount": 70})
+    refused = agent.call("api/t", json={"amount": 30.01})
+    assert (problem(refused), refused.json()["next"]) == (
+        (429, "budget_exhausted"),
+        "retry_same_key",
+    )
+    assert (
+        "has 30 left of its budget body.amount=100/month, and this call needs 30.01"
+        in refused.json()["detail"]
+    )
+    assert int(refused.headers["retry-after"]) > 1
+    assert problem(agent.call("api/t", json={"amount": -5})) == (403, "denied")
+    assert agent.call("api/t", json={"amount": 30}).status_code == 201
+    assert used(agent) == ["100", "2"]
+
+
+def test_it_is_kept_while_in_doubt_and_returned_when_nothing_happened(gateway, ledger):
+    agent = gateway.caller(ledger, budgets=["body.amount=1000/month"])
+    ledger.answers(Say(429), Say(402), DROP)
+    for key, amount in [("released", 1), ("failed", 10), ("doubtful", 100)]:
+        effect_id = agent.call("api/t", key, {"amount": amount}).headers["effect-id"]
+    agent.call("gone/t", "unreachable", {"amount": 500})
+    assert used(agent) == ["100"]
+    gateway.operator.post(
+        f"/v1/effects/{effect_id}/resolve", **{"as": "not-executed"}, reason="no", force=True
+    )
+    agent.post("/v1/effects/cancel", tool="api", key="doubtful")
+    assert used(agent) == ["0"]
+
+
+def test_a_resend_reuses_its_reservation(gateway, ledger):
+    agent = gateway.caller(ledger, budgets=["calls=1/month"])
+    ledger.answers(DROP, DROP, Say())
+    assert agent.call("resend/t").status_code == 201
+    assert used(agent) == ["1"]
+
+
+def test_another_grant_serves_when_the_first_has_no_room(gateway, ledger):
+    agent = gateway.caller(ledger, budgets=["calls=1/month"])
+    second = gateway.grant(agent, budgets=["calls=1/month"])
+    payment = {"account": agent.name, "amount": 1}
+    assert [agent.call("ledger/payments", key, payment).status_code for key in "abc"] == [
+        200,
+        200,
+        429,
+    ]
+    assert {each["grant_id"] for each in agent.effect("b")["receipts"]} == {second}
+    assert used(agent) == ["1", "1"]
+
+
+def test_an_approved_effect_is_charged_when_it_starts(gateway, ledger):
+    agent = gateway.caller(
+        ledger, budgets=["body.amount=600/month"], approve_over={"body.amount": 100}
+    )
+    pending = [agent.call("api/t", key, {"amount": 500}).headers["effect-id"] for key in "ab"]
+    assert used(agent) == ["0"]
+    gateway.operator.post(f"/v1/effects/{pending[0]}/approve")
+    agent.wait_for("succeeded", "a")
+    gateway.operator.post(f"/v1/effects/{pending[1]}/approve")
+    assert agent.wait_for("released", "b")["receipts"][-1]["rule"] == "gateway.budget"
+    assert (len(ledger), used(agent)) == (1, ["500"])
+
+
+def test_sums_are_exact_past_any_usual_precision(gateway, ledger):
+    agent = gateway.caller(ledger, budgets=[f"body.amount={10**29}/month"])
+    agent.call("api/t", "all", {"amount": 10**29})
+    assert problem(agent.call("api/t", json={"amount": 1e-20})) == (429, "budget_exhausted")
+
+
+@pytest.mark.parametrize(
+    ("window", "start", "end"),
+    [
+        ("minute", (2024, 2, 29, 23, 30), (2024, 2, 29, 23, 31)),
+        ("hour", (2024, 2, 29, 23), (2024, 3, 1)),
+        ("day", (2024, 2, 29), (2024, 3, 1)),
+        ("week", (2024, 2, 26), (2024, 3, 4)),
+        ("month", (2024, 2, 1), (2024, 3, 1)),
+    ],
+)
+def test_a_window_is_a_calendar_period_in_utc(window, start, end):
+    now = datetime(2024, 3, 1, 5, 0, 59, tzinfo=timezone(timedelta(hours=5.5)))
+    assert Window(window).around(now) == (datetime(*start, tzinfo=UTC), datetime(*end, tzinfo=UTC))

@@ -1,0 +1,122 @@
+"""A wrong gateway.toml is answered with the file, the key and the likely fix."""
+
+import pytest
+
+from gateway.config.load import ConfigError, load
+from gateway.config.statement import statement
+from gateway.model.effect import Recovery
+
+TOOL = '[tools.crm]\nurl = "https://crm.example.com"\n'
+OPERATION = TOOL + '[tools.crm.operations.pay]\nmatch = "POST /pay/{id}"\n'
+SQL = '[tools.db]\nkind = "sql"\n[tools.db.operations.pay]\nmatch = "POST /pay"\n'
+
+
+def loaded(tmp_path, text, **options):
+    path = tmp_path / "gateway.toml"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load(path, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("[server]\nlease = 5", "server.lease: unknown key; did you mean lease_seconds?"),
+        ('[tool.crm]\nurl = "http://a"', "tool: unknown key; did you mean tools?"),
+        ('[server]\nlisten = "8470"', "server.listen: write HOST:PORT"),
+        ('[server]\nlease_seconds = "ten"', "server.lease_seconds: Input should be a valid number"),
+        (
+            "[server]\nretention_days = 0",
+            'server.retention_days: write a number of days above 0, or "forever"',
+        ),
+        ("[tools.crm]", "tools.crm.url: this key is required"),
+        ('[tools.crm]\nurl = "crm.example.com"', "tools.crm.url: write a URL such as"),
+        ("[tools.crm]\nurl = “https://a”", "Text goes in straight quotes"),
+        (TOOL + 'recovery = "retry"', "tools.crm.recovery: Input should be 'none', 'resend'"),
+        (TOOL + 'recovery = "resend"', 'tools.crm.dedup_window_seconds: recovery = "resend" needs'),
+        (
+            TOOL + 'recovery = "resend"\ndedup_window_seconds = 30',
+            "must well exceed timeout_seconds",
+        ),
+        (
+            TOOL + 'headers = { A = "${NOT_SET_ANYWHERE}" }',
+            "tools.crm.headers.A: the environment variable NOT_SET_ANYWHERE",
+        ),
+        (TOOL + "failed_statuses = [409]\nreleased_statuses = [409]", "409 is in another list too"),
+        (
+            OPERATION + 'recovery = "probe"',
+            'tools.crm.operations.pay.probe: recovery = "probe" needs a look-up',
+        ),
+        (OPERATION + 'key = ["order"]', "try 'body.order'"),
+        (
+            OPERATION + 'key = ["path.order"]',
+            "tools.crm.operations.pay.key: `match` has no {order}",
+        ),
+        (OPERATION.replace("{id}", ":id"), "tools.crm.operations.pay.match: ':id' is neither"),
+        (
+            OPERATION + '[tools.crm.operations.two]\nmatch = "POST /PAY/{x}/"',
+            "pay matches the same calls",
+        ),
+        (
+            SQL + 'sql = "insert into t values (1); commit"',
+            "tools.db.operations.pay.sql: write one statement",
+        ),
+        (TOOL.encode("utf-16"), "is not UTF-8. Save it again as UTF-8."),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, text, expected):
+    with pytest.raises(ConfigError) as raised:
+        loaded(tmp_path, text)
+    assert str(raised.value).startswith(str(tmp_path / "gateway.toml"))
+    assert expected in str(raised.value)
+
+
+def test_a_file_saved_on_windows_is_the_same_file(tmp_path):
+    text = OPERATION + SQL + 'sql = """\nselect :a\n"""'
+    assert loaded(tmp_path, text.replace("\n", "\r\n").encode("utf-8-sig")) == loaded(
+        tmp_path, text
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TOOL + 'headers = { Authorization = "Bearer hunter2\\u0000" }',
+        TOOL + 'headers = "Authorization: hunter2"',
+        TOOL.replace("https://", "https://user:hunter2@"),
+        '[server]\ndatabase_url = ["postgresql://u:hunter2@db/x"]',
+    ],
+)
+def test_an_error_never_repeats_a_secret(tmp_path, text):
+    with pytest.raises(ConfigError) as raised:
+        loaded(tmp_path, text)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_variables_come_from_the_environment_and_only_serving_needs_the_secrets(
+    tmp_path, monkeypatch
+):
+    text = TOOL + 'headers = { Authorization = "Bearer ${CRM_TOKEN}", X-Literal = "$${x}" }'
+    monkeypatch.delenv("CRM_TOKEN", raising=False)
+    assert "crm" in loaded(tmp_path, text, need_secrets=False).tools
+    monkeypatch.setenv("CRM_TOKEN", "abc\n")
+    assert loaded(tmp_path, text).tools["crm"].headers == {
+        "authorization": "Bearer abc",
+        "x-literal": "${x}",
+    }
+
+
+def test_an_operation_inherits_from_its_tool_and_a_tool_from_its_profile(tmp_path):
+    text = (
+        OPERATION.replace("\n[", '\nprofile = "stripe"\ntimeout_seconds = 5\n[')
+        + 'recovery = "none"'
+    )
+    terms = loaded(tmp_path, text).tools["crm"].terms
+    assert (terms[None].recovery, terms[None].dedup_window_seconds) == (Recovery.RESEND, 86400)
+    assert (terms["pay"].recovery, terms["pay"].timeout_seconds) == (Recovery.NONE, 5)
+    assert "stripe-account" in terms["pay"].binding.headers
+
+
+def test_only_a_bare_colon_starts_a_parameter():
+    parsed = statement("select :a::int, ':b', $$:c;$$, \":d\", x[1:n], :a -- :e;\n;")
+    assert parsed.text == "select $1::int, ':b', $$:c;$$, \":d\", x[1:n], $2"
+    assert parsed.parameters == ("a", "a")
