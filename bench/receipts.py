@@ -31,6 +31,7 @@ MAX_PROOF_MS = 20
 MAX_LAG_SECONDS = 1
 PROOFS = 500
 GATED = ("export jsonl", "verify")
+OTHER_FORMATS = ("cloudevents", "ocsf", "csv")  # measured at the smaller size only
 
 # Copies of one real effect and of its two receipts, each under an id and a key of its own.
 _OWN = """
@@ -80,11 +81,11 @@ def timed(deployment, *arguments):
     return seconds, peak / 1e6, said
 
 
-def steps(deployment, key):
+def steps(deployment, key, formats):
     """The log's size, and each command's seconds and megabytes."""
     runs = {"number and sign": timed(deployment, "checkpoint")}
     size = int(runs["number and sign"][2].split("\n")[1])
-    for name in ("cloudevents", "ocsf", "csv", "jsonl"):
+    for name in (*formats, "jsonl"):
         runs[f"export {name}"] = timed(deployment, "export", "-o", "export", "--format", name)
         with (deployment.folder / "export").open("rb") as file:
             require(sum(1 for _ in file) == size + (name == "csv"), f"{name} lacks receipts")
@@ -137,18 +138,19 @@ def measure(stack, receipts, nginx, wrk):
     key = VerifierKey.parse(deployment.cli("receipts", "key").stdout)
 
     # With next to no receipts, a command's time is its start-up.
-    numbered, idle = steps(deployment, key)
+    numbered, idle = steps(deployment, key, OTHER_FORMATS)
     print("| Command | Receipts | Seconds | Per second | Without start-up | Peak MB |")
     print("| --- | --: | --: | --: | --: | --: |")
     first, earlier = 1, {}
-    for effects in (receipts // 20, receipts // 2):
+    for effects, formats in ((receipts // 20, OTHER_FORMATS), (receipts // 2, ())):
         for copy in (_COPY_EFFECTS, _COPY_RECEIPTS):
             deployment.sql(copy, {"model": model, "first": first, "last": effects})
         deployment.sql("checkpoint")
-        size, runs = steps(deployment, key)
+        size, runs = steps(deployment, key, formats)
         for name, (seconds, megabytes) in runs.items():
             count = size - numbered if name == "number and sign" else size
-            rate = count / max(seconds - idle[name][0], 1e-3)
+            # In a short run, start-up varies by more than the work takes.
+            rate = count / max(seconds - idle[name][0], seconds / 10)
             figures = f"{seconds:.1f} | {count / seconds:,.0f} | {rate:,.0f} | {megabytes:.0f}"
             print(f"| {name} | {count:,} | {figures} |", flush=True)
             if name in GATED and name in earlier:

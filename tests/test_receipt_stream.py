@@ -4,6 +4,7 @@ import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
@@ -16,6 +17,7 @@ from effect_client.audit import (
     leaf_of,
     notes,
 )
+from gateway.model.receipts import Type
 from tests.support.deployment import COMMAND, problem
 from tests.support.logs import log_of
 
@@ -185,3 +187,8 @@ def test_tail_prints_the_latest_and_then_follows(gateway, agent):
             assert "api.post  key=order-7  state=succeeded" in tail.stdout.readline()
         finally:
             tail.kill()
+
+
+def test_the_docs_list_every_type_of_receipt():
+    manual = (Path(__file__).parents[1] / "docs" / "receipts.md").read_text()
+    assert [kind for kind in Type if f"`{kind}`" not in manual] == []

@@ -29,6 +29,8 @@ OBJECTS = [
         'tool, key, state\n api , 007\xa0, succeeded\ntool, key, state\napi, "a,b;c", failed\n',
         "\ufeff" + "\r\n\r\n".join(map(json.dumps, OBJECTS)),
         json.dumps(OBJECTS, indent=2),
+        f"```json\n// from the nightly job [1\n{json.dumps(OBJECTS)}\n```\n",
+        f"```csv\n{CLEAN}# the end\n```\n",
     ],
 )
 def test_a_record_reads_the_same_however_it_was_saved(saved):

@@ -15,6 +15,7 @@ from tests.conftest import PAYMENTS
 from tests.support.deployment import problem, replayed
 from tests.support.logs import Log, log_of, read_lines
 from tests.support.tool import DROP, Say
+from tests.support.waiting import until
 
 ACT = Act("test")
 
@@ -120,6 +121,22 @@ def test_the_whole_procedure(deploy, back_up, tool, ledger):
     assert (marker["type"], marker["reason"]) == ("log_restored", "Disk lost")
     assert marker["previous_checkpoint"] == files.checkpoint_path(export).read_text()
     assert operator.get("/v1/receipts")["origin"] == marker["origin"] != "prod"
+
+
+def test_a_database_that_goes_back_under_a_running_gateway_stops_all_effects(deploy, tool, ledger):
+    deployment = deploy(f'[tools.api]\nurl = "{tool.url}"')
+    deployment.sql("create table old_head as table effect_gateway.log")
+    agent = deployment.caller(ledger)
+    agent.call("api/x")
+    assert agent.get("/v1/receipts", type="succeeded", wait=50)["receipts"]
+    deployment.sql(
+        "delete from effect_gateway.effects; update effect_gateway.log "
+        "set (size, peaks, checkpoint, signed_size) = "
+        "(select size, peaks, checkpoint, signed_size from old_head)"
+    )
+    until(lambda: deployment.operator.get("/v1/tools")["tools"][0]["paused_at"])
+    assert problem(agent.call("api/x")) == (403, "denied")
+    assert (len(ledger), deployment.replicas[0].log.count("receipts restore")) == (1, 1)
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ class Replica:
         database = Database(endpoint, _REQUEST_CONNECTIONS)
         background = Database(endpoint, _BACKGROUND_CONNECTIONS)
         self.office = Office(config, Database(endpoint, _API_CONNECTIONS))
-        self.scribe = Scribe(config, endpoint)
+        self.scribe = Scribe(self.office, endpoint)
         self._databases = [database, background, self.office.database, *self.scribe.databases]
         self._carriers: dict[str, Carrier] = {
             name: HttpCarrier(name, tool, config.limits.max_answer_bytes)

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -74,11 +74,10 @@ async def restore(
     keys = keys or [VerifierKey.parse(key) for key in (before.live_keys if before else ())]
     old = _verified(export, keys, progress) if export else None
     tail = _receipts_from(export, before.size if before else 0) if export else iter(())
-    # Skipping to the first may take longer than a transaction may be idle.
-    tail = chain(list(islice(tail, 1)), tail)
 
     async with office.changing_authority(act) as tx:
         await _check_stopped(tx)
+        await restoring.allow_pauses(tx)
         if await log_head.read(tx) != before:
             raise GatewayError("The log changed during the restore. Stop whatever is using it.")
         if before is None and old is not None:
@@ -155,6 +154,7 @@ class _Restorer:
             numbering.append(added, [row or next(stored) for row in held])
             if not await log_head.extend(self._tx, head, added):
                 raise GatewayError("The log changed during the restore. Stop whatever is using it.")
+            await restoring.allow_pauses(self._tx)  # extending the log has forbidden them
             head = await _head(self._tx)
             await self._apply_changes([each for each in missing if "revision" in each])
             for fields in missing:

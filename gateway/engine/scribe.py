@@ -5,10 +5,11 @@ import logging
 from collections.abc import Coroutine
 from typing import Any, NoReturn
 
-from gateway.config.settings import Config
-from gateway.engine import workers
+from gateway.engine import switches, workers
+from gateway.engine.office import Office
 from gateway.model.errors import GatewayError
-from gateway.receipts.sequencer import Sequencer
+from gateway.model.interventions import Act
+from gateway.receipts.sequencer import Sequencer, WentBack
 from gateway.receipts.webhooks import Courier
 from gateway.store.database import Database, Endpoint
 
@@ -19,13 +20,14 @@ _LAST_ROUND_SECONDS = 2
 
 
 class Scribe:
-    def __init__(self, config: Config, endpoint: Endpoint) -> None:
+    def __init__(self, office: Office, endpoint: Endpoint) -> None:
+        self._office, config = office, office.config
         self._interval_seconds = config.receipts.interval_seconds
         self.sequencer = Sequencer(Database(endpoint, 1), config)
         of_couriers = Database(endpoint, _COURIER_CONNECTIONS)
         self.databases = [self.sequencer.database, of_couriers]
         self._couriers = [Courier(*hook, of_couriers) for hook in config.webhooks.items()]
-        self._started = False
+        self._started = self._stopped_tools = False
 
     async def start(self) -> None:
         await self.sequencer.start()
@@ -37,8 +39,18 @@ class Scribe:
         rounds = {f"the webhook {each.name}": each.run_once for each in self._couriers}
         return [
             workers.repeat(name, run_once, self._interval_seconds)
-            for name, run_once in (rounds | {"the sequencer": self.sequencer.keep_up}).items()
+            for name, run_once in (rounds | {"the sequencer": self._sequence}).items()
         ]
+
+    async def _sequence(self) -> bool:
+        behind = await self.sequencer.keep_up()
+        # A database that has lost receipts has lost keys too. A pause stops every replica.
+        if isinstance(self.sequencer.halted, WentBack) and not self._stopped_tools:
+            act = Act("gateway", "The database has lost receipts that were signed.")
+            for tool in self._office.config.tools:
+                await switches.pause(self._office, act, tool)
+            self._stopped_tools = True
+        return behind
 
     async def close(self) -> None:
         """The last replica to stop leaves everything signed, if it can do so promptly."""

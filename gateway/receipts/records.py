@@ -48,8 +48,9 @@ _WORDS = {
     "timed_out",
 }
 _NOT_A_LETTER = re.compile(r"[\W_]+")
-_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
-_BETWEEN_VALUES = re.compile(r"[\s,\[\]]*")
+_REMARK = re.compile(r"(?:#|//|```)[^\r\n]*+")  # a comment, or the fence of pasted code
+_JSON_START = re.compile(rf'(?:\s|{_REMARK.pattern})*+(\{{\s*["}}]|\[\s*[{{\]])')
+_BETWEEN_VALUES = re.compile(rf"(?:[\s,\[\]]|{_REMARK.pattern})*+")
 
 
 def _plain(text: str) -> str:
@@ -67,7 +68,10 @@ def read(content: bytes) -> list[Row]:
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise invalid('The record is not UTF-8 text. From a spreadsheet, save it as "CSV UTF-8".')
+        raise invalid(
+            "The record is not UTF-8 text, or holds a NUL character. From a spreadsheet, save it "
+            'as "CSV UTF-8".'
+        )
     if not text.strip():
         raise invalid("The record is empty. It needs at least a header: tool,key,state")
     found = _objects(text) if _JSON_START.match(text) else _table(text)
@@ -106,7 +110,8 @@ def _table(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
                     f"Line {line} has more cells than the header. Put quotes around a value "
                     f"that holds {delimiter!r}."
                 )
-            if cells != header and any(cell.strip() for cell in cells):
+            remark = len(cells) == 1 and _REMARK.match(cells[0])
+            if cells != header and not remark and any(cell.strip() for cell in cells):
                 yield line, {name: cells[at] for name, at in columns.items() if at < len(cells)}
             line = header_line + reader.line_num + 1
     except csv.Error as error:
@@ -130,10 +135,14 @@ def _objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
     # Numbers stay as they were written, since a key is text.
     decoder = json.JSONDecoder(object_pairs_hook=tuple, parse_int=str, parse_float=str)
     text = io.StringIO(text, newline=None).read()
-    if text.lstrip().startswith("[") and not text.rstrip().endswith("]"):
-        raise invalid("The JSON array has no end. Was the file cut off?")
-    line, start, end = 1, 0, 0
-    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+    line, start, end, depth = 1, 0, 0, 0
+    while gap := _BETWEEN_VALUES.match(text, end):
+        marks = _REMARK.sub("", gap[0])
+        depth += marks.count("[") - marks.count("]")
+        if gap.end() == len(text):
+            if depth:
+                raise invalid("The JSON array has no end. Was the file cut off?")
+            return
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:
             members, end = decoder.raw_decode(text, start)
@@ -152,8 +161,10 @@ def _row(line: int, cells: dict[str, Any]) -> Row:
             raise invalid(f"Line {line}: the {column} must be text or a number.")
         stripped = (json.dumps(value) if isinstance(value, bool) else value or "").strip()
         if required and not stripped:
-            hint = " Write unknown where the runtime does not know." * (column == "state")
-            raise invalid(f"Line {line} has no {column}.{hint}")
+            hint = "Remove it if it is a total or a note."
+            if column == "state":
+                hint = "Write unknown where the runtime does not know."
+            raise invalid(f"Line {line} has no {column}. {hint}")
         if not stripped.isprintable() and column != "key":
             raise invalid(f"Line {line}: the {column} {shown(stripped)} has a hidden character.")
         return stripped

@@ -32,6 +32,11 @@ SELECT * FROM json_populate_recordset(NULL::effect_gateway.effects, $1::json)
 """
 
 
+async def allow_pauses(tx: Transaction) -> None:
+    """Reading an export can take longer than a transaction may otherwise be idle."""
+    await tx.rows("SET LOCAL idle_in_transaction_session_timeout = 0")
+
+
 async def live_replicas(tx: Transaction) -> list[str]:
     live = select(owners).where(owners.c.ended_at.is_(None), owners.c.lease_until > tx.now)
     return [f"process {row['pid']} on {row['host']}" for row in await tx.run(live)]

@@ -1,6 +1,7 @@
 """Verifying an export or a proof file, in one pass."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -202,13 +203,13 @@ def _selection(
     report: Report,
     progress: Progress | None,
 ) -> None:
-    digest = sha256()
+    digest, decode = sha256(), lru_cache(maxsize=256)(from_base64)  # neighbours share hashes
     for number, hashed, fields, annexes in _receipts(path, selection.count, report, progress):
         digest.update(hashed)
         if fields is None:
             continue
         try:
-            proof = [from_base64(each) for each in annexes["proof"]]
+            proof = [decode(each) for each in annexes["proof"]]
             proved = merkle.includes(head.root, head.size, fields["index"], hashed, proof)
         except (Invalid, KeyError, TypeError):
             proved = False
