@@ -1,0 +1,1 @@
+"""The fault harness: real processes, faults from outside, and an independent checker."""

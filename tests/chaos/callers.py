@@ -1,0 +1,194 @@
+"""The agents. They repeat keys with equal and changed payloads, and note all they are told."""
+
+import asyncio
+import json
+import random
+import time
+import uuid
+from contextlib import suppress
+
+from tests.chaos.deployment import NO_ANSWER
+from tests.chaos.plan import APPROVE_OVER, MAX_AMOUNT, declined
+from tests.chaos.records import Call, Intent
+
+_FINAL = {"denied", "unauthenticated", "cancelled", "payload_mismatch", "budget_exhausted"}
+# Keeps an outage from piling up more retries than the harness can make.
+_MAX_OPEN_INTENTS = 600
+_SPENDER_SHARE = 0.05
+
+
+class Callers:
+    def __init__(self, deployment, staff, tasks):
+        self.intents = []
+        self.approve_over, self.budgets = {}, {}
+        self.spenders, self.temps = [], []
+        self.open = set()
+        self._deployment, self._staff, self._tasks = deployment, staff, tasks
+        self._plan = deployment.plan
+        self._by_name = {}
+        self._aimed = 0
+
+    async def enrol(self):
+        self.steady = [await self._enrol("steady") for _ in range(3)]
+        await self.next_temp()
+        if self._plan.rough:
+            self.clerk = await self._enrol("clerk", approve_over={"body.amount": APPROVE_OVER})
+            self.approve_over[self.clerk.name] = APPROVE_OVER
+            await self.next_spender()
+
+    async def next_temp(self):
+        """The caller whom the next revocation hits. Earlier ones go on calling now and then."""
+        self.temps.append(await self._enrol("temp"))
+
+    async def next_spender(self):
+        # It lasts for a few seconds, so that budgets run out during faults.
+        limit = round(MAX_AMOUNT * (5 + self._plan.rate * _SPENDER_SHARE))
+        self.spenders.append(await self._enrol("spender", budgets=[f"body.amount={limit}/day"]))
+        self.budgets[self.spenders[-1].name] = limit
+
+    async def load(self):
+        """Start new keys at the plan's rate, until cancelled."""
+        due = time.monotonic()
+        for number in range(10**7):
+            due = max(due + 1 / self._plan.rate, time.monotonic() - 0.1)
+            await asyncio.sleep(due - time.monotonic())
+            while len(self.open) >= _MAX_OPEN_INTENTS:
+                await asyncio.sleep(0.02)
+            chance = random.Random(f"{self._plan.seed} {number}")
+            caller, tool = self._pick_caller(chance), chance.choice(self._plan.tools)
+            amount = chance.randrange(1, MAX_AMOUNT) if self._plan.rough else 1
+            intent = self._intend(f"ref-{number:07}", caller, tool, amount)
+            self.start(self._behave(intent, chance))
+
+    def aim(self, tool, caller=None, amount=1):
+        """An intent whose calls a fault makes itself."""
+        self._aimed += 1
+        return self._intend(f"aim-{self._aimed:07}", caller or self.steady[0], tool, amount)
+
+    def start(self, work):
+        task = self._tasks.create_task(work)
+        self.open.add(task)
+        task.add_done_callback(self.open.discard)
+        return task
+
+    async def insist(self, intent, replicas=None, chance=None):
+        """Ask until the answer is final, and fetch a person where one is needed."""
+        chance = chance or random.Random(f"{self._plan.seed} {intent.ref}")
+        verdict = chance.choice([self._staff.approve] * 3 + [self._staff.reject, None])
+        intent.stuck, pause = True, 0.05
+        while True:
+            call = await self.call(intent, chance.choice(replicas or self._deployment.replicas))
+            if call.problem in _FINAL or (not call.problem and call.state in _SETTLED):
+                break
+            if call.problem == "approval_pending":
+                if verdict is None:
+                    break
+                await verdict(intent, call.effect_id)
+            elif call.problem == "outcome_unknown" and intent.tool == "none" and self._plan.rough:
+                await self._staff.resolve(intent, call.effect_id)
+            await asyncio.sleep(pause * chance.uniform(0.5, 1.5))
+            pause = min(pause * 2, 1)
+        intent.stuck = False
+
+    async def call(self, intent, replica, amount=None):
+        caller = self._by_name[intent.caller]
+        call = Call(amount or intent.amount, time.time())
+        intent.calls.append(call)
+        members = [("ref", intent.ref), ("caller", intent.caller), ("amount", call.amount)]
+        # An equal payload need not be the same bytes.
+        payload = dict(members if len(intent.calls) % 2 else reversed(members))
+        path, key = "payments", intent.key
+        if intent.tool == "none":
+            # This one has a business key, and is called as by an SDK that makes up its own.
+            path, key = f"customers/{intent.ref}/callbacks", str(uuid.uuid4())
+        with suppress(*NO_ANSWER):
+            async with self._deployment.http.post(
+                f"{replica.url}/tools/{intent.tool}/{path}",
+                json=payload,
+                headers={"authorization": f"Bearer {caller.token}", "idempotency-key": key},
+            ) as answer:
+                _note(call, answer, await answer.read())
+        caller.exhausted |= call.problem == "budget_exhausted"
+        return call
+
+    async def _behave(self, intent, chance):
+        def once(amount=None):
+            return self.call(intent, chance.choice(self._deployment.replicas), amount)
+
+        def insist():
+            return self.insist(intent, chance=chance)
+
+        changed, habit = intent.amount + 1, chance.random()
+        if habit < 0.08 and self._plan.rough:
+            await once()  # and never again, so that recovery has to come from the gateway
+        elif habit < 0.10 and self._plan.rough and intent.tool != "none":
+            await asyncio.gather(once(), self._cancel(intent, chance))
+        elif habit < 0.16:
+            await asyncio.gather(once(), insist())
+        elif habit < 0.20 and self._plan.rough:
+            await asyncio.gather(once(changed), insist())
+        else:
+            await insist()
+            if habit < 0.36:
+                await asyncio.sleep(chance.uniform(0, 2))
+                await once(changed if habit < 0.26 else None)
+
+    async def _cancel(self, intent, chance):
+        """Race the call. Whatever the answer says of the key must be the truth."""
+        await asyncio.sleep(chance.uniform(0, 0.02))
+        intent.cancel_sent = True
+        with suppress(*NO_ANSWER):
+            async with self._deployment.http.post(
+                f"{chance.choice(self._deployment.replicas).url}/v1/effects/cancel",
+                json={"tool": intent.tool, "key": intent.key},
+                headers={"authorization": f"Bearer {self._by_name[intent.caller].token}"},
+            ) as answer:
+                intent.cancelled = answer.ok and answer.headers["effect-state"] == "cancelled"
+
+    async def spend_the_rest(self, spender, spent):
+        """Whatever did not land must have been refunded, and only once."""
+        rest = self.budgets[spender.name] - spent
+        for amount in (rest - 1, 1) if declined(rest) else (rest,):
+            if amount > 0:
+                await self.must_land(self.aim("sql", spender, amount))
+        await self.insist(self.aim("sql", spender))
+
+    async def must_land(self, intent, replicas=None):
+        intent.must_land = True
+        await self.insist(intent, replicas)
+
+    def _pick_caller(self, chance):
+        share = chance.random() if self._plan.rough else 1
+        if share < _SPENDER_SHARE:
+            return self.spenders[-1]
+        if share < 0.13:
+            return self.clerk
+        if share < 0.22:
+            return self.temps[-1]
+        if share < 0.23:
+            return chance.choice(self.temps)
+        return chance.choice(self.steady)
+
+    def _intend(self, ref, caller, tool, amount):
+        # Different callers use the same keys, which must not meet.
+        intent = Intent(ref, caller.name, tool, f"key-{next(caller.keys)}", amount)
+        self.intents.append(intent)
+        return intent
+
+    async def _enrol(self, kind, **terms):
+        caller = await self._staff.enrol(kind, **terms)
+        self._by_name[caller.name] = caller
+        return caller
+
+
+_SETTLED = {"succeeded", "failed"}
+
+
+def _note(call, answer, body):
+    call.ended, call.status = time.time(), answer.status
+    call.problem = answer.headers.get("effect-problem")
+    call.state = answer.headers.get("effect-state")
+    call.effect_id = answer.headers.get("effect-id")
+    if call.succeeded and answer.headers.get("effect-resolved-by") != "operator":
+        document = json.loads(body)
+        call.landing_id = (document["rows"][0] if "rows" in document else document)["id"]

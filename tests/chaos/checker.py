@@ -1,0 +1,285 @@
+"""Compares what callers were told with the tools' ledgers and the receipts.
+
+It imports nothing of the gateway and does no I/O. Each rule yields a line for each breach.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from tests.chaos.records import Call, Effect, Intent, Landing, Receipt
+
+NOT_DONE = {"pending", "released", "failed", "cancelled"}
+NEVER_DONE = {"failed", "cancelled"}
+# These say nothing of the key, or are answered before its payload is compared.
+SILENT_ON_PAYLOAD = {"denied", "unauthenticated", "unavailable", "payload_mismatch"}
+ORDINARY_PROBLEMS = {
+    "in_progress",
+    "outcome_unknown",
+    "payload_mismatch",
+    "tool_unreachable",
+    "unavailable",
+}
+
+
+@dataclass(slots=True)
+class Story:
+    """Everything known of one key."""
+
+    intent: Intent
+    landings: list[Landing]
+    arrivals: int
+    effect: Effect | None
+    writes: list[Receipt]
+
+    @property
+    def calls(self) -> list[Call]:
+        return self.intent.calls
+
+    @property
+    def state(self):
+        return self.effect.state if self.effect else None
+
+    def __str__(self):
+        return f"{self.intent.ref} ({self.intent.tool}, {self.intent.caller})"
+
+
+def check(evidence):
+    """The breaches of each rule, by the rule's name."""
+    told = stories(evidence)
+    return {name: list(rule(told, evidence)) for name, rule in RULES.items()}
+
+
+def stories(evidence):
+    landings, writes = defaultdict(list), defaultdict(list)
+    for landing in evidence.landings:
+        landings[landing.ref].append(landing)
+    for receipt in evidence.receipts:
+        if receipt.revision is not None:
+            writes[receipt.effect_id].append(receipt)
+    effects = {effect.ref: effect for effect in evidence.effects}
+    return [
+        Story(
+            intent,
+            landings[intent.ref],
+            evidence.arrivals[intent.ref],
+            effect := effects.get(intent.ref),
+            writes[effect.id] if effect else [],
+        )
+        for intent in evidence.intents
+    ]
+
+
+def duplicates(told, evidence):
+    for story in told:
+        answers = {call.landing_id for call in story.calls} - {None}
+        if len(story.landings) > 1 and story.intent.tool != "repeat":
+            yield f"{story} landed {len(story.landings)} times"
+        elif len(answers) > 1:
+            yield f"{story} has {len(answers)} different answers"
+
+
+def lost(told, evidence):
+    for story in told:
+        acknowledged = any(call.succeeded or call.state == "succeeded" for call in story.calls)
+        named = {call.landing_id for call in story.calls} - {None}
+        if (acknowledged or story.state == "succeeded") and not story.landings:
+            yield f"{story} was reported as done, and is in no ledger"
+        elif named - {landing.id for landing in story.landings}:
+            yield f"{story} was answered with an entry that its ledger lacks"
+        elif acknowledged and story.state != "succeeded":
+            yield f"{story} was acknowledged, and ended as {story.state}"
+        elif story.intent.approved and not any(w.type == "approved" for w in story.writes):
+            yield f"{story} was approved, and has no receipt of it"
+
+
+def done_but_denied(told, evidence):
+    for story in told:
+        if not story.landings:
+            continue
+        landed = min(landing.time for landing in story.landings)
+        if story.state is None or story.state in NOT_DONE:
+            yield f"{story} landed, and ended as {story.state}"
+        elif story.intent.cancelled:
+            yield f"{story} landed, though its cancellation was confirmed"
+        elif wrong := [w for w in story.writes if w.state in NOT_DONE and w.time > landed]:
+            yield f"{story} had landed when a receipt called it {wrong[0].state}"
+        elif wrong := [call for call in story.calls if _misled(call, story, landed)]:
+            yield f"{story} landed, and its caller was told {wrong[0].state}"
+
+
+def _misled(call, story, landed):
+    if call.state not in NOT_DONE:
+        return False
+    if call.state in NEVER_DONE or landed < call.sent:
+        return True
+    # It may land afterwards, but only through an approval or another call that was not yet over.
+    return call.state == "released" and not any(
+        other is not call and (other.ended is None or other.ended > call.sent)
+        for other in story.calls
+    )
+
+
+def after_revocation(told, evidence):
+    revocations = {revocation.caller: revocation for revocation in evidence.revocations}
+    recorded = {}
+    for receipt in evidence.receipts:
+        if receipt.type in ("grant_revoked", "caller_revoked"):
+            recorded.setdefault(receipt.caller, receipt)
+    for caller in revocations.keys() - recorded.keys():
+        yield f"the revocation of {caller} has no receipt"
+    for story in told:
+        revocation = revocations.get(story.intent.caller)
+        receipt = recorded.get(story.intent.caller)
+        if revocation is None or receipt is None:
+            continue
+        is_sql = story.intent.tool == "sql"
+        later = [call for call in story.calls if call.sent > revocation.returned]
+        if any(
+            write.id > receipt.id or write.authority_version >= receipt.authority_version
+            for write in story.writes
+            if write.type == "admitted" or (is_sql and write.type == "succeeded")
+        ):
+            yield f"{story} was authorized after the revocation"
+        elif is_sql and {landing.id for landing in story.landings} - revocation.sql_landings:
+            yield f"{story} committed after the revocation had returned"
+        elif any(call.succeeded for call in later):
+            yield f"{story} gave its result to a call made after the revocation"
+        elif len(later) == len(story.calls) and story.arrivals:
+            yield f"{story} was first asked for after the revocation, and reached its tool"
+
+
+def changed_payloads(told, evidence):
+    for story in told:
+        accepted = {landing.amount for landing in story.landings} | {
+            call.amount
+            for call in story.calls
+            if call.effect_id and call.problem not in {*SILENT_ON_PAYLOAD, "cancelled"}
+        }
+        refused = {call.amount for call in story.calls if call.problem == "payload_mismatch"}
+        if len(accepted) > 1:
+            yield f"{story} was accepted with the amounts {sorted(accepted)}"
+        elif accepted & refused:
+            yield f"{story} was refused as a mismatch with its own payload"
+
+
+def unapproved(told, evidence):
+    for story in told:
+        intent = story.intent
+        limit = evidence.approve_over.get(intent.caller)
+        for landing in story.landings:
+            if intent.rejected:
+                yield f"{story} was rejected, and landed"
+            elif limit is None or landing.amount <= limit:
+                continue
+            elif intent.approval_sent is None or landing.time < intent.approval_sent:
+                yield f"{story} landed without an approval"
+
+
+def over_budget(told, evidence):
+    spent = Counter()
+    for story in told:
+        # A `repeat` tool is charged once, however often it runs.
+        landings = story.landings[:1] if story.intent.tool == "repeat" else story.landings
+        spent[story.intent.caller] += sum(landing.amount for landing in landings)
+    for caller, limit in evidence.budgets.items():
+        if spent[caller] > limit:
+            yield f"{caller} spent {spent[caller]} of {limit}"
+
+
+def unrecorded(told, evidence):
+    for story in told:
+        writes = story.writes
+        admissions = sum(write.type == "admitted" for write in writes)
+        ids = {call.effect_id for call in story.calls if call.problem != "unavailable"} - {None}
+        if max(story.arrivals, len(story.landings)) > admissions:
+            yield f"{story} reached its tool more often than its {admissions} admissions"
+        elif ids - {story.effect and story.effect.id}:
+            yield f"{story} was answered under an effect id that the gateway has forgotten"
+        elif [write.revision for write in writes] != list(range(1, len(writes) + 1)):
+            yield f"{story} has receipts for the revisions {[w.revision for w in writes]}"
+        elif story.state != (writes[-1].state if writes else None):
+            yield f"{story} ended as {story.state}, which its last receipt does not say"
+        elif story.state != "succeeded" and any(w.state == "succeeded" for w in writes):
+            yield f"{story} had succeeded, and ended as {story.state}"
+        elif any(write.type == "conflict" for write in writes):
+            yield f"{story} has a conflict"
+
+
+def left_in_doubt(told, evidence):
+    revoked = {revocation.caller for revocation in evidence.revocations}
+    for story in told:
+        recoverable = story.intent.tool != "none" and story.intent.caller not in revoked
+        if story.state == "in_doubt" and (recoverable or story.intent.tool == "sql"):
+            yield f"{story} is in doubt"
+
+
+def no_progress(told, evidence):
+    for story in told:
+        if story.state == "running":
+            yield f"{story} is still running"
+        elif story.intent.stuck:
+            yield f"{story} is {story.state}, and its caller never got a final answer"
+        elif story.intent.must_land and not story.landings:
+            yield f"{story} was sent after healing, and did not land"
+        elif story.state == "pending" and story.writes[-1:] and story.writes[-1].type == "approved":
+            yield f"{story} was approved, and never carried out"
+    successes = sum(story.state == "succeeded" for story in told)
+    if successes < evidence.minimum_successes:
+        yield f"only {successes} effects succeeded, of at least {evidence.minimum_successes}"
+
+
+def surprises(told, evidence):
+    yield from evidence.mishaps
+    revoked = {revocation.caller for revocation in evidence.revocations}
+    for story in told:
+        caller = story.intent.caller
+        expected = set(ORDINARY_PROBLEMS)
+        if caller in revoked:
+            expected |= {"denied", "unauthenticated"}
+        if caller in evidence.approve_over:
+            expected |= {"approval_pending", "cancelled"}
+        if story.intent.cancel_sent:
+            expected.add("cancelled")
+        if caller in evidence.budgets:
+            expected.add("budget_exhausted")
+        for call in story.calls:
+            # What is not the gateway's own problem is a tool's answer, with the effect's state.
+            if call.status and not (call.problem in expected if call.problem else call.state):
+                yield f"{story} was answered {call.status} {call.problem}"
+
+
+def broken_stream(told, evidence):
+    stream = evidence.stream
+    if stream is None:
+        return
+    if stream.complaint:
+        yield f"the export does not verify: {stream.complaint}"
+    if len(stream.exported) != len(evidence.receipts):
+        yield f"{len(stream.exported)} of {len(evidence.receipts)} receipts were exported"
+    if stream.followed != stream.exported:
+        pairs = enumerate(zip(stream.followed, stream.exported, strict=False))
+        shorter = min(len(stream.followed), len(stream.exported))
+        at = next((index for index, (one, other) in pairs if one != other), shorter)
+        yield f"the stream and the export differ from index {at}"
+
+
+def missed_faults(told, evidence):
+    for kind, missing in (evidence.faults_planned - evidence.faults_struck).items():
+        yield f"{kind} missed {missing} of {evidence.faults_planned[kind]} times"
+
+
+RULES = {
+    "duplicates": duplicates,
+    "acknowledged effects lost": lost,
+    "reported as not done, but done": done_but_denied,
+    "admitted after a revocation": after_revocation,
+    "changed payloads accepted": changed_payloads,
+    "landed without approval": unapproved,
+    "budgets exceeded": over_budget,
+    "receipts wrong or missing": unrecorded,
+    "recoverable, but left in doubt": left_in_doubt,
+    "no progress after healing": no_progress,
+    "unexpected answers or exits": surprises,
+    "stream or export wrong": broken_stream,
+    "faults that did not strike": missed_faults,
+}

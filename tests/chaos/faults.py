@@ -1,0 +1,313 @@
+"""The faults. Each aims a call of its own at the dangerous moment, beside the general load.
+
+Each returns whether it struck, as seen from outside, and leaves every process running.
+"""
+
+import asyncio
+import random
+import signal
+import time
+from collections import Counter
+from contextlib import contextmanager
+
+from tests.chaos.deployment import until
+from tests.chaos.plan import HASTY_PROBE
+from tests.chaos.tools import Conduct
+from tests.support.relay import COMMIT, CUT_AFTER, CUT_BEFORE
+
+KINDS = (
+    "kill_replica",
+    "freeze_before_send",
+    "freeze_during_call",
+    "freeze_holding_lock",
+    "partition_replica",
+    "rolling_restart",
+    "kill_database",
+    "promote_standby",
+    "cut_tool_before_commit",
+    "cut_tool_after_commit",
+    "time_out_tool",
+    "cut_database_before_commit",
+    "cut_database_after_commit",
+    "delay_claim",
+    "revoke",
+)
+# A fault misses when its call does not get as far as it was aimed, as after another fault.
+_TRIES = 8
+
+_OWNER = "SELECT id FROM effect_gateway.owners WHERE pid = %s AND ended_at IS NULL"
+_DECLARED_DEAD = "SELECT 1 FROM effect_gateway.owners WHERE id = %s AND ended_at IS NOT NULL"
+_HOLDS_LOCK = """
+SELECT 1 FROM pg_locks JOIN pg_stat_activity USING (pid)
+WHERE locktype = 'advisory' AND granted AND mode = 'ShareLock' AND application_name LIKE %s
+"""
+_WAITS_FOR_LOCK = """
+SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted AND mode = 'ExclusiveLock'
+"""
+_WAITS_FOR_STANDBY = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+
+
+class Faults:
+    def __init__(self, deployment, tools, staff, callers):
+        self.struck = Counter()
+        self.longest_freeze_seconds = 0
+        self._deployment, self._tools = deployment, tools
+        self._staff, self._callers = staff, callers
+        self._plan, self._timing = deployment.plan, deployment.plan.timing
+        self._chance = random.Random(self._plan.seed)
+
+    async def strike(self, kind, say):
+        for _ in range(_TRIES):
+            self._victim, *self._others = self._chance.sample(
+                self._deployment.replicas, self._plan.replicas
+            )
+            struck = await getattr(self, kind)()
+            self._victim.relay.clear_traps()
+            await self._deployment.all_ready()
+            if struck:
+                self.struck[kind] += 1
+                return
+            say(f"{kind} missed")
+
+    async def kill_replica(self):
+        """Between the tool's commit and its answer. The caller never comes back."""
+        _, script, _ = await self._hold_call()
+        status = await self._victim.end(signal.SIGKILL)
+        script.proceed.set()
+        await self._victim.start()
+        return script.reached.is_set() and status == -signal.SIGKILL
+
+    async def freeze_before_send(self):
+        """It wakes with a committed claim for a key that others have since carried out.
+
+        It stops before it hears of the commit, so its last check of the lease is still ahead.
+        """
+        owner = await self._owner()
+        intent, trap, call = self._call_trapped(HASTY_PROBE, COMMIT)
+        struck = False
+        if await self._reaches(lambda: trap.sprung, call):
+            with self._frozen() as left:
+                trap.release()
+                redo = self._callers.start(self._callers.insist(intent, self._others))
+                struck = await until(redo.done, left()) and await self._dead(owner, left())
+            # No later freeze may catch a call to this tool, which leaves no time for one.
+            await self._finish(redo)
+            await self._finish(call)
+        return struck
+
+    async def freeze_during_call(self):
+        """It wakes with an answer that is no longer its own to settle."""
+        owner = await self._owner()
+        intent, script, call = await self._hold_call()
+        held = script.reached.is_set()
+        with self._frozen() as left:
+            script.proceed.set()
+            self._follow_up(intent, call)
+            return held and await self._dead(owner, left())
+
+    async def freeze_holding_lock(self):
+        """A revocation has to get through while it is still frozen."""
+        owner, temp = await self._owner(), self._callers.temps[-1]
+        intent, trap, call = self._call_trapped(self._tool(), caller=temp)
+        if not await self._reaches(lambda: trap.sprung, call):
+            return False
+        with self._frozen() as left:
+            trap.release()
+            holds = await self._deployment.sql(_HOLDS_LOCK, f"%{owner}")
+            revocation = self._revoke(temp)
+            struck = holds and await until(revocation.done, left())
+        await self._after_revocation(revocation, intent, call)
+        return bool(struck)
+
+    async def partition_replica(self):
+        """It runs on, with an answer to settle, while its traffic to the database stands still."""
+        owner = await self._owner()
+        intent, script, call = await self._hold_call()
+        with self._victim.relay.stalled():
+            script.proceed.set()
+            self._follow_up(intent, call)
+            dead = await self._dead(owner, self._timing.longest_freeze)
+        return script.reached.is_set() and dead
+
+    async def rolling_restart(self):
+        """Each replica gets SIGTERM with a call under way."""
+        held = []
+        for replica in self._deployment.replicas:
+            self._victim = replica
+            intent, script, call = await self._hold_call()
+            held.append(script.reached.is_set())
+            asyncio.get_running_loop().call_later(0.3, script.proceed.set)
+            self._follow_up(intent, call)
+            await self._deployment.drain(replica)
+            await replica.start()
+        return all(held)
+
+    async def kill_database(self):
+        """An answer arrives while it is away, and has to be kept until it is back."""
+        intent, script, call = await self._hold_call()
+        held = script.reached.is_set()
+        await asyncio.to_thread(self._deployment.database.kill)
+        script.proceed.set()
+        self._follow_up(intent, call)
+        await asyncio.sleep(self._chance.uniform(0, 2 * self._timing.lease))
+        await asyncio.to_thread(self._deployment.database.start)
+        return held
+
+    async def promote_standby(self):
+        """The primary dies with commits that the standby never got."""
+        primary, standby = self._deployment.database, await self._deployment.add_standby()
+        await asyncio.sleep(0.3)
+        await asyncio.to_thread(primary.stall_replication)
+        self._callers.start(self._callers.insist(self._callers.aim(self._tool())))
+        waiting = await until(lambda: self._deployment.sql(_WAITS_FOR_STANDBY), 5)
+        await asyncio.sleep(0.2)
+        await asyncio.to_thread(primary.kill)
+        await self._deployment.switch_to(standby)
+        return waiting
+
+    async def cut_tool_before_commit(self):
+        return await self._misbehave(Conduct.CUT_BEFORE)
+
+    async def cut_tool_after_commit(self):
+        return await self._misbehave(Conduct.CUT_AFTER)
+
+    async def time_out_tool(self):
+        return await self._misbehave(Conduct.ANSWERS_LATE, Conduct.LANDS_LATE)
+
+    async def cut_database_before_commit(self):
+        return await self._cut_commits(CUT_BEFORE)
+
+    async def cut_database_after_commit(self):
+        return await self._cut_commits(CUT_AFTER)
+
+    async def delay_claim(self):
+        """A claim reaches the database after another replica has finished the same key."""
+        intent, trap, call = self._call_trapped(self._tool())
+        if not await self._reaches(lambda: trap.sprung, call):
+            return False
+        rival = await self._callers.call(intent, self._others[0])
+        trap.release()
+        await self._finish(call)
+        return rival.succeeded
+
+    async def revoke(self):
+        """While a call stands between its check of authority and its commit."""
+        temp, tool = self._callers.temps[-1], self._tool()
+        # For a SQL tool also while its own transaction is about to commit.
+        if tool == "sql" and self._toss():
+            intent, trap, call = self._call_trapped(tool, COMMIT, skip=1, caller=temp)
+        else:
+            intent, trap, call = self._call_trapped(tool, caller=temp)
+        if not await self._reaches(lambda: trap.sprung, call):
+            return False
+        revocation = self._revoke(temp)
+
+        async def returned_or_waits():
+            return revocation.done() or await self._deployment.sql(_WAITS_FOR_LOCK)
+
+        struck = await until(returned_or_waits, self._timing.patience)
+        trap.release()
+        await self._after_revocation(revocation, intent, call)
+        return struck
+
+    async def _misbehave(self, *conducts):
+        """Once for each HTTP tool."""
+        aimed = [self._call_tool(each, tool) for each in conducts for tool in self._http_tools()]
+        for intent, _, call in aimed:
+            self._follow_up(intent, call)
+        return all([await self._reaches(script.reached.is_set, call) for _, script, call in aimed])
+
+    async def _cut_commits(self, verdict):
+        """For each tool, the commit that admits a call and the one that settles it."""
+        sprung = []
+        for tool, skip in [(tool, skip) for tool in self._plan.tools for skip in (0, 1)]:
+            intent, trap, call = self._call_trapped(tool, COMMIT, skip=skip, then=verdict)
+            sprung.append(await self._reaches(lambda trap=trap: trap.sprung, call))
+            self._follow_up(intent, call)
+        return all(sprung)
+
+    async def _hold_call(self):
+        """Get a call as far as the tool's commit, with its answer held back."""
+        for _ in range(_TRIES):
+            intent, script, call = self._call_tool(Conduct.HOLDS_ANSWER)
+            if await self._reaches(script.reached.is_set, call):
+                break
+            script.proceed.set()
+            await self._victim.wait_ready()
+        return intent, script, call
+
+    def _call_tool(self, conduct, tool=None):
+        intent = self._callers.aim(tool or self._chance.choice(self._http_tools()))
+        script = self._tools.script(intent.ref, conduct)
+        return intent, script, self._callers.start(self._callers.call(intent, self._victim))
+
+    def _call_trapped(self, tool, *patterns, caller=None, **trapping):
+        """Trap the write that first holds the call's ref, or what `patterns` match after it."""
+        intent = self._callers.aim(tool, caller)
+        self._tools.script(intent.ref)
+        trap = self._victim.relay.trap(intent.ref.encode(), *patterns, **trapping)
+        return intent, trap, self._callers.start(self._callers.call(intent, self._victim))
+
+    async def _reaches(self, condition, call):
+        while not (condition() or call.done()):
+            await asyncio.sleep(0.002)
+        return condition()
+
+    def _follow_up(self, intent, call):
+        async def again():
+            await call
+            await self._callers.insist(intent)
+
+        self._callers.start(again())
+
+    async def _finish(self, task):
+        await asyncio.wait([task], timeout=self._timing.patience)
+
+    def _revoke(self, temp):
+        return self._callers.start(self._staff.revoke(temp, self._toss(), self._others[0]))
+
+    async def _after_revocation(self, revocation, intent, call):
+        await revocation
+        self._follow_up(intent, call)
+        self._callers.start(
+            self._callers.insist(self._callers.aim(self._tool(), self._callers.temps[-1]))
+        )
+        await self._callers.next_temp()
+
+    @contextmanager
+    def _frozen(self):
+        """Yields a function that says how much longer the freeze may last."""
+        process, start = self._victim.process, time.monotonic()
+        process.send_signal(signal.SIGSTOP)
+        # On a timer too, so that a slow query of ours cannot prolong it.
+        limit = self._timing.longest_freeze
+        thawed = []
+
+        def thaw():
+            if not thawed:
+                process.send_signal(signal.SIGCONT)
+                thawed.append(time.monotonic() - start)
+                self.longest_freeze_seconds = max(self.longest_freeze_seconds, *thawed)
+
+        asyncio.get_running_loop().call_later(limit, thaw)
+        try:
+            yield lambda: start + limit - time.monotonic()
+        finally:
+            thaw()
+
+    async def _owner(self):
+        while not (rows := await self._deployment.sql(_OWNER, self._victim.process.pid)):
+            await self._victim.wait_ready()
+        return rows[-1][0]
+
+    async def _dead(self, owner, seconds):
+        return await until(lambda: self._deployment.sql(_DECLARED_DEAD, owner), seconds)
+
+    def _tool(self):
+        return self._chance.choice(self._plan.tools)
+
+    def _http_tools(self):
+        return [tool for tool in self._plan.tools if tool != "sql"]
+
+    def _toss(self):
+        return self._chance.random() < 0.5

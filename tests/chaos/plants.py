@@ -1,0 +1,71 @@
+"""Faults planted in a copy of the source, to show that the harness catches them."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parents[2]
+_TREES = ("gateway", "migrations", "policies", "clients/python/effect_client")
+
+
+@dataclass(frozen=True)
+class Edit:
+    file: str
+    sound: str
+    broken: str
+
+
+@dataclass(frozen=True)
+class Plant:
+    edits: tuple[Edit, ...]
+    exposed_by: str  # a kind of fault
+    breaks: str  # a rule of the checker
+
+
+_UNGUARDED_WRITE = Edit(
+    "gateway/store/effects.py",
+    "WHERE e.id = excluded.id AND e.revision = excluded.revision - 1",
+    "",
+)
+_NO_LAST_CHECK = Edit("gateway/tools/transport.py", "if not current.may_send():", "if False:")
+# The deadline is a second fence: it stops a stale send even where the lease is not checked.
+_FRESH_DEADLINE = Edit(
+    "gateway/engine/dispatch.py",
+    "began + claimed.terms.timeout_seconds",
+    "time.monotonic() + claimed.terms.timeout_seconds",
+)
+_RELEASE_ON_TIMEOUT = Edit(
+    "gateway/tools/http.py",
+    "Outcome(State.IN_DOUBT, Grounds.TIMEOUT,",
+    "Outcome(State.RELEASED, Grounds.TIMEOUT,",
+)
+_NO_SHARED_LOCK = Edit(
+    "gateway/store/database.py",
+    "SELECT pg_advisory_xact_lock_shared({AUTHORITY_LOCK});",
+    "SELECT 1;",
+)
+
+PLANTS = {
+    "no-write-fence": Plant((_UNGUARDED_WRITE,), "delay_claim", "duplicates"),
+    "no-send-fence": Plant((_NO_LAST_CHECK, _FRESH_DEADLINE), "freeze_before_send", "duplicates"),
+    "release-on-timeout": Plant((_RELEASE_ON_TIMEOUT,), "time_out_tool", "duplicates"),
+    "no-authority-lock": Plant((_NO_SHARED_LOCK,), "revoke", "admitted after a revocation"),
+}
+
+
+def copy_source(target):
+    """Replicas always run from a copy, so that an edit to the checkout cannot reach a run."""
+    for tree in _TREES:
+        shutil.copytree(CHECKOUT / tree, target / Path(tree).name)
+
+
+def apply(plant, source):
+    for edit in plant.edits:
+        path = source / edit.file
+        text = path.read_text()
+        if text.count(edit.sound) != 1:
+            raise LookupError(
+                f"{edit.file} has {text.count(edit.sound)} places that read {edit.sound!r}, not "
+                "one. The code has moved: aim the plant in tests/chaos/plants.py at it again."
+            )
+        path.write_text(text.replace(edit.sound, edit.broken))

@@ -1,0 +1,105 @@
+"""What a run leaves behind for the checker. Times are those of this machine's clock."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class Call:
+    """One request, and what its caller was told."""
+
+    amount: int
+    sent: float
+    ended: float | None = None  # None where no answer came
+    status: int | None = None
+    problem: str | None = None
+    state: str | None = None
+    effect_id: str | None = None
+    landing_id: int | None = None  # the ledger entry that a success named
+
+    @property
+    def succeeded(self):
+        return self.status is not None and 200 <= self.status < 300
+
+
+@dataclass(slots=True)
+class Intent:
+    """One key of one caller. `ref` travels in the payload, and names it in every ledger."""
+
+    ref: str
+    caller: str
+    tool: str
+    key: str
+    amount: int
+    calls: list[Call] = field(default_factory=list)
+    stuck: bool = False  # its caller kept asking, and has no final answer
+    must_land: bool = False  # sent after healing, with every right to succeed
+    approval_sent: float | None = None
+    approved: bool = False
+    rejected: bool = False
+    cancel_sent: bool = False
+    cancelled: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Landing:
+    """An entry in a tool's own ledger: the effect happened."""
+
+    id: int
+    ref: str
+    amount: int
+    time: float
+
+
+@dataclass(frozen=True, slots=True)
+class Revocation:
+    caller: str
+    returned: float
+    sql_landings: frozenset[int]  # the caller's, read from the ledger as soon as it returned
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    id: int
+    type: str
+    time: float
+    authority_version: int
+    caller: str | None = None
+    effect_id: str | None = None
+    revision: int | None = None
+    state: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    """The gateway's last word on a key."""
+
+    id: str
+    ref: str
+    state: str
+
+
+@dataclass
+class Stream:
+    """Each receipt is given by a digest."""
+
+    followed: list[bytes]  # what a reader got from the API, through the faults
+    exported: list[bytes]
+    complaint: str | None  # of `receipts verify`
+
+
+@dataclass
+class Evidence:
+    intents: list[Intent] = field(default_factory=list)
+    landings: list[Landing] = field(default_factory=list)
+    arrivals: Counter = field(default_factory=Counter)  # requests that reached a tool, by ref
+    effects: list[Effect] = field(default_factory=list)
+    receipts: list[Receipt] = field(default_factory=list)  # in the order of writing
+    revocations: list[Revocation] = field(default_factory=list)
+    approve_over: dict[str, int] = field(default_factory=dict)  # by caller
+    budgets: dict[str, int] = field(default_factory=dict)  # by caller, for the whole run
+    faults_planned: Counter = field(default_factory=Counter)
+    faults_struck: Counter = field(default_factory=Counter)
+    mishaps: list[str] = field(default_factory=list)  # a replica ended badly, say
+    minimum_successes: int = 0
+    stream: Stream | None = None

@@ -1,0 +1,63 @@
+"""A run's figures, and the whole story of the first keys that broke a rule."""
+
+from collections import Counter
+
+from tests.chaos import checker
+
+_LINES_PER_RULE = 5
+
+
+def figures(evidence):
+    """What the run exercised. A rule that nothing put to the test proves nothing."""
+    calls = [call for intent in evidence.intents for call in intent.calls]
+    problems = Counter(call.problem for call in calls)
+    states = Counter(effect.state for effect in evidence.effects)
+    receipts = Counter(receipt.type for receipt in evidence.receipts)
+    doubted = {receipt.effect_id for receipt in evidence.receipts if receipt.state == "in_doubt"}
+    return {
+        "keys": len(evidence.intents),
+        "calls": len(calls),
+        "calls without an answer": sum(call.ended is None for call in calls),
+        "effects that succeeded": states["succeeded"],
+        "effects that the tool refused": states["failed"],
+        "effects once in doubt": len(doubted),
+        "effects resolved by the operator": receipts["resolved"],
+        "effects left in doubt (recovery none, or revoked)": states["in_doubt"],
+        "changed payloads refused": problems["payload_mismatch"],
+        "keys cancelled by their caller": receipts["cancelled"],
+        "revocations": len(evidence.revocations),
+        "calls denied": problems["denied"] + problems["unauthenticated"],
+        "approvals": receipts["approved"],
+        "rejections": receipts["rejected"],
+        "calls over budget": problems["budget_exhausted"],
+        "owners declared dead": receipts["owner_dead"],
+        "receipts": len(evidence.receipts),
+        "faults": evidence.faults_struck.total(),
+    }
+
+
+def report(result):
+    evidence = result.evidence
+    rows = [
+        *figures(evidence).items(),
+        *((f"  {kind}", count) for kind, count in sorted(evidence.faults_struck.items())),
+        ("longest freeze, seconds", round(result.longest_freeze_seconds, 1)),
+        ("seconds", round(result.seconds)),
+    ]
+    lines = [f"{name:<52}{value:>9,}" for name, value in rows] + [""]
+    for rule, breaches in result.breaches.items():
+        lines.append(f"{rule:<52}{len(breaches):>9,}")
+        lines += [f"  {breach}" for breach in breaches[:_LINES_PER_RULE]]
+    first = {breaches[0].split()[0] for breaches in result.broken.values()}
+    for story in checker.stories(evidence) if first else ():
+        if story.intent.ref in first:
+            lines += ["", f"{story}:", *_timeline(story)]
+    return "\n".join(lines)
+
+
+def _timeline(story):
+    events = [(landing.time, str(landing)) for landing in story.landings]
+    events += [(write.time, str(write)) for write in story.writes]
+    events += [(call.sent, str(call)) for call in story.calls[:20]]
+    start = min(time for time, _ in events)
+    return [f"  {time - start:8.3f}  {event}" for time, event in sorted(events)]

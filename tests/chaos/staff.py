@@ -1,0 +1,94 @@
+"""The people around the gateway: an operator and an approver, who use its API."""
+
+import asyncio
+import itertools
+import random
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from tests.chaos.deployment import NO_ANSWER
+from tests.chaos.records import Revocation
+
+
+@dataclass
+class Caller:
+    name: str
+    token: str
+    grant: str
+    keys: itertools.count = field(default_factory=itertools.count)
+    exhausted: bool = False
+
+
+class Staff:
+    def __init__(self, deployment, tools, token):
+        self.token = token
+        self.revocations = []
+        self._deployment, self._tools = deployment, tools
+        self._timing = deployment.plan.timing
+        self._numbers = itertools.count(1)
+        self._chance = random.Random(deployment.plan.seed)
+
+    async def enrol(self, kind, **terms):
+        """A new caller with one grant. After a lost answer it starts again under a new name."""
+        async with asyncio.timeout(self._timing.patience):
+            while True:
+                name = f"{kind}-{next(self._numbers)}"
+                caller = await self._once("POST", "/v1/callers", {"name": name, "role": "agent"})
+                terms |= {"caller": name, "action": "*"}
+                if caller and (grant := await self._once("POST", "/v1/grants", terms)):
+                    return Caller(name, caller["token"], grant["id"])
+
+    async def revoke(self, caller, whole_caller, replica):
+        path = f"/v1/callers/{caller.name}" if whole_caller else f"/v1/grants/{caller.grant}"
+        assert await self._insist("POST", f"{path}/revoke", {}, replica) is not REFUSED
+        returned = time.time()
+        rows = await self._deployment.sql("SELECT id FROM payments WHERE caller = %s", caller.name)
+        self.revocations.append(Revocation(caller.name, returned, frozenset(r[0] for r in rows)))
+
+    async def approve(self, intent, effect_id):
+        intent.approval_sent = intent.approval_sent or time.time()
+        if await self._insist("POST", f"/v1/effects/{effect_id}/approve", {}) is not REFUSED:
+            intent.approved = True
+
+    async def reject(self, intent, effect_id):
+        if await self._insist("POST", f"/v1/effects/{effect_id}/reject", {}) is not REFUSED:
+            intent.rejected = True
+        # It must come too late.
+        await self._insist("POST", f"/v1/effects/{effect_id}/approve", {})
+
+    async def resolve(self, intent, effect_id):
+        """Settle a doubt as a careful person would: wait until nothing can land, then look."""
+        effect = await self._insist("GET", f"/v1/effects/{effect_id}")
+        if effect is REFUSED or effect["state"] != "in_doubt":
+            return
+        if intent.ref not in self._tools.landed:
+            await asyncio.sleep(self._timing.timeout + self._timing.settle)
+        finding = "succeeded" if intent.ref in self._tools.landed else "not-executed"
+        resolution = {"as": finding, "attempt": effect["attempt"], "reason": "read the ledger"}
+        await self._insist("POST", f"/v1/effects/{effect_id}/resolve", resolution)
+
+    async def _insist(self, method, path, body=None, replica=None):
+        async with asyncio.timeout(self._timing.patience):
+            while (document := await self._once(method, path, body, replica)) is None:
+                pass
+        return document
+
+    async def _once(self, method, path, body=None, replica=None):
+        """The answer; REFUSED where the effect's state forbids it; None where it told nothing."""
+        url = (replica or self._chance.choice(self._deployment.replicas)).url + path
+        headers = {"authorization": f"Bearer {self.token}"}
+        with suppress(*NO_ANSWER):
+            async with self._deployment.http.request(
+                method, url, json=body, headers=headers
+            ) as answer:
+                if answer.ok:
+                    return await answer.json()
+                if answer.status == 409:
+                    return REFUSED
+                assert answer.status == 503, f"{path}: {answer.status} {await answer.text()}"
+        await asyncio.sleep(0.1)
+        return None
+
+
+REFUSED = False

@@ -1,0 +1,177 @@
+"""Each way of breaking a promise is named by the checker, and sound histories are not."""
+
+import ast
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tests.chaos import checker, records
+from tests.chaos.records import Call, Effect, Evidence, Intent, Landing, Receipt, Revocation, Stream
+
+STATES = {"admitted": "running", "approved": "pending", "conflict": "succeeded"}
+
+
+def told(sent, state, status=200, problem=None, amount=5, landing_id=None, effect_id="e"):
+    return Call(amount, sent, sent + 1, status, problem, state, effect_id, landing_id)
+
+
+def history(*types, calls=None, landed=(10.5,), tool="none", final=None, **evidence):
+    """One key. Its receipts are a second apart from time 10, as are their ids and revisions."""
+    types = types or ("admitted", "succeeded")
+    writes = [
+        Receipt(10 + n, kind, 10 + n, 1, "agent", "e", n + 1, STATES.get(kind, kind))
+        for n, kind in enumerate(types)
+    ]
+    calls = [told(10, "succeeded", landing_id=1)] if calls is None else calls
+    marks = evidence.pop("marks", {})
+    return Evidence(
+        intents=[Intent("r", "agent", tool, "k", 5, calls, **marks)],
+        landings=[Landing(n + 1, "r", 5, time) for n, time in enumerate(landed)],
+        effects=[Effect("e", "r", final or writes[-1].state)],
+        receipts=writes,
+        **evidence,
+    )
+
+
+def revoked(evidence, receipt_id=20, version=2, returned=20, sql_landings=(1,)):
+    receipt = Receipt(receipt_id, "grant_revoked", returned, version, "agent")
+    return replace(
+        evidence,
+        receipts=sorted([*evidence.receipts, receipt], key=lambda each: each.id),
+        revocations=[Revocation("agent", returned, frozenset(sql_landings))],
+    )
+
+
+SUCCESS = told(10, "succeeded", landing_id=1)
+RELEASE = told(10, "released", 503, "tool_unreachable")
+SILENCE = Call(5, 9)
+TWICE = ("admitted", "in_doubt", "admitted", "succeeded")
+RETRIED = ("admitted", "released", "admitted", "succeeded")
+APPROVED = ("pending", "approved", "admitted", "succeeded")
+CLERK = {"approve_over": {"agent": 4}, "landed": [12.5]}
+
+SOUND = {
+    "a success": history(),
+    "a repeat tool run twice": history(*TWICE, tool="repeat", landed=[10.5, 12.5]),
+    "a release and a retry": history(
+        *RETRIED, calls=[RELEASE, told(12, "succeeded", landing_id=1)], landed=[12.5]
+    ),
+    "a release and a twin with no answer": history(
+        *RETRIED, calls=[SILENCE, RELEASE], landed=[12.5]
+    ),
+    "a changed payload refused": history(
+        calls=[SUCCESS, told(12, "succeeded", 422, "payload_mismatch", amount=6)]
+    ),
+    "doubt with no recovery": history("admitted", "in_doubt", calls=[SILENCE]),
+    "doubt of a revoked caller": revoked(history("admitted", "in_doubt", calls=[], tool="resend")),
+    "a late settlement of an earlier admission": revoked(history(), receipt_id=10.5),
+    "a SQL effect before the revocation": revoked(history(tool="sql")),
+    "an approval": history(*APPROVED, marks={"approval_sent": 11, "approved": True}, **CLERK),
+    "a budget spent exactly": history(budgets={"agent": 5}),
+    "a stream equal to the export": history(stream=Stream([1, 2], [1, 2], None)),
+}
+
+BROKEN = {
+    "duplicates": [
+        history(*TWICE, landed=[10.5, 12.5]),
+        history(
+            *TWICE,
+            tool="repeat",
+            landed=[10.5, 12.5],
+            calls=[SUCCESS, told(14, "succeeded", landing_id=2)],
+        ),
+    ],
+    "acknowledged effects lost": [
+        history(landed=[]),
+        history(landed=[], calls=[]),
+        history(calls=[told(10, "succeeded", landing_id=7)]),
+        history("admitted", "in_doubt"),
+        history(marks={"approved": True}),
+    ],
+    "reported as not done, but done": [
+        history("admitted", "released", calls=[]),
+        history(*RETRIED, calls=[]),
+        history(calls=[SUCCESS, told(12, "released", 503, "tool_unreachable")]),
+        history(calls=[RELEASE]),
+        history(marks={"cancelled": True}),
+        history(calls=[told(8, "failed", 402), SUCCESS]),
+    ],
+    "admitted after a revocation": [
+        revoked(history(), receipt_id=9),
+        revoked(history(), version=1),
+        revoked(history(tool="sql"), receipt_id=10.5),
+        revoked(history(tool="sql"), sql_landings=()),
+        revoked(history(calls=[SUCCESS, told(21, "succeeded", landing_id=1)])),
+        revoked(history(calls=[SILENCE], arrivals=Counter(r=1)), returned=8),
+        replace(revoked(history()), receipts=history().receipts),
+    ],
+    "changed payloads accepted": [
+        history(calls=[SUCCESS, told(12, "succeeded", amount=6, landing_id=1)]),
+        history(calls=[SILENCE, told(12, "running", 409, "in_progress", amount=6)]),
+        history(calls=[SUCCESS, told(12, "succeeded", 422, "payload_mismatch")]),
+    ],
+    "landed without approval": [
+        history(*APPROVED, **CLERK),
+        history(*APPROVED, marks={"approval_sent": 13}, **CLERK),
+        history(*APPROVED, marks={"approval_sent": 11, "rejected": True}, **CLERK),
+    ],
+    "budgets exceeded": [history(budgets={"agent": 4})],
+    "receipts wrong or missing": [
+        history(arrivals=Counter(r=2)),
+        history(calls=[SUCCESS, told(8, "running", 409, "in_progress", effect_id="forgotten")]),
+        replace(history(*TWICE), receipts=history(*TWICE).receipts[2:]),
+        history("admitted", final="succeeded"),
+        history("admitted", "succeeded", "in_doubt", calls=[]),
+        history("admitted", "conflict"),
+    ],
+    "recoverable, but left in doubt": [
+        history("admitted", "in_doubt", calls=[], tool="probe"),
+        history("admitted", "in_doubt", calls=[], tool="resend"),
+        revoked(history("admitted", "in_doubt", calls=[], tool="sql")),
+    ],
+    "no progress after healing": [
+        history("admitted", calls=[]),
+        history(marks={"stuck": True}),
+        history("admitted", "released", calls=[], landed=[], marks={"must_land": True}),
+        history("pending", "approved", calls=[], landed=[]),
+        history(minimum_successes=2),
+    ],
+    "unexpected answers or exits": [
+        history(mishaps=["a replica exited with 1"]),
+        history(calls=[SUCCESS, told(12, None, 500, effect_id=None)]),
+        history(calls=[SUCCESS, told(12, "succeeded", 403, "denied")]),
+    ],
+    "stream or export wrong": [
+        history(stream=Stream([2, 1], [1, 2], None)),
+        history(stream=Stream([1], [1, 2], None)),
+        history(stream=Stream([1], [1], None)),
+        history(stream=Stream([1, 2], [1, 2], "bad signature")),
+    ],
+    "faults that did not strike": [
+        history(faults_planned=Counter(revoke=2), faults_struck=Counter(revoke=1))
+    ],
+}
+
+
+def broken_rules(evidence):
+    return [rule for rule, breaches in checker.check(evidence).items() if breaches]
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_history_breaks_no_rule(name):
+    assert broken_rules(SOUND[name]) == []
+
+
+@pytest.mark.parametrize("rule", checker.RULES)
+def test_each_breach_is_named_by_its_rule_alone(rule):
+    assert [broken_rules(each) for each in BROKEN[rule]] == [[rule]] * len(BROKEN[rule])
+
+
+@pytest.mark.parametrize("module", [checker, records])
+def test_the_checker_knows_nothing_of_the_gateway(module):
+    nodes = list(ast.walk(ast.parse(Path(module.__file__).read_text())))
+    imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    imported |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
+    assert imported <= {"collections", "dataclasses", "tests.chaos.records"}

@@ -1,0 +1,130 @@
+"""The HTTP tools. They keep their own ledger, and misbehave by script or by seeded chance."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from aiohttp import web
+
+from tests.chaos.plan import declined
+from tests.chaos.records import Landing
+
+
+class Conduct(Enum):
+    NORMAL = auto()
+    BUSY = auto()  # 429, and nothing happens
+    CUT_BEFORE = auto()
+    CUT_AFTER = auto()
+    ERROR_BEFORE = auto()
+    ERROR_AFTER = auto()
+    LANDS_LATE = auto()  # after the gateway's timeout, within `settle_seconds`
+    ANSWERS_LATE = auto()
+    HOLDS_ANSWER = auto()  # until the script says `proceed`
+
+
+_BY_CHANCE = [each for each in Conduct if each not in (Conduct.NORMAL, Conduct.HOLDS_ANSWER)]
+_CHANCE = 0.01
+
+
+@dataclass
+class Script:
+    """How the first request for one ref is treated. Later ones are treated well."""
+
+    conduct: Conduct
+    reached: asyncio.Event = field(default_factory=asyncio.Event)
+    proceed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Tools:
+    def __init__(self, plan):
+        self.landings = []
+        self.landed = {}  # the first landing of each ref
+        self.arrivals = Counter()
+        self.yet_to_land = 0
+        self.rough = plan.rough
+        self._plan = plan
+        self._scripts = {}
+        self._by_upstream_key = {}
+
+    async def __aenter__(self):
+        app = web.Application()
+        app.router.add_post("/{tool}/payments", self._serve)
+        app.router.add_post("/{tool}/customers/{customer}/callbacks", self._serve)
+        app.router.add_get("/{tool}/payments/{key}", self._look_up)
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=2048).start()
+        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        return self
+
+    async def __aexit__(self, *_):
+        await self._runner.cleanup()
+
+    def script(self, ref, conduct=Conduct.NORMAL):
+        self._scripts[ref] = Script(conduct)
+        return self._scripts[ref]
+
+    async def _serve(self, request):
+        try:
+            payload = await request.json()
+        except ConnectionError:
+            return web.Response(status=400)  # its sender was killed in mid-request
+        ref = payload["ref"]
+        self.arrivals[ref] += 1
+        script = self._script_for(ref)
+        conduct = script.conduct
+        script.reached.set()
+        if conduct is Conduct.LANDS_LATE:
+            self.yet_to_land += 1
+            await asyncio.sleep(self._plan.timing.slow_tool)
+            self.yet_to_land -= 1
+        if conduct not in (Conduct.BUSY, Conduct.CUT_BEFORE, Conduct.ERROR_BEFORE):
+            answer = self._commit(request, ref, payload["amount"])
+        match conduct:
+            case Conduct.BUSY:
+                return web.Response(status=429)
+            case Conduct.ERROR_BEFORE | Conduct.ERROR_AFTER:
+                return web.Response(status=504)
+            case Conduct.CUT_BEFORE | Conduct.CUT_AFTER:
+                if request.transport:
+                    request.transport.abort()
+                return web.Response(status=500)
+            case Conduct.ANSWERS_LATE:
+                await asyncio.sleep(self._plan.timing.slow_tool)
+            case Conduct.HOLDS_ANSWER:
+                await script.proceed.wait()
+        return answer
+
+    def _script_for(self, ref):
+        arrival = self.arrivals[ref]
+        if ref in self._scripts:
+            return self._scripts[ref] if arrival == 1 else Script(Conduct.NORMAL)
+        chance = random.Random(f"{self._plan.seed} {ref} {arrival}")
+        unlucky = self.rough and chance.random() < _CHANCE
+        return Script(chance.choice(_BY_CHANCE) if unlucky else Conduct.NORMAL)
+
+    def _commit(self, request, ref, amount):
+        tool, key = request.match_info["tool"], request.headers["idempotency-key"]
+        # Only this tool looks at the key. In the others, every second request shows.
+        if tool == "resend" and key in self._by_upstream_key:
+            return _answer(self._by_upstream_key[key], {"idempotent-replayed": "true"})
+        landing = None
+        if tool == "repeat" or not declined(amount):
+            landing = Landing(len(self.landings) + 1, ref, amount, time.time())
+            self.landings.append(landing)
+            self.landed.setdefault(ref, landing)
+        self._by_upstream_key.setdefault(key, landing)
+        return _answer(landing)
+
+    async def _look_up(self, request):
+        landing = self._by_upstream_key.get(request.match_info["key"])
+        return _answer(landing) if landing else web.Response(status=404)
+
+
+def _answer(landing, headers=None):
+    if landing is None:
+        return web.json_response({"error": "declined"}, status=402, headers=headers)
+    return web.json_response({"id": landing.id}, headers=headers)

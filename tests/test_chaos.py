@@ -1,0 +1,52 @@
+"""The promises hold through faults, and the harness notices when they do not."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from tests.chaos import plants
+from tests.chaos.faults import KINDS
+from tests.chaos.plan import Plan, Timing
+from tests.chaos.report import figures, report
+from tests.chaos.run import run
+
+
+@pytest.mark.timeout(600)
+def test_no_promise_breaks_under_every_kind_of_fault(tmp_path):
+    result = run(Plan(seed=1, kinds=KINDS, faults=len(KINDS), effects=1000, rate=50), tmp_path)
+    assert not result.broken, report(result)
+    assert [name for name, count in figures(result.evidence).items() if not count] == []
+
+
+@pytest.mark.timeout(600)
+def test_a_rolling_restart_leaves_no_doubt_and_one_callback_for_each_customer(tmp_path):
+    # Nothing here may time out, however busy the machine is.
+    timing = Timing(lease=30, timeout=30, attach=30, hang_up=60)
+    plan = Plan(1, ("rolling_restart",), 1, 200, 50, tools=("none",), rough=False, timing=timing)
+    result = run(plan, tmp_path)
+    evidence = result.evidence
+    assert not result.broken, report(result)
+    assert not [receipt for receipt in evidence.receipts if receipt.state == "in_doubt"]
+    callbacks = Counter(landing.ref for landing in evidence.landings)
+    assert callbacks == {intent.ref: 1 for intent in evidence.intents}
+
+
+@pytest.mark.parametrize("name", plants.PLANTS)
+def test_a_planted_fault_is_caught(name, tmp_path):
+    plant = plants.PLANTS[name]
+    # With no other calls about, a fault may last as long as its aim needs on a busy machine.
+    timing = Timing(longest_freeze=30, slow_tool=4, settle=35, hang_up=40)
+    if plant.exposed_by in ("delay_claim", "revoke"):
+        timing = replace(timing, lease=30, timeout=30)
+    plan = Plan(1, (plant.exposed_by,), 1, tools=("none",), replicas=2, rough=False, timing=timing)
+    result = run(replace(plan, plant=name), tmp_path)
+    assert plant.breaks in result.broken, report(result)
+
+
+def test_planting_fails_when_its_code_has_moved(tmp_path):
+    plant = plants.PLANTS["no-write-fence"]
+    plants.copy_source(tmp_path)
+    plants.apply(plant, tmp_path)
+    with pytest.raises(LookupError, match="The code has moved"):
+        plants.apply(plant, tmp_path)
