@@ -41,7 +41,7 @@ def load(path: Path, *, need_secrets: bool = True) -> Config:
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(
             f"{path} is not valid TOML: {error}. Text goes in straight quotes, and a path with "
-            "backslashes in 'single' ones."
+            "backslashes in 'single' ones; a pasted no-break space is not a space."
         ) from None
     try:
         expanded = _expand(document, (), need_secrets)

@@ -75,6 +75,8 @@ async def serve(config: Config, endpoint: Endpoint, listener: socket.socket) -> 
         host, port = listener.getsockname()[:2]
         serving = asyncio.create_task(server.serve([listener]))
         log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        if not config.tools:
+            log.warning("no tool is configured: add a [tools.NAME] section")
         await _first(serving, asyncio.create_task(signals.get()))
         log.info("draining; a second signal stops at once")
         await _first(asyncio.create_task(running.drain()), asyncio.create_task(signals.get()))
