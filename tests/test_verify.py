@@ -142,6 +142,15 @@ def test_an_attempt_authorized_before_a_revocation_may_land_after_it(tmp_path):
     assert findings(write_signed(tmp_path / "log.jsonl", log)) == []
 
 
+@pytest.mark.parametrize("silence", ["owner_dead", "deadline_passed"])
+def test_a_late_report_releases_an_effect_only_if_no_other_attempt_is_in_doubt(tmp_path, silence):
+    unheard = ("admitted", ("in_doubt", {"grounds": silence}))
+    timed_out = ("admitted", ("in_doubt", {"grounds": "timeout"}))
+    for steps, sound in ((unheard, True), (unheard * 2, False), (timed_out, False)):
+        log = list(effect(*steps, ("released", {"grounds": "not_sent"})))
+        assert verify(write_signed(tmp_path / "log.jsonl", log), [KEY]).ok is sound
+
+
 def test_a_conflict_is_shown_until_an_operator_acknowledges_it(tmp_path):
     same = {"state": "succeeded"}
     log = list(effect("admitted", "succeeded", ("conflict", same), ("resolved", same)))

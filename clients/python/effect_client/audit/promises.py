@@ -20,6 +20,8 @@ MOVES = {
 }
 # These tell of the latest attempt only, so they cannot show that an earlier one did not land.
 _SILENT_ON_EARLIER_ATTEMPTS = {"tool_answered", "no_connection", "not_sent", "denied", "no_permit"}
+# On these an attempt's owner has yet to be heard, and may still report that nothing happened.
+_UNHEARD = {"owner_dead", "deadline_passed"}
 # Nothing else can show that a receiver tool did not use its permit.
 _FINAL_AFTER_A_PERMIT = {"probe", "operator"}
 
@@ -29,7 +31,7 @@ Receipt = Mapping[str, Any]
 class _Key(NamedTuple):
     state: str
     revision: int
-    doubt: bool
+    doubt: bool  # of a kind that the latest attempt's own report cannot lift
     since: int  # the index of the receipt that brought it into this state
 
 
@@ -87,7 +89,11 @@ class Promises:
         digest, effect = bytes.fromhex(receipt["key_digest"]), receipt["effect_id"]
         before = self._keys.get(digest, _UNUSED)
         moved = state != before.state
-        doubt = state == "in_doubt" or (before.doubt and state == "running")
+        grounds = receipt.get("grounds")
+        if state == "running":
+            doubt = before.doubt or before.state == "in_doubt"
+        else:
+            doubt = state == "in_doubt" and (before.doubt or grounds not in _UNHEARD)
         index = receipt["index"] if moved else before.since
         self._keys[digest] = _Key(state, revision, doubt, index)
         if kind == "conflict":
@@ -102,7 +108,6 @@ class Promises:
             return [f"Effect {effect} moves from {before.state} to {state}, which is not legal."]
         if revision <= before.revision:
             return [f"Effect {effect} goes back from revision {before.revision} to {revision}."]
-        grounds = receipt.get("grounds")
         if before.doubt and state == "released" and grounds in _SILENT_ON_EARLIER_ATTEMPTS:
             return [f"Effect {effect} was in doubt, and is released on the grounds {grounds}."]
         return []
