@@ -50,6 +50,9 @@ test-packages: packages
 bench: .venv/.dev
 	$(BIN)/python -m bench.throughput
 
+chaos: .venv/.dev
+	$(BIN)/python -m tests.chaos --effects 100000 --faults 200
+
 # Named for pip, since a failed attempt leaves a python behind.
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
