@@ -1,25 +1,22 @@
 """Admit: authority is read, the policy decides and the claim is written, in one transaction."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from gateway.authority.engines import Deferred
-from gateway.authority.judge import Judge, PolicyChanged
+from gateway.authority.judge import Judge
 from gateway.config.settings import Config
 from gateway.engine.dispatch import Attempt, Dispatcher
 from gateway.engine.docket import Docket, approver_credential
+from gateway.engine.lanes import Lanes
 from gateway.engine.lease import Lease
 from gateway.engine.rulings import AGAIN, Ask, Ruling, Verdict
-from gateway.engine.slow_lane import SlowLane
 from gateway.model.claims import Warrant
 from gateway.model.effect import Effect
 from gateway.model.problems import Problem
 from gateway.store import effects, standing
-from gateway.store.batcher import Batcher
-from gateway.store.database import CommitUnknown, Contended, Database, Lock
+from gateway.store.database import CommitUnknown, Database, Lock
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,37 +43,17 @@ class Admitter:
         self._config, self._gateway_name, self._database = config, gateway_name, database
         self._judge, self._lease, self._dispatcher = judge, lease, dispatcher
         self._draining = draining
-        self._timeout_seconds = timeout_seconds = config.server.database_timeout_seconds
-        self._quick: Batcher[Ask, _Result] = Batcher(
-            partial(self._run, patient=False),
-            size=lambda ask: ask.call.size,
-            timeout_seconds=timeout_seconds,
+        self._lanes: Lanes[Admission] = Lanes(
+            self._run, judge, config.server.database_timeout_seconds
         )
-        # A large request, or one that the policy is slow on, goes alone and holds up no other.
-        self._slow: SlowLane[_Result] = SlowLane(partial(self._run, patient=True), timeout_seconds)
 
     @property
     def busy(self) -> bool:
-        return self._quick.busy or self._slow.busy
+        return self._lanes.busy
 
     async def admit(self, ask: Ask) -> Admission:
         """Raises the problem where the call is refused."""
-        lane: Batcher[Ask, _Result] | SlowLane[_Result]
-        lane, give_up = self._quick, time.monotonic() + self._timeout_seconds
-        while True:
-            try:
-                result = await lane.submit(ask)
-            except PolicyChanged:
-                await self._judge.refresh()
-                continue
-            except Contended:
-                if time.monotonic() > give_up:
-                    raise
-                await asyncio.sleep(0.02)
-                continue
-            if isinstance(result, Admission):
-                return result
-            lane = self._slow if result is Deferred.SLOW else lane
+        return await self._lanes.submit(ask)
 
     async def _run(self, asks: list[Ask], patient: bool) -> list[_Result | Problem]:
         owner, began = self._lease.owner, time.monotonic()

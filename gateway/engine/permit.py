@@ -1,37 +1,24 @@
 """The permit: authority is checked again while a receiver tool's own transaction is open."""
 
-import asyncio
-import time
-from dataclasses import dataclass
-from functools import partial
-
 from effect_client import tickets
 from effect_client.tickets import BadTicket, Purpose, Ticket
 from gateway.authority.engines import Deferred
-from gateway.authority.judge import Judge, PolicyChanged
+from gateway.authority.judge import Judge
 from gateway.config.settings import Config
 from gateway.config.tools import HttpTool
 from gateway.engine import calls, transact
+from gateway.engine.lanes import Lanes
 from gateway.engine.payloads import Payloads
+from gateway.engine.rulings import Ask
 from gateway.model import decisions, permits
-from gateway.model.call import Call
 from gateway.model.change import Change
 from gateway.model.decisions import Decision, Phase, Question
 from gateway.model.effect import Effect, Recovery
 from gateway.model.problems import Code, Problem
 from gateway.store import effects, search, standing, ticket_keys
 from gateway.store.batcher import Batcher
-from gateway.store.database import Contended, Database, Lock
+from gateway.store.database import Database, Lock
 from gateway.tools import receiver
-
-
-@dataclass(frozen=True, slots=True)
-class _Ask:
-    call: Call
-    claimed: Effect
-
-
-_Result = Effect | Deferred
 
 
 class Permitter:
@@ -47,38 +34,17 @@ class Permitter:
     ) -> None:
         self._config, self._gateway_name, self._database = config, gateway_name, database
         self._judge, self._payloads = judge, payloads
-        self._timeout_seconds = seconds = config.server.database_timeout_seconds
+        seconds = config.server.database_timeout_seconds
         self._claims: Batcher[str, tuple[Ticket, Effect]] = Batcher(
             self._read_claims, timeout_seconds=seconds
         )
-        self._quick: Batcher[_Ask, _Result] = Batcher(
-            partial(self._run, patient=False),
-            size=lambda ask: ask.call.size,
-            timeout_seconds=seconds,
-        )
-        self._slow: Batcher[_Ask, _Result] = Batcher(
-            partial(self._run, patient=True), max_items=1, timeout_seconds=seconds
-        )
+        self._lanes: Lanes[Effect] = Lanes(self._run, judge, seconds)
 
     async def permit(self, token: str) -> Effect:
         """Returns once the permit is durable. Raises the problem where there is none."""
-        ask = await self._understand(token)
-        lane, give_up = self._quick, time.monotonic() + self._timeout_seconds
-        while True:
-            try:
-                result = await lane.submit(ask)
-            except PolicyChanged:
-                await self._judge.refresh()
-            except Contended:
-                if time.monotonic() > give_up:
-                    raise
-                await asyncio.sleep(0.02)
-            else:
-                if isinstance(result, Effect):
-                    return result
-                lane = self._slow if result is Deferred.SLOW else lane
+        return await self._lanes.submit(await self._understand(token))
 
-    async def _understand(self, token: str) -> _Ask:
+    async def _understand(self, token: str) -> Ask:
         ticket, claimed = await self._claims.submit(token)
         stored = await self._payloads.read(claimed.id, claimed.request_revision)
         tool = self._config.tools.get(claimed.tool)
@@ -93,7 +59,7 @@ class Permitter:
         )
         if ticket != expected or claimed.terms.recovery is not Recovery.RECEIVER:
             raise Problem(Code.UNAUTHENTICATED, "The ticket is not that of the admitted request.")
-        return _Ask(call, claimed)
+        return Ask(call, claimed)
 
     async def _read_claims(self, tokens: list[str]) -> list[tuple[Ticket, Effect] | Problem]:
         async with self._database.transaction() as tx:
@@ -111,24 +77,27 @@ class Permitter:
                 results.append((each, found[each.effect_id]))
         return results
 
-    async def _run(self, asks: list[_Ask], patient: bool) -> list[_Result | Problem]:
+    async def _run(self, asks: list[Ask], patient: bool) -> list[Effect | Deferred | Problem]:
+        claims = [ask.stored for ask in asks if ask.stored is not None]
         credentials = {ask.call.identity.credential_id for ask in asks}
-        keys = [ask.claimed.key_digest for ask in asks]
-        results: list[_Result | Problem] = []
+        questions = [
+            Question(Phase.COMMIT, ask.call, claimed.approval)
+            for ask, claimed in zip(asks, claims, strict=True)
+        ]
+        results: list[Effect | Deferred | Problem] = []
         changes: dict[int, Change] = {}
         async with self._database.transaction(Lock.SHARED) as tx:
-            found = await standing.read(tx, None, credentials, keys)
+            found = await standing.read(tx, None, credentials, [each.key_digest for each in claims])
             latest = {effect.id: effect for effect in found.effects}
             hearing = self._judge.hear(found, tx.now)
-            questions = [Question(Phase.COMMIT, ask.call, ask.claimed.approval) for ask in asks]
             decided: list[Decision | Deferred]
             if patient:
                 decided = [await hearing.decide_patiently(each) for each in questions]
             else:
                 decided = await hearing.decide(questions)
-            for ask, decision in zip(asks, decided, strict=True):
-                current = latest.get(ask.claimed.id)
-                if obstacle := permits.obstacle(current, ask.claimed.attempt, tx.now):
+            for ask, claimed, decision in zip(asks, claims, decided, strict=True):
+                current = latest.get(claimed.id)
+                if obstacle := permits.obstacle(current, claimed.attempt, tx.now):
                     results.append(Problem(Code.CONFLICT, obstacle))
                 elif isinstance(decision, Deferred):
                     results.append(decision)

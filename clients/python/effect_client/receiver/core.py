@@ -132,8 +132,10 @@ async def run(database: AnyDatabase, step: Callable[[Database], Result]) -> Resu
     """A step on the sync face of any database."""
     with anyio.CancelScope(shield=True):
         if isinstance(database, Connection | Session):
-            return await aside(step, database)
-        return await database.run_sync(step)
+            result = await aside(step, database)
+        else:
+            result = await database.run_sync(step)
+    return result
 
 
 async def aside(work: Callable[..., Result], *arguments: Any) -> Result:

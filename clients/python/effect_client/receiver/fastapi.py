@@ -92,7 +92,8 @@ class Effects:
 
         async def send_once_committed(message: Message) -> None:
             if call.effect is None:
-                return await send(message)
+                await send(message)
+                return
             held.append(message)
             if message["type"] == "http.response.body" and not message.get("more_body"):
                 call.effect.answer = _assembled(held)
