@@ -42,9 +42,9 @@ def _each(plain: str, binary: str | None = None) -> str:
     )
 
 
-# The rows named `e`, as JSON that `decode` reads.
+# The rows named `e`, as JSON that `decode` reads. PostgreSQL breaks base64 into lines.
 AS_JSON = "coalesce(json_agg(json_build_object({})), '[]')".format(
-    _each("'{name}', e.{name}", "'{name}', encode(e.{name}, 'base64')")
+    _each("'{name}', e.{name}", "'{name}', replace(encode(e.{name}, 'base64'), chr(10), '')")
 )
 
 _WRITE = f"""
