@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from gateway.store.database import AUTHORITY_LOCK
 from tests.conftest import PAYMENTS
 from tests.support.deployment import history, problem, replayed
 from tests.support.tool import Say
@@ -18,6 +19,10 @@ settle_seconds = 0
 url = "{url}"
 recovery = "resend"
 dedup_window_seconds = 3600
+
+[tools.model]
+url = "{url}"
+recovery = "repeat"
 
 [tools.ledger]
 kind = "sql"
@@ -132,6 +137,38 @@ def test_an_owner_frozen_past_its_lease_overwrites_nothing_and_its_answers_are_k
     assert len(pair.operator.get("/v1/effects", conflict=True)["effects"]) == 1
     until(lambda: agent.call("api/t", "after", via=sleeper).status_code == 201)
     assert "rejoins" in sleeper.log
+
+
+def test_a_repeatable_call_has_one_answer_though_its_frozen_owner_got_another(pair, ledger):
+    _, sleeper = pair.replicas
+    agent, gate = pair.caller(ledger), ledger.gate(Say(200, {"attempt": "first"}))
+    ledger.answers(gate, Say(200, {"attempt": "second"}))
+    call = agent.begin("model/t", via=sleeper)
+    ledger.wait_for(1)
+    sleeper.signal(signal.SIGSTOP)
+    agent.wait_for("succeeded")
+    gate.open()
+    sleeper.signal(signal.SIGCONT)
+    assert call.result().json() == agent.call("model/t").json() == {"attempt": "second"}
+
+
+def test_an_effect_that_recovery_will_restart_is_not_reported_as_released(pair, ledger):
+    _, sleeper = pair.replicas
+    agent = pair.caller(ledger)
+    with pair.connect() as holder:
+        with pair.connect() as blocker:
+            blocker.execute("lock table payments")
+            call = agent.begin("ledger/payments", "k", {"account": "a"}, via=sleeper)
+            until(lambda: blocked_statements(pair))
+            # This keeps recovery from starting the effect again before its owner has woken.
+            holder.execute("select pg_advisory_xact_lock(%s)", [AUTHORITY_LOCK])
+            sleeper.signal(signal.SIGSTOP)
+            until(lambda: pair.sql("select 1 from effect_gateway.effects where state = 'released'"))
+        sleeper.signal(signal.SIGCONT)
+        until(lambda: pair.sql("select 1 from effect_gateway.receipts where type = 'late_answer'"))
+    assert call.result().headers.get("effect-state") != "released"
+    agent.wait_for("succeeded")
+    assert pair.sql("select count(*) from payments") == [(1,)]
 
 
 def test_a_replica_frozen_with_the_authority_lock_is_evicted_and_sends_nothing(pair, ledger):

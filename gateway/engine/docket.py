@@ -87,7 +87,9 @@ class Docket:
             )
         if not self._may_start:
             detail = "This gateway cannot start an effect just now. Retry with the same key."
-            return Ruling(Problem(Code.UNAVAILABLE, detail, effect))
+            # Its state would say that nothing happened, just before another replica carries it out.
+            told = None if effect is not None and effect.restarts else effect
+            return Ruling(Problem(Code.UNAVAILABLE, detail, told))
 
         grant = next((each for each in self._grants(ask) if each.id == decision.grant), None)
         # A re-send uses the reservation that it has, for as long as that grant lives.

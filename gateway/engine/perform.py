@@ -13,7 +13,7 @@ from gateway.engine.dispatch import Attempt, Carrier, Settled
 from gateway.engine.payloads import Payloads
 from gateway.engine.rulings import Ask, Verdict
 from gateway.model.call import Call
-from gateway.model.effect import Effect
+from gateway.model.effect import Effect, Recovery
 from gateway.model.messages import Answer
 from gateway.model.states import State
 from gateway.tools.http import HttpCarrier
@@ -107,7 +107,15 @@ def _first_hand(settled: Settled, claimed: Effect) -> Reply | None:
     """Answer with what our own attempt showed, unless the record says otherwise."""
     effect, outcome = settled.effect, settled.outcome
     recorded = effect.attempt == claimed.attempt and effect.state is outcome.state
-    if outcome.state is State.SUCCEEDED or (recorded and effect.state is not State.IN_DOUBT):
+    if outcome.state is not State.SUCCEEDED:
+        # A caller who is told that nothing happened may go on to use a new key.
+        stands = recorded and effect.state is not State.IN_DOUBT and not effect.restarts
+    elif claimed.terms.recovery is Recovery.REPEAT:
+        # Each attempt has an answer of its own, and only the one that was stored counts.
+        stands = effect.heard == claimed.attempt and effect.answer_revision == effect.revision
+    else:
+        stands = True
+    if stands:
         if outcome.answer is None:
             raise refusals.released(effect, outcome)
         return Reply(outcome.answer, settled.rest, effect)

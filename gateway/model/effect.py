@@ -118,6 +118,11 @@ class Effect(Struct, frozen=True, kw_only=True):
         return 0 < self.permit == self.attempt
 
     @property
+    def restarts(self) -> bool:
+        """Released when its owner fell silent, and about to be carried out by recovery."""
+        return self.state is State.RELEASED and self.due_at is not None
+
+    @property
     def quiet_at(self) -> datetime:
         """After this, no attempt made so far can still land."""
         return (self.deadline or self.created_at) + timedelta(seconds=self.terms.settle_seconds)

@@ -112,8 +112,11 @@ def _misled(call, story, landed):
         return False
     if call.state in NEVER_DONE or landed < call.sent:
         return True
-    # It may land afterwards, but only through an approval or another call that was not yet over.
-    return call.state == "released" and not any(
+    # A mismatch describes another request, which recovery may be about to carry out.
+    if call.state != "released" or call.problem == "payload_mismatch":
+        return False
+    # It may land afterwards, but only through another call that was not yet over.
+    return not any(
         other is not call and (other.ended is None or other.ended > call.sent)
         for other in story.calls
     )
