@@ -5,6 +5,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, Self
 
@@ -27,6 +28,8 @@ PLAIN_ENTRY = "effects/decision"
 _QUICK_SECONDS = 0.03
 # Calls that are tried one by one get this long, together.
 _SORTING_SECONDS = 0.1
+# Threads of their own, so that endless decisions cannot starve the loop's other work.
+_THREADS = ThreadPoolExecutor(4, "policy")
 _MEMORY_BYTES = 1024 * 1024 * 1024
 _PAGE_BYTES = 64 * 1024
 # The library's YAML built-ins are left out: they would work only where PyYAML happens to be.
@@ -79,11 +82,13 @@ class WasmPolicy:
         return found
 
     async def decide_patiently(self, document: bytes, seconds: float) -> Decision:
-        work = asyncio.get_running_loop().run_in_executor(None, self._alone, document, seconds)
+        job = _THREADS.submit(self._alone, document, seconds)
+        work = asyncio.wrap_future(job)
         self._threads.add(work)
         work.add_done_callback(self._threads.discard)
         # The engine's own clock runs late on a busy machine, and the authority lock is held.
         await asyncio.wait([work], timeout=seconds)
+        job.cancel()  # if it still waits for a thread
         if not work.done() or (decision := work.result()) is _INTERRUPTED:
             raise TimeoutError
         return decision
