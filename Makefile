@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := build/packages
 
-.PHONY: demo test lint policy bench chaos constraints
-.PHONY: check-policy build/policy.wasm packages test-packages
+.PHONY: demo test lint policy bench chaos constraints frameworks
+.PHONY: recovery-test check-policy build/policy.wasm packages test-packages
 
 demo: .venv/.runtime
 	$(BIN)/effect-gateway demo
@@ -47,6 +47,11 @@ install = $(BIN)/python -m venv --without-pip $(PACKAGES)/$(1) && $(BIN)/python 
 test-packages: packages
 	TEST_PACKAGES_DIR=$(PACKAGES) $(BIN)/pytest tests/test_packaging.py
 
+recovery-test: .venv/.runtime
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt \
+		langgraph langgraph-checkpoint-sqlite
+	$(BIN)/python -m examples.recovery_test --trials 10 --output build/recovery-test.json
+
 bench: .venv/.dev
 	$(BIN)/python -m bench.throughput
 
@@ -72,6 +77,10 @@ $(BIN)/pip:
 	@echo "Installing into .venv. The first time, this takes about a minute."
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@ .venv/.runtime
+
+# With these installed, `make test` also runs the client's adapters. Temporal's needs its server.
+frameworks: .venv/.dev
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[frameworks]'
 
 # Needs uv. Its lock file names registry hosts, so only the export is kept.
 constraints:

@@ -74,3 +74,15 @@ print(Code("payload_mismatch").next, find_spec("gateway"), find_spec("psycopg"))
 """
     assert run(packages / "client/bin/python", "-c", use, cwd=tmp_path) == "stop None None\n"
     assert "--key" in run(packages / "client/bin/effect-verify", "--help", cwd=tmp_path)
+
+
+def test_the_client_alone_makes_one_effect_of_two_calls(packages, tmp_path, gateway, agent, ledger):
+    use = f"""
+from effect_client import Client
+with Client({gateway.replicas[0].url!r}, {agent.token!r}) as client:
+    for _ in range(2):
+        answer = client.call("api", "POST", "/pay", key="k", headers={{"X-Test": {ledger.name!r}}})
+        print(answer.replayed)
+"""
+    assert run(packages / "client/bin/python", "-c", use, cwd=tmp_path) == "False\nTrue\n"
+    assert len(ledger) == 1

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,11 @@ def missing(what):
 def program(name):
     found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
     return found or missing(f"the program {name}")
+
+
+def framework(module):
+    if find_spec(module) is None:
+        missing(f"{module}, which `make frameworks` installs")
 
 
 def postgresql_15():

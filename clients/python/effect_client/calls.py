@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote
 
-from effect_client import keys, retries
+from effect_client import guards, keys, retries
 from effect_client.errors import (
     BudgetExhausted,
     Denied,
@@ -115,6 +115,8 @@ def carry_out(
 
     heard = yield from gateways.persist(call.request, deadline_seconds, judge)
     if isinstance(heard, Answer) and _is_the_answer(call, heard):
+        if heard.state == "succeeded":
+            guards.note_success()
         return replace(heard, key=call.key)
     error = _error(gateways, call, heard)
     error.tool, error.key, error._progress = call.tool, call.key, call

@@ -1,8 +1,9 @@
 """What a call raises when it has no answer from the tool: one type for each problem."""
 
-from collections.abc import Awaitable, Callable, Generator, Mapping
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from effect_client import verdicts
 from effect_client.problems import Code, Next
 
 if TYPE_CHECKING:
@@ -69,23 +70,13 @@ class EffectError(Exception):
 
     def for_model(self) -> str:
         """Words for a model, which cannot choose its key: whatever it repeats is a new effect."""
-        which = f" (effect {self.effect_id})" if self.effect_id else ""
         if self.happened:
-            return (
-                f"Already done{which}: this action, or an earlier version of it, was carried out, "
-                f"but its result is not available ({self.code}). Do not repeat it."
-            )
-        if self.state == "pending":
-            return (
-                f"Waiting for approval{which}: this action will be carried out if a person "
-                "approves it. Do not repeat it. Tell the user that it is waiting."
-            )
-        if self.happened is None:
-            return (
-                f"Outcome unknown{which}: this action may or may not have happened. Do not repeat "
-                "it, since that could do it twice. Tell the user that it must be checked."
-            )
-        return f"Not done{which}: {self.detail}"
+            words = verdicts.DONE
+        elif self.happened is False:
+            words = f"{verdicts.NOT_DONE} {self.detail}"
+        else:
+            words = verdicts.WAITING if self.state == "pending" else verdicts.UNKNOWN
+        return f"{words} (effect {self.effect_id})" if self.effect_id else words
 
 
 class OutcomeUnknown(EffectError, code=Code.OUTCOME_UNKNOWN):
@@ -190,11 +181,11 @@ def behind(error: BaseException | None) -> EffectError | None:
         seen.add(id(error))
         if isinstance(error, BaseExceptionGroup):
             return gravest(error.exceptions)
-        error = error.__cause__ or error.__context__
+        error = error.__cause__  # not __context__: a handler may raise to pause its framework
     return None
 
 
-def gravest(errors: "tuple[BaseException, ...]") -> EffectError | None:
+def gravest(errors: Iterable[BaseException]) -> EffectError | None:
     """Of several, one that must not be repeated outranks one that did not happen."""
     found = filter(None, map(behind, errors))
     return max(found, key=lambda error: error.happened is not False, default=None)

@@ -6,7 +6,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_config
 from langgraph.prebuilt import ToolRuntime
 
-from effect_client.errors import EffectError, NoStableKey
+from effect_client.errors import NoStableKey
 from effect_client.guards import Function, argument, guard
 from effect_client.keys import Part, derive_key
 
@@ -21,7 +21,7 @@ def key(label: Part, runtime: ToolRuntime[Any, Any] | None = None) -> str:
 
 def guarded(function: Function) -> Function:
     """For a tool: calls inside get keys, and an `EffectError` reaches the model as words."""
-    return guard(function, lambda given: _step(argument(ToolRuntime, given)), EffectError.for_model)
+    return guard(function, lambda given: _step(argument(ToolRuntime, given)))
 
 
 def _step(runtime: ToolRuntime[Any, Any] | None) -> list[str]:

@@ -1,0 +1,42 @@
+"""Keys for the function tools of OpenAI's Agents SDK."""
+
+from typing import Any
+
+from agents import RunContextWrapper
+from agents.tool_context import ToolContext
+
+from effect_client.errors import NoStableKey
+from effect_client.guards import Function, argument, guard
+from effect_client.keys import Part, derive_key
+
+# A run has no id of its own, so the call's must be unique. Some providers only count: call_0.
+_SHORTEST_RANDOM_ID = 12
+
+
+def key(label: Part, context: RunContextWrapper[Any]) -> str:
+    """The key of the effect `label` in this tool call."""
+    return derive_key(*_step(context), label)
+
+
+def guarded(function: Function) -> Function:
+    """Beneath `@function_tool`, which would show the model any error as a generic one."""
+    return guard(function, lambda given: _step(argument(ToolContext, given)))
+
+
+def _step(context: RunContextWrapper[Any] | None) -> list[str]:
+    if not isinstance(context, ToolContext):
+        raise NoStableKey("Give the tool a first parameter of the type ToolContext.")
+    call = context.tool_call_id
+    # `is_tool_approved` also holds for calls that `always_approve` lets through with no pause.
+    if not any(call in record.approved for record in context._approvals.values()):
+        raise NoStableKey(
+            "After a crash the model would be asked again, and give this call another id. Set "
+            "needs_approval=True, save the RunState at the interruption, and then approve the "
+            "call and resume."
+        )
+    if len(call) < _SHORTEST_RANDOM_ID:
+        raise NoStableKey(
+            f"Other runs may also have a call with the id {call!r}. Make the key with "
+            "derive_key(), from your conversation's id and the call's."
+        )
+    return ["openai-agents", call]

@@ -1,0 +1,34 @@
+"""Keys for Pydantic AI's tools."""
+
+from typing import Any
+
+from pydantic_ai import ModelResponse, RunContext
+
+from effect_client.errors import NoStableKey
+from effect_client.guards import Function, argument, guard
+from effect_client.keys import Part, derive_key
+
+
+def key(label: Part, context: RunContext[Any]) -> str:
+    """The key of the effect `label` in this tool call."""
+    return derive_key(*_step(context), label)
+
+
+def guarded(function: Function) -> Function:
+    """Beneath `@agent.tool`. An error is the tool's result: `ModelRetry` would make a new key."""
+    return guard(function, lambda given: _step(argument(RunContext, given)))
+
+
+def _step(context: RunContext[Any] | None) -> list[str]:
+    if context is None or not context.tool_call_id:
+        raise NoStableKey("Give the tool a first parameter of the type RunContext.")
+    call = context.tool_call_id
+    responses = (each for each in reversed(context.messages) if isinstance(each, ModelResponse))
+    asked = next((r for r in responses if call in [c.tool_call_id for c in r.tool_calls]), None)
+    # The history's id and not the run's, which a resumed run may set anew.
+    if asked is None or asked.run_id == context.run_id or not asked.conversation_id:
+        raise NoStableKey(
+            "After a crash the model would be asked again, and give this call another id. Set "
+            "requires_approval=True, save the messages when the run pauses, and resume from them."
+        )
+    return ["pydantic-ai", asked.conversation_id, call]

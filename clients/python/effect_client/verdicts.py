@@ -1,0 +1,25 @@
+"""What a model is told in place of an error. Only NOT_DONE leaves it free to try again."""
+
+DONE = (
+    "Already done: this action, or an earlier version of it, was carried out, but its result is "
+    "not available. Do not repeat it."
+)
+PARTLY_DONE = (
+    "Partly done: some of this action was carried out, and the rest may not have been. Do not "
+    "repeat it. Tell the user that it must be checked."
+)
+WAITING = (
+    "Waiting for approval: this action will be carried out if a person approves it. Do not repeat "
+    "it. Tell the user that it is waiting."
+)
+UNKNOWN = (
+    "Outcome unknown: this action may or may not have happened. Do not repeat it, since that "
+    "could do it twice. Tell the user that it must be checked."
+)
+NOT_DONE = "Not done:"
+
+
+def from_failure(message: str) -> str:
+    """For a step that failed. One that timed out or died may have had its effect too."""
+    ours = message.startswith((DONE, PARTLY_DONE, WAITING, UNKNOWN, NOT_DONE))
+    return message if ours else UNKNOWN

@@ -1,0 +1,38 @@
+"""The examples of docs/agents.md, run in their order."""
+
+import re
+from pathlib import Path
+
+import httpx
+
+from tests.support import programs
+from tests.support.tool import DROP, Say
+from tests.support.waiting import until
+
+PAGE = Path(__file__).parents[2] / "docs/agents.md"
+
+
+def test_the_examples_run(gateway, agent, ledger):
+    def resolve_once_told(words):
+        assert words.startswith("Outcome unknown")
+        path = f"/v1/effects/{agent.effect('refund-9')['id']}/resolve"
+        gateway.operator.post(path, **{"as": "succeeded", "reason": "checked", "force": True})
+
+    ledger.answers(Say(201), DROP, Say(201))
+    until(lambda: agent.get("/v1/receipts")["receipts"])
+    names = {
+        "url": gateway.replicas[0].url,
+        "token": agent.token,
+        "verifier_key": gateway.cli("receipts", "key").stdout,
+        "print": resolve_once_told,
+        "marked": httpx.Client(headers={"X-Test": ledger.name}),
+    }
+    # The shared gateway calls the tool `api`, and tells tests apart by a header.
+    text = PAGE.read_text().replace('"crm"', '"api"').replace("token)", "token, http=marked)")
+    *plain, on_langgraph = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    for example in plain:
+        exec(example, names)
+    assert len(ledger) == 5 and names["answer"].state == "succeeded" and names["cursor"]
+    programs.framework("langgraph")
+    exec(on_langgraph, names)
+    assert list(names["request_callback"].args) == ["customer"]

@@ -1,0 +1,67 @@
+import asyncio
+from pathlib import Path
+
+from agents import Agent, Runner, RunState, function_tool, set_tracing_disabled
+from agents.testing import ScriptedModel, assistant_message, function_call
+from agents.tool_context import ToolContext
+
+from effect_client.openai_agents import guarded, key
+from tests.client.workers import script
+
+set_tracing_disabled(True)
+SAVED = Path("state.json")
+
+
+@function_tool(needs_approval=True)
+@guarded
+def pay(context: ToolContext, tool: str) -> str:
+    return script.pay(tool)
+
+
+def results(items):
+    return [each["output"] for each in items if each.get("type") == "function_call_output"]
+
+
+def respond(request):
+    call = script.next_call(results(request.input))
+    return [function_call("pay", call[1], call_id=call[0]) if call else assistant_message("Done.")]
+
+
+async def converse():
+    model = ScriptedModel([{"responder": respond}] * 5)
+    agent = Agent("payer", model=model, tools=[pay])
+    if script.crashing():
+        SAVED.write_text((await Runner.run(agent, "Pay.")).to_state().to_string())
+    while True:
+        state = await RunState.from_string(agent, SAVED.read_text())
+        for call in state.get_interruptions():
+            state.approve(call)
+        result = await Runner.run(agent, state)
+        if not result.interruptions:
+            return results(model.calls[-1].input)
+        SAVED.write_text(result.to_state().to_string())
+
+
+async def keys_of(*ids, needs_approval):
+    @function_tool(needs_approval=needs_approval, failure_error_function=None)
+    def name(context: ToolContext) -> str:
+        return key("name", context)
+
+    steps = [[function_call("name", {}, call_id=each)] for each in ids]
+    agent = Agent("namer", model=ScriptedModel([*steps, [assistant_message("")]]), tools=[name])
+    state = (await Runner.run(agent, "Go.")).to_state()
+    state.approve(state.get_interruptions()[0], always_approve=True)
+    await Runner.run(agent, state)
+
+
+def refuses(*ids, needs_approval=True):
+    return script.refuses(lambda: asyncio.run(keys_of(*ids, needs_approval=needs_approval)))
+
+
+script.report(
+    asyncio.run(converse()),
+    no_pause=refuses("a" * 24, needs_approval=False),
+    always_approved=refuses("a" * 24, "b" * 24),
+    counted_id=refuses("call_0"),
+    only_those=not refuses("a" * 24),
+)
