@@ -47,9 +47,7 @@ install = $(BIN)/python -m venv --without-pip $(PACKAGES)/$(1) && $(BIN)/python 
 test-packages: packages
 	TEST_PACKAGES_DIR=$(PACKAGES) $(BIN)/pytest tests/test_packaging.py
 
-recovery-test: .venv/.runtime
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt \
-		langgraph langgraph-checkpoint-sqlite
+recovery-test: frameworks
 	$(BIN)/python -m examples.recovery_test --trials 10 --output build/recovery-test.json
 
 bench: .venv/.dev

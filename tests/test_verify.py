@@ -97,6 +97,7 @@ def test_files_that_passed_through_windows_still_verify(export):
 
 
 REVOKED = "is authorized although receipt 0 revoked its"
+RUNNING = {"state": "running"}
 BROKEN = {
     "unused to succeeded": [*effect("succeeded")],
     "cancelled to running": [*effect("cancelled", "admitted")],
@@ -117,6 +118,15 @@ BROKEN = {
     f"{REVOKED} grant h": [
         {"type": "grant_revoked", "grant_id": "h"},
         *effect("admitted", ("succeeded", {"grant_id": "h", "policy_digest": "p"})),
+    ],
+    f"{REVOKED} grant p": [
+        {"type": "grant_revoked", "grant_id": "p"},
+        *effect("admitted", ("permitted", RUNNING | {"grant_id": "p", "policy_digest": "p"})),
+    ],
+    "a second permit": [*effect("admitted", ("permitted", RUNNING), ("permitted", RUNNING))],
+    "a permit while it is in_doubt": [*effect("admitted", "in_doubt", ("permitted", RUNNING))],
+    "is released unprobed": [
+        *effect("admitted", ("permitted", RUNNING), ("released", {"grounds": "no_permit"}))
     ],
     "paused its tool api": [{"type": "tool_paused", "tool": "api"}, *effect("admitted")],
     "by the expired grant g": [

@@ -29,6 +29,9 @@ CONFIG_VARIABLE = "EFFECT_GATEWAY_CONFIG"
 
 Reason = Annotated[str | None, typer.Option(help="Why. It goes into the receipt, for good.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+KeyOutput = Annotated[
+    Path | None, typer.Option("--output", "-o", help="Write it here, and leave the old key in use.")
+]
 Wait = Annotated[
     bool,
     typer.Option(

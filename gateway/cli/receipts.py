@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from gateway.cli import common
-from gateway.cli.common import AsJson, Reason, act, run, say
+from gateway.cli.common import AsJson, KeyOutput, Reason, act, run, say
 from gateway.model.errors import GatewayError
 
 if TYPE_CHECKING:
@@ -165,13 +165,7 @@ def key(
 
 
 @app.command()
-def rotate_key(
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", help="Write it here, and leave the old key in use."),
-    ] = None,
-    reason: Reason = None,
-) -> None:
+def rotate_key(output: KeyOutput = None, reason: Reason = None) -> None:
     """Replace the signing key, and print the new verifier key."""
     from gateway.engine import log_keys
 

@@ -1,12 +1,11 @@
 """effect-gateway tickets"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gateway.cli import common
-from gateway.cli.common import AsJson, Reason, act, run, say
+from gateway.cli.common import AsJson, KeyOutput, Reason, act, run, say
 
 app = common.group("The key that signs tickets for receiver tools.")
 
@@ -25,13 +24,7 @@ def keys(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def rotate_key(
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", help="Write it here, and leave the old key in use."),
-    ] = None,
-    reason: Reason = None,
-) -> None:
+def rotate_key(output: KeyOutput = None, reason: Reason = None) -> None:
     """Replace the ticket key, and print the new one's id."""
     from gateway.engine import ticket_keys
 

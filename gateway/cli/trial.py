@@ -56,16 +56,16 @@ def try_tool(
 
     needs_database = recovery in (Recovery.RECEIVER, Recovery.TRANSACTION)
     with common.database(config) if needs_database else nullcontext() as endpoint:
-        kept = asyncio.run(_report(_findings(sample, call, endpoint)))
+        kept = asyncio.run(report(findings(sample, call, endpoint)))
     verdict = "keeps" if kept else "was not shown to keep"
     say(f'{call.action} {verdict} the promise of recovery = "{recovery}".')
     raise typer.Exit(0 if kept else 1)
 
 
-async def _report(findings: AsyncGenerator[Finding]) -> bool:
+async def report(found: AsyncGenerator[Finding]) -> bool:
     """Stop at the first failure: a tool that is not what it should be may act on every request."""
-    async with aclosing(findings):
-        async for finding in findings:
+    async with aclosing(found):
+        async for finding in found:
             print(f"{_VERDICTS[finding.kept]:7}{common.plain(finding.claim)}", flush=True)
             if finding.kept is False:
                 if finding.evidence:
@@ -74,7 +74,7 @@ async def _report(findings: AsyncGenerator[Finding]) -> bool:
     return True
 
 
-async def _findings(
+async def findings(
     sample: Sample, call: Call, endpoint: Endpoint | None
 ) -> AsyncGenerator[Finding]:
     config, tool = sample.config, sample.config.tools[sample.tool]
@@ -83,19 +83,19 @@ async def _findings(
             assert endpoint is not None
             statements = SqlCarrier(sample.tool, tool, endpoint)
             stack.push_async_callback(statements.close)
-            findings = plain.sql(sample, statements)
+            found = plain.sql(sample, statements)
         else:
             assert isinstance(tool, HttpTool)
             carrier = HttpCarrier(sample.tool, tool, config.limits.max_answer_bytes)
             stack.push_async_callback(carrier.close)
             if endpoint is None:
-                findings = _TRIALS[call.terms.recovery](sample, carrier)
+                found = _TRIALS[call.terms.recovery](sample, carrier)
             else:
                 running = await stack.enter_async_context(replica.start(config, endpoint))
                 stack.push_async_callback(running.drain)
                 await ticket_keys.register(running.office, act := common.act(_REASON))
-                findings = receiver.run(sample, carrier, running, act)
-        async for finding in await stack.enter_async_context(aclosing(findings)):
+                found = receiver.run(sample, carrier, running, act)
+        async for finding in await stack.enter_async_context(aclosing(found)):
             yield finding
 
 

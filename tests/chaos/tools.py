@@ -10,6 +10,7 @@ from enum import Enum, auto
 from aiohttp import web
 
 from tests.chaos.plan import declined
+from tests.chaos.receiver import ReceiverTool
 from tests.chaos.records import Landing
 
 
@@ -45,6 +46,7 @@ class Tools:
         self.arrivals = Counter()
         self.yet_to_land = 0
         self.rough = plan.rough
+        self.receiver = ReceiverTool()
         self._plan = plan
         self._scripts = {}
         self._by_upstream_key = {}
@@ -54,6 +56,7 @@ class Tools:
         app.router.add_post("/{tool}/payments", self._serve)
         app.router.add_post("/{tool}/customers/{customer}/callbacks", self._serve)
         app.router.add_get("/{tool}/payments/{key}", self._look_up)
+        app.router.add_post("/receiver/_effects/probe", self.receiver.probe)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=2048).start()
@@ -62,6 +65,7 @@ class Tools:
 
     async def __aexit__(self, *_):
         await self._runner.cleanup()
+        await asyncio.to_thread(self.receiver.close)
 
     def script(self, ref, conduct=Conduct.NORMAL):
         self._scripts[ref] = Script(conduct)
@@ -77,11 +81,22 @@ class Tools:
         script = self._script_for(ref)
         conduct = script.conduct
         script.reached.set()
-        if conduct is Conduct.LANDS_LATE:
-            self.yet_to_land += 1
-            await asyncio.sleep(self._plan.timing.slow_tool)
-            self.yet_to_land -= 1
-        if conduct not in (Conduct.BUSY, Conduct.CUT_BEFORE, Conduct.ERROR_BEFORE):
+        if request.match_info["tool"] == "receiver":
+            if conduct not in (Conduct.BUSY, Conduct.ERROR_BEFORE):
+                # These two strike between its permit and its commit, where only a probe can tell.
+                answer = await self.receiver.pay(
+                    request,
+                    ref,
+                    payload["amount"],
+                    dies=conduct is Conduct.CUT_BEFORE,
+                    commit_after_seconds=self._plan.timing.slow_tool
+                    * (conduct is Conduct.LANDS_LATE),
+                )
+        elif conduct not in (Conduct.BUSY, Conduct.CUT_BEFORE, Conduct.ERROR_BEFORE):
+            if conduct is Conduct.LANDS_LATE:
+                self.yet_to_land += 1
+                await asyncio.sleep(self._plan.timing.slow_tool)
+                self.yet_to_land -= 1
             answer = self._commit(request, ref, payload["amount"])
         match conduct:
             case Conduct.BUSY:

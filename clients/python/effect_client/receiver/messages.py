@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from effect_client.tickets import MARK_HEADER, Mark
 
@@ -19,6 +19,25 @@ class Request:
     query: str | bytes  # as it came, without the question mark
     headers: Mapping[str, str]  # names in any case; values decoded as Latin-1
     body: bytes
+
+    @classmethod
+    def from_wsgi(cls, environ: Mapping[str, Any], max_bytes: int = 10 * 1024 * 1024) -> Self:
+        """It reads the body. One over `max_bytes` is left unread, so that no ticket fits it."""
+        headers = {
+            name.removeprefix("HTTP_").replace("_", "-"): value
+            for name, value in environ.items()
+            if name.startswith("HTTP_") or name == "CONTENT_TYPE"
+        }
+        path = environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")
+        declared = environ.get("CONTENT_LENGTH", "")
+        size = int(declared) if declared.isdecimal() else 0
+        return cls(
+            environ["REQUEST_METHOD"],
+            path.encode("latin-1").decode(errors="replace"),
+            environ.get("QUERY_STRING", ""),
+            headers,
+            environ["wsgi.input"].read(size) if size <= max_bytes else b"",
+        )
 
     def header(self, name: str) -> str:
         return ", ".join(value for other, value in self.headers.items() if other.lower() == name)

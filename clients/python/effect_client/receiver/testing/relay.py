@@ -84,7 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
             server.endheaders(body)
             response = server.getresponse()
             content = response.read()
-            if exposed and response.status < 400 and relay.cuts_at(Moment.SUCCESS):
+            succeeded = exposed and response.status < 400
+            if (succeeded and relay.cuts_at(Moment.SUCCESS)) or relay.partitioned:
                 return
             self.send_response_only(response.status)
             for name, value in response.getheaders():

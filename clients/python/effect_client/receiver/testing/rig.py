@@ -96,9 +96,9 @@ class Rig(ExitStack):
         """Do something, such as `revoke`, while the tool's transaction is open."""
         self._arm(self.gateway.from_tool, Fault("before_permit", Moment.REQUEST, action, False))
 
-    def after_permit(self, action: Callable[[], object], *, lose: bool = False) -> None:
-        """Likewise, with the permit given and on its way to the tool."""
-        self._arm(self.gateway.from_tool, Fault("after_permit", Moment.SUCCESS, action, lose))
+    def after_commit(self, action: Callable[[], object]) -> None:
+        """Do something, such as `partition`, before the gateway hears of the tool's commit."""
+        self._arm(self.gateway.to_tool, Fault("after_commit", Moment.SUCCESS, action, False))
 
     def partition(self) -> None:
         """Cut every connection between the gateway and the tool, until `heal`."""
