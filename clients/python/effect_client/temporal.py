@@ -25,7 +25,7 @@ def tell_model(error: Exception) -> str:
     return verdicts.from_failure(cause.message if isinstance(cause, ApplicationError) else "")
 
 
-def _failure(words: str, error: EffectError) -> Exception:
+def _failure(words: str, error: EffectError) -> ApplicationError:
     return ApplicationError(words, type=type(error).__name__, non_retryable=not error.retryable)
 
 
