@@ -11,6 +11,9 @@ from tests.chaos.plan import Plan, Timing
 from tests.chaos.report import figures, report
 from tests.chaos.run import run
 
+# The faults that expose the plants, by whether they need a lease or a deadline to pass.
+TIMED, UNTIMED = ("freeze_before_send", "time_out_tool"), ("delay_claim", "revoke")
+
 
 @pytest.mark.timeout(600)
 def test_no_promise_breaks_under_every_kind_of_fault(tmp_path):
@@ -32,16 +35,26 @@ def test_a_rolling_restart_leaves_no_doubt_and_one_callback_for_each_customer(tm
     assert callbacks == {intent.ref: 1 for intent in evidence.intents}
 
 
+def aimed_only(*kinds):
+    # With no other calls about, a fault may last as long as its aim needs on a busy machine.
+    timing = Timing(longest_freeze=30, slow_tool=4, settle=35, hang_up=40)
+    if set(kinds) <= set(UNTIMED):
+        timing = replace(timing, lease=30, timeout=30)
+    return Plan(1, kinds, len(kinds), tools=("none",), replicas=2, rough=False, timing=timing)
+
+
 @pytest.mark.parametrize("name", plants.PLANTS)
 def test_a_planted_fault_is_caught(name, tmp_path):
     plant = plants.PLANTS[name]
-    # With no other calls about, a fault may last as long as its aim needs on a busy machine.
-    timing = Timing(longest_freeze=30, slow_tool=4, settle=35, hang_up=40)
-    if plant.exposed_by in ("delay_claim", "revoke"):
-        timing = replace(timing, lease=30, timeout=30)
-    plan = Plan(1, (plant.exposed_by,), 1, tools=("none",), replicas=2, rough=False, timing=timing)
-    result = run(replace(plan, plant=name), tmp_path)
+    result = run(replace(aimed_only(plant.exposed_by), plant=name), tmp_path)
     assert plant.breaks in result.broken, report(result)
+
+
+@pytest.mark.parametrize("kinds", [TIMED, UNTIMED], ids=" ".join)
+def test_with_nothing_planted_the_same_faults_break_nothing(kinds, tmp_path):
+    assert {plant.exposed_by for plant in plants.PLANTS.values()} == {*TIMED, *UNTIMED}
+    result = run(aimed_only(*kinds), tmp_path)
+    assert not result.broken, report(result)
 
 
 def test_planting_fails_when_its_code_has_moved(tmp_path):

@@ -1,6 +1,7 @@
 """python -m tests.chaos: exits non-zero if any rule was broken."""
 
 import argparse
+import asyncio
 import shutil
 import signal
 import sys
@@ -8,11 +9,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import uvloop
+
 from tests.chaos.faults import KINDS
-from tests.chaos.plan import Plan
+from tests.chaos.plan import Plan, Timing
 from tests.chaos.plants import PLANTS
 from tests.chaos.report import report
-from tests.chaos.run import run
+from tests.chaos.run import conduct
 
 
 def main():
@@ -27,17 +30,26 @@ def main():
     if given.rate <= 0:
         parser.error("--rate must be above 0")
     plan = Plan(
-        given.seed, tuple(given.kinds), given.faults, given.effects, given.rate, plant=given.plant
+        given.seed,
+        tuple(given.kinds),
+        given.faults,
+        given.effects,
+        given.rate,
+        timing=Timing(takeover=2 * Timing.lease),
+        plant=given.plant,
     )
     folder, start = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
 
     def say(line):
         print(f"{time.monotonic() - start:6.1f}  {line}", file=sys.stderr, flush=True)
 
-    # Either signal unwinds the run, which ends the processes that it started.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    async def until_terminated():
+        # As Ctrl-C does, this unwinds the run, which ends the processes that it started.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
+        return await conduct(plan, folder, say)
+
     say(f"seed {plan.seed}; the logs are in {folder}, which stays if the run fails")
-    result = run(plan, folder, say)
+    result = uvloop.run(until_terminated())
     print(report(result))
     if result.broken:
         return 1

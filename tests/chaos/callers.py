@@ -5,6 +5,7 @@ import json
 import random
 import time
 import uuid
+from collections import Counter
 from contextlib import suppress
 
 from tests.chaos.deployment import NO_ANSWER
@@ -14,6 +15,8 @@ from tests.chaos.records import Call, Intent
 _FINAL = {"denied", "unauthenticated", "cancelled", "payload_mismatch", "budget_exhausted"}
 # Keeps an outage from piling up more retries than the harness can make.
 _MAX_OPEN_INTENTS = 600
+# This many unanswered calls at each of two replicas mean a machine that cannot keep up.
+_CROWD = 24
 _SPENDER_SHARE = 0.05
 
 
@@ -26,6 +29,7 @@ class Callers:
         self._deployment, self._staff, self._tasks = deployment, staff, tasks
         self._plan = deployment.plan
         self._by_name = {}
+        self._unanswered = Counter()
         self._aimed = 0
 
     async def enrol(self):
@@ -52,7 +56,7 @@ class Callers:
         for number in range(10**7):
             due = max(due + 1 / self._plan.rate, time.monotonic() - 0.1)
             await asyncio.sleep(due - time.monotonic())
-            while len(self.open) >= _MAX_OPEN_INTENTS:
+            while len(self.open) >= _MAX_OPEN_INTENTS or self._crowded():
                 await asyncio.sleep(0.02)
             chance = random.Random(f"{self._plan.seed} {number}")
             caller, tool = self._pick_caller(chance), chance.choice(self._plan.tools)
@@ -101,6 +105,7 @@ class Callers:
         if intent.tool == "none":
             # This one has a business key, and is called as by an SDK that makes up its own.
             path, key = f"customers/{intent.ref}/callbacks", str(uuid.uuid4())
+        self._unanswered[replica] += 1
         with suppress(*NO_ANSWER):
             async with self._deployment.http.post(
                 f"{replica.url}/tools/{intent.tool}/{path}",
@@ -108,6 +113,7 @@ class Callers:
                 headers={"authorization": f"Bearer {caller.token}", "idempotency-key": key},
             ) as answer:
                 _note(call, answer, await answer.read())
+        self._unanswered[replica] -= 1
         caller.exhausted |= call.problem == "budget_exhausted"
         return call
 
@@ -156,6 +162,9 @@ class Callers:
     async def must_land(self, intent, replicas=None):
         intent.must_land = True
         await self.insist(intent, replicas)
+
+    def _crowded(self):
+        return sum(calls >= _CROWD for calls in self._unanswered.values()) >= 2
 
     def _pick_caller(self, chance):
         share = chance.random() if self._plan.rough else 1

@@ -140,7 +140,7 @@ def after_revocation(told, evidence):
         if any(
             write.id > receipt.id or write.authority_version >= receipt.authority_version
             for write in story.writes
-            if write.type == "admitted" or (is_sql and write.type == "succeeded")
+            if write.type in ("admitted", "permitted") or (is_sql and write.type == "succeeded")
         ):
             yield f"{story} was authorized after the revocation"
         elif is_sql and {landing.id for landing in story.landings} - revocation.sql_landings:
@@ -193,9 +193,12 @@ def unrecorded(told, evidence):
     for story in told:
         writes = story.writes
         admissions = sum(write.type == "admitted" for write in writes)
+        permits = sum(write.type == "permitted" for write in writes)
         ids = {call.effect_id for call in story.calls if call.problem != "unavailable"} - {None}
         if max(story.arrivals, len(story.landings)) > admissions:
             yield f"{story} reached its tool more often than its {admissions} admissions"
+        elif story.intent.tool == "receiver" and len(story.landings) > permits:
+            yield f"{story} committed without a permit"
         elif ids - {story.effect and story.effect.id}:
             yield f"{story} was answered under an effect id that the gateway has forgotten"
         elif [write.revision for write in writes] != list(range(1, len(writes) + 1)):
@@ -212,7 +215,7 @@ def left_in_doubt(told, evidence):
     revoked = {revocation.caller for revocation in evidence.revocations}
     for story in told:
         recoverable = story.intent.tool != "none" and story.intent.caller not in revoked
-        if story.state == "in_doubt" and (recoverable or story.intent.tool == "sql"):
+        if story.state == "in_doubt" and (recoverable or story.intent.tool in ("sql", "receiver")):
             yield f"{story} is in doubt"
 
 
@@ -229,6 +232,29 @@ def no_progress(told, evidence):
     successes = sum(story.state == "succeeded" for story in told)
     if successes < evidence.minimum_successes:
         yield f"only {successes} effects succeeded, of at least {evidence.minimum_successes}"
+
+
+def takeovers(told, evidence):
+    """For each silence, the seconds until another replica took its effect up. Sorted."""
+    writes = {story.intent.ref: story.writes for story in told}
+    later = [
+        [write.time - silence.time for write in writes[silence.ref] if write.time > silence.time]
+        for silence in evidence.silences
+    ]
+    return sorted(min(delays) for delays in later if delays)
+
+
+def misjudged_leases(told, evidence):
+    # The median, since one fault can hold up the recovery from another.
+    delays = takeovers(told, evidence)
+    if delays and (median := delays[len(delays) // 2]) > evidence.takeover_seconds:
+        yield f"recovery typically began after {median:.1f} s, over {evidence.takeover_seconds}"
+    deaths = [receipt.time for receipt in evidence.receipts if receipt.type == "owner_dead"]
+    lease = evidence.lease_seconds
+    for outage in evidence.outages:
+        all_expired = outage.ended - outage.began > lease
+        if all_expired and any(outage.began < time < outage.ended + lease for time in deaths):
+            yield "a replica was declared dead before it had a lease's time to outlive an outage"
 
 
 def surprises(told, evidence):
@@ -282,7 +308,8 @@ RULES = {
     "receipts wrong or missing": unrecorded,
     "recoverable, but left in doubt": left_in_doubt,
     "no progress after healing": no_progress,
-    "unexpected answers or exits": surprises,
+    "recovery too slow or too hasty": misjudged_leases,
+    "unexpected answers, exits or stalls": surprises,
     "stream or export wrong": broken_stream,
     "faults that did not strike": missed_faults,
 }

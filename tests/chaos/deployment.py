@@ -56,7 +56,9 @@ backoff_seconds = 0.1
 subject = "body.ref"
 {operation}
 """
-_PROBE = 'recovery = "probe"\nprobe = { request = "GET /payments/{upstream_key}" }'
+_PROBE = (
+    'recovery = "probe"\nprobe = { request = "GET /payments/{upstream_key}", found = "status" }'
+)
 _RECOVERY = {
     "none": 'recovery = "none"',
     "resend": 'recovery = "resend"\ndedup_window_seconds = 86400\n'
@@ -64,6 +66,7 @@ _RECOVERY = {
     "probe": _PROBE,
     HASTY_PROBE: _PROBE,
     "repeat": 'recovery = "repeat"',
+    "receiver": 'recovery = "receiver"',
 }
 _CALLBACK = 'match = "POST /customers/{customer}/callbacks"\nkey = ["path.customer"]'
 

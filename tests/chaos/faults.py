@@ -1,6 +1,7 @@
 """The faults. Each aims a call of its own at the dangerous moment, beside the general load.
 
-Each returns whether it struck, as seen from outside, and leaves every process running.
+Each returns whether it struck, as seen from outside, and leaves every process running. One that
+missed is tried again. What the gateway owes once it has struck is never tried again: see `_demand`.
 """
 
 import asyncio
@@ -8,12 +9,13 @@ import random
 import signal
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import asynccontextmanager
 
 from tests.chaos.deployment import until
 from tests.chaos.plan import HASTY_PROBE
+from tests.chaos.records import Outage, Silence
 from tests.chaos.tools import Conduct
-from tests.support.relay import COMMIT, CUT_AFTER, CUT_BEFORE
+from tests.support.relay import COMMIT, CUT_AFTER, CUT_BEFORE, PASS
 
 KINDS = (
     "kill_replica",
@@ -50,6 +52,7 @@ _WAITS_FOR_STANDBY = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep
 class Faults:
     def __init__(self, deployment, tools, staff, callers):
         self.struck = Counter()
+        self.silences, self.outages = [], []
         self.longest_freeze_seconds = 0
         self._deployment, self._tools = deployment, tools
         self._staff, self._callers = staff, callers
@@ -70,9 +73,14 @@ class Faults:
             say(f"{kind} missed")
 
     async def kill_replica(self):
-        """Between the tool's commit and its answer. The caller never comes back."""
-        _, script, _ = await self._hold_call()
+        """Between a tool's commit and its answer, and at a SQL tool's commit. No caller returns."""
+        _, trap, call = self._call_trapped("sql", COMMIT, skip=1)
+        if not await self._reaches(lambda: trap.sprung, call):
+            return False
+        intent, script, _ = await self._hold_call()
+        self.silences.append(Silence(intent.ref, time.time()))
         status = await self._victim.end(signal.SIGKILL)
+        trap.release(self._chance.choice([PASS, CUT_BEFORE]))
         script.proceed.set()
         await self._victim.start()
         return script.reached.is_set() and status == -signal.SIGKILL
@@ -84,26 +92,27 @@ class Faults:
         """
         owner = await self._owner()
         intent, trap, call = self._call_trapped(HASTY_PROBE, COMMIT)
-        struck = False
-        if await self._reaches(lambda: trap.sprung, call):
-            with self._frozen() as left:
-                trap.release()
-                redo = self._callers.start(self._callers.insist(intent, self._others))
-                struck = await until(redo.done, left()) and await self._dead(owner, left())
+        if not await self._reaches(lambda: trap.sprung, call):
+            return False
+        async with self._frozen() as woke:
+            trap.release()
+            redo = self._callers.start(self._callers.insist(intent, self._others))
+            await self._demand_death(owner)
             # No later freeze may catch a call to this tool, which leaves no time for one.
-            await self._finish(redo)
-            await self._finish(call)
-        return struck
+            await self._demand(redo.done, f"{intent.ref} was not finished for its frozen owner")
+        await self._finish(call)
+        return woke.is_set()
 
     async def freeze_during_call(self):
         """It wakes with an answer that is no longer its own to settle."""
         owner = await self._owner()
         intent, script, call = await self._hold_call()
-        held = script.reached.is_set()
-        with self._frozen() as left:
+        async with self._frozen() as woke:
+            self.silences.append(Silence(intent.ref, time.time()))
             script.proceed.set()
             self._follow_up(intent, call)
-            return held and await self._dead(owner, left())
+            await self._demand_death(owner)
+        return script.reached.is_set() and woke.is_set()
 
     async def freeze_holding_lock(self):
         """A revocation has to get through while it is still frozen."""
@@ -111,23 +120,25 @@ class Faults:
         intent, trap, call = self._call_trapped(self._tool(), caller=temp)
         if not await self._reaches(lambda: trap.sprung, call):
             return False
-        with self._frozen() as left:
+        async with self._frozen():
             trap.release()
-            holds = await self._deployment.sql(_HOLDS_LOCK, f"%{owner}")
+            if not await self._deployment.sql(_HOLDS_LOCK, f"%{owner}"):
+                return False
             revocation = self._revoke(temp)
-            struck = holds and await until(revocation.done, left())
+            await self._demand(revocation.done, "a frozen replica held up a revocation")
         await self._after_revocation(revocation, intent, call)
-        return bool(struck)
+        return True
 
     async def partition_replica(self):
         """It runs on, with an answer to settle, while its traffic to the database stands still."""
         owner = await self._owner()
         intent, script, call = await self._hold_call()
         with self._victim.relay.stalled():
+            self.silences.append(Silence(intent.ref, time.time()))
             script.proceed.set()
             self._follow_up(intent, call)
-            dead = await self._dead(owner, self._timing.longest_freeze)
-        return script.reached.is_set() and dead
+            await self._demand_death(owner)
+        return script.reached.is_set()
 
     async def rolling_restart(self):
         """Each replica gets SIGTERM with a call under way."""
@@ -146,11 +157,15 @@ class Faults:
         """An answer arrives while it is away, and has to be kept until it is back."""
         intent, script, call = await self._hold_call()
         held = script.reached.is_set()
-        await asyncio.to_thread(self._deployment.database.kill)
+        database = self._deployment.database
+        await asyncio.to_thread(database.kill)
+        began = time.time()
         script.proceed.set()
         self._follow_up(intent, call)
-        await asyncio.sleep(self._chance.uniform(0, 2 * self._timing.lease))
-        await asyncio.to_thread(self._deployment.database.start)
+        # Every lease runs out meanwhile.
+        await asyncio.sleep(self._chance.uniform(1, 2) * self._timing.lease)
+        await asyncio.to_thread(database.start)
+        self.outages.append(Outage(began, max(began, database.last_away)))
         return held
 
     async def promote_standby(self):
@@ -162,7 +177,9 @@ class Faults:
         waiting = await until(lambda: self._deployment.sql(_WAITS_FOR_STANDBY), 5)
         await asyncio.sleep(0.2)
         await asyncio.to_thread(primary.kill)
+        began = time.time()
         await self._deployment.switch_to(standby)
+        self.outages.append(Outage(began, max(began, standby.last_away)))
         return waiting
 
     async def cut_tool_before_commit(self):
@@ -274,34 +291,36 @@ class Faults:
         )
         await self._callers.next_temp()
 
-    @contextmanager
-    def _frozen(self):
-        """Yields a function that says how much longer the freeze may last."""
-        process, start = self._victim.process, time.monotonic()
-        process.send_signal(signal.SIGSTOP)
-        # On a timer too, so that a slow query of ours cannot prolong it.
-        limit = self._timing.longest_freeze
-        thawed = []
+    @asynccontextmanager
+    async def _frozen(self):
+        """Yields an event that is set if the replica woke.
 
-        def thaw():
-            if not thawed:
-                process.send_signal(signal.SIGCONT)
-                thawed.append(time.monotonic() - start)
-                self.longest_freeze_seconds = max(self.longest_freeze_seconds, *thawed)
-
-        asyncio.get_running_loop().call_later(limit, thaw)
-        try:
-            yield lambda: start + limit - time.monotonic()
-        finally:
-            thaw()
+        After too long a freeze it could send later than the tools' settings allow, so it is killed.
+        """
+        woke, start = asyncio.Event(), time.monotonic()
+        self._victim.process.send_signal(signal.SIGSTOP)
+        yield woke
+        if (seconds := time.monotonic() - start) <= self._timing.longest_freeze:
+            self._victim.process.send_signal(signal.SIGCONT)
+            self.longest_freeze_seconds = max(self.longest_freeze_seconds, seconds)
+            woke.set()
+        else:
+            await self._victim.end(signal.SIGKILL)
+            await self._victim.start()
 
     async def _owner(self):
         while not (rows := await self._deployment.sql(_OWNER, self._victim.process.pid)):
             await self._victim.wait_ready()
         return rows[-1][0]
 
-    async def _dead(self, owner, seconds):
-        return await until(lambda: self._deployment.sql(_DECLARED_DEAD, owner), seconds)
+    async def _demand(self, condition, failure):
+        # Half, so that the staff's own patience outlasts it.
+        if not await until(condition, self._timing.patience / 2):
+            self._deployment.mishaps.append(failure)
+
+    async def _demand_death(self, owner):
+        failure = f"the silent owner {owner} was not declared dead"
+        await self._demand(lambda: self._deployment.sql(_DECLARED_DEAD, owner), failure)
 
     def _tool(self):
         return self._chance.choice(self._plan.tools)

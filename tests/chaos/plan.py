@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 # Each HTTP tool is named after its recovery mode.
-TOOLS = ("sql", "none", "resend", "probe", "repeat")
+TOOLS = ("sql", "none", "resend", "probe", "repeat", "receiver")
 # A probe tool that allows almost no time to settle. Only one aimed fault calls it.
 HASTY_PROBE = "hasty"
 APPROVE_OVER = 900
@@ -27,6 +27,8 @@ class Timing:
     longest_freeze: float = 5
     slow_tool: float = 2
     hang_up: float = 4
+    # Until recovery begins, typically. Twice the lease is the promise; this suits a busy machine.
+    takeover: float = 15
     # Only a broken gateway runs into this one.
     patience: float = 60
 

@@ -59,6 +59,22 @@ class Revocation:
 
 
 @dataclass(frozen=True, slots=True)
+class Silence:
+    """The replica that was running `ref` was killed, frozen or cut off."""
+
+    ref: str
+    time: float
+
+
+@dataclass(frozen=True, slots=True)
+class Outage:
+    """The database was away for at least this span."""
+
+    began: float
+    ended: float
+
+
+@dataclass(frozen=True, slots=True)
 class Receipt:
     id: int
     type: str
@@ -101,5 +117,9 @@ class Evidence:
     faults_planned: Counter = field(default_factory=Counter)
     faults_struck: Counter = field(default_factory=Counter)
     mishaps: list[str] = field(default_factory=list)  # a replica ended badly, say
+    silences: list[Silence] = field(default_factory=list)
+    outages: list[Outage] = field(default_factory=list)
+    lease_seconds: float = 1
+    takeover_seconds: float = 2  # a bound on the median
     minimum_successes: int = 0
     stream: Stream | None = None

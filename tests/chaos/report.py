@@ -21,6 +21,7 @@ def figures(evidence):
         "effects that succeeded": states["succeeded"],
         "effects that the tool refused": states["failed"],
         "effects once in doubt": len(doubted),
+        "permits for the receiver tool": receipts["permitted"],
         "effects resolved by the operator": receipts["resolved"],
         "effects left in doubt (recovery none, or revoked)": states["in_doubt"],
         "changed payloads refused": problems["payload_mismatch"],
@@ -38,9 +39,13 @@ def figures(evidence):
 
 def report(result):
     evidence = result.evidence
+    told = checker.stories(evidence)
+    takeovers = checker.takeovers(told, evidence) or [0]
     rows = [
         *figures(evidence).items(),
         *((f"  {kind}", count) for kind, count in sorted(evidence.faults_struck.items())),
+        ("seconds until recovery began, median", round(takeovers[len(takeovers) // 2], 1)),
+        ("seconds until recovery began, longest", round(takeovers[-1], 1)),
         ("longest freeze, seconds", round(result.longest_freeze_seconds, 1)),
         ("seconds", round(result.seconds)),
     ]
@@ -49,7 +54,7 @@ def report(result):
         lines.append(f"{rule:<52}{len(breaches):>9,}")
         lines += [f"  {breach}" for breach in breaches[:_LINES_PER_RULE]]
     first = {breaches[0].split()[0] for breaches in result.broken.values()}
-    for story in checker.stories(evidence) if first else ():
+    for story in told:
         if story.intent.ref in first:
             lines += ["", f"{story}:", *_timeline(story)]
     return "\n".join(lines)

@@ -31,7 +31,7 @@ _UNFINISHED = """
 SELECT 1 FROM effect_gateway.effects
 WHERE state = 'running'
    OR state = 'pending' AND approval IS NOT NULL
-   OR state = 'in_doubt' AND tool <> 'none' AND caller <> ALL(%s)
+   OR state = 'in_doubt' AND tool <> 'none' AND (tool = 'receiver' OR caller <> ALL(%s))
 LIMIT 1
 """
 
@@ -50,10 +50,10 @@ class Result:
 
 def run(plan, folder, say=lambda line: None):
     """`folder` gets the configuration, the replicas' logs and the export."""
-    return uvloop.run(_run(plan, folder, say))
+    return uvloop.run(conduct(plan, folder, say))
 
 
-async def _run(plan, folder, say):
+async def conduct(plan, folder, say):
     started = time.time()
     http = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
@@ -62,6 +62,9 @@ async def _run(plan, folder, say):
     async with http, Tools(plan) as tools:
         with Deployment(plan, folder, http) as deployment:
             staff = Staff(deployment, tools, await deployment.start(tools.url))
+            if "receiver" in plan.tools:
+                urls = [replica.url for replica in deployment.replicas]
+                await asyncio.to_thread(tools.receiver.start, urls)
             async with asyncio.TaskGroup() as tasks:
                 callers = Callers(deployment, staff, tasks)
                 faults = Faults(deployment, tools, staff, callers)
@@ -92,6 +95,10 @@ async def _run(plan, folder, say):
                 faults_planned=Counter(plan.schedule()),
                 faults_struck=faults.struck,
                 mishaps=deployment.mishaps,
+                silences=faults.silences,
+                outages=faults.outages,
+                lease_seconds=plan.timing.lease,
+                takeover_seconds=plan.timing.takeover,
                 minimum_successes=max(plan.effects, len(callers.intents) // 2),
                 stream=await reader.compare(),
             )
@@ -158,4 +165,5 @@ async def _effects(deployment, callers):
 
 
 async def _landings(deployment, tools):
-    return tools.landings + [Landing(*row) for row in await deployment.sql(_SQL_LEDGER)]
+    received = await tools.receiver.landings() if "receiver" in deployment.plan.tools else []
+    return tools.landings + received + [Landing(*row) for row in await deployment.sql(_SQL_LEDGER)]

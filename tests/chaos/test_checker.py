@@ -8,9 +8,25 @@ from pathlib import Path
 import pytest
 
 from tests.chaos import checker, records
-from tests.chaos.records import Call, Effect, Evidence, Intent, Landing, Receipt, Revocation, Stream
+from tests.chaos.records import (
+    Call,
+    Effect,
+    Evidence,
+    Intent,
+    Landing,
+    Outage,
+    Receipt,
+    Revocation,
+    Silence,
+    Stream,
+)
 
-STATES = {"admitted": "running", "approved": "pending", "conflict": "succeeded"}
+STATES = {
+    "permitted": "running",
+    "admitted": "running",
+    "approved": "pending",
+    "conflict": "succeeded",
+}
 
 
 def told(sent, state, status=200, problem=None, amount=5, landing_id=None, effect_id="e"):
@@ -44,6 +60,10 @@ def revoked(evidence, receipt_id=20, version=2, returned=20, sql_landings=(1,)):
     )
 
 
+def with_death(evidence, time):
+    return replace(evidence, receipts=[*evidence.receipts, Receipt(99, "owner_dead", time, 1)])
+
+
 SUCCESS = told(10, "succeeded", landing_id=1)
 RELEASE = told(10, "released", 503, "tool_unreachable")
 SILENCE = Call(5, 9)
@@ -69,6 +89,8 @@ SOUND = {
     "a late settlement of an earlier admission": revoked(history(), receipt_id=10.5),
     "a SQL effect before the revocation": revoked(history(tool="sql")),
     "an approval": history(*APPROVED, marks={"approval_sent": 11, "approved": True}, **CLERK),
+    "a prompt takeover": history(silences=[Silence("r", 10.2)]),
+    "a death well after an outage": with_death(history(outages=[Outage(20, 22)]), 23.5),
     "a budget spent exactly": history(budgets={"agent": 5}),
     "a stream equal to the export": history(stream=Stream([1, 2], [1, 2], None)),
 }
@@ -101,6 +123,7 @@ BROKEN = {
     "admitted after a revocation": [
         revoked(history(), receipt_id=9),
         revoked(history(), version=1),
+        revoked(history("admitted", "permitted", "succeeded", tool="receiver"), receipt_id=10.5),
         revoked(history(tool="sql"), receipt_id=10.5),
         revoked(history(tool="sql"), sql_landings=()),
         revoked(history(calls=[SUCCESS, told(21, "succeeded", landing_id=1)])),
@@ -125,11 +148,13 @@ BROKEN = {
         history("admitted", final="succeeded"),
         history("admitted", "succeeded", "in_doubt", calls=[]),
         history("admitted", "conflict"),
+        history(tool="receiver"),
     ],
     "recoverable, but left in doubt": [
         history("admitted", "in_doubt", calls=[], tool="probe"),
         history("admitted", "in_doubt", calls=[], tool="resend"),
         revoked(history("admitted", "in_doubt", calls=[], tool="sql")),
+        revoked(history("admitted", "permitted", "in_doubt", calls=[], tool="receiver")),
     ],
     "no progress after healing": [
         history("admitted", calls=[]),
@@ -138,7 +163,11 @@ BROKEN = {
         history("pending", "approved", calls=[], landed=[]),
         history(minimum_successes=2),
     ],
-    "unexpected answers or exits": [
+    "recovery too slow or too hasty": [
+        history(silences=[Silence("r", 10.2)], takeover_seconds=0.5),
+        with_death(history(outages=[Outage(20, 22)]), 22.5),
+    ],
+    "unexpected answers, exits or stalls": [
         history(mishaps=["a replica exited with 1"]),
         history(calls=[SUCCESS, told(12, None, 500, effect_id=None)]),
         history(calls=[SUCCESS, told(12, "succeeded", 403, "denied")]),

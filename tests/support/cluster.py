@@ -34,6 +34,7 @@ class Cluster:
         self.programs = Path(programs or binaries())
         self.settings = settings
         self.password = secrets.token_hex(16)
+        self.last_away = 0.0  # when `start` or `promote` last found it not ready
         self._primary = None
         self._process = None
         self._account = server_account()
@@ -191,9 +192,11 @@ class Cluster:
     def _until(self, query):
         deadline = time.monotonic() + PATIENCE_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
+            asked = time.time()
             with suppress(psycopg.OperationalError):
                 if self.sql(query)[0][0]:
                     return
+            self.last_away = asked
             time.sleep(0.02)
         raise AssertionError(f"never true: {query}\n{self.log.read_text()[-2000:]}")
 
