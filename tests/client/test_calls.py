@@ -270,8 +270,9 @@ def test_keys_that_a_header_would_blur_stay_distinct(client, ledger):
 def test_what_cannot_be_sent_as_meant_is_refused_before_sending(client, ledger):
     for key in ("", "é", "a\r\nX: y", "k" * 256):
         failure(KeyInvalid, pay, client, key=key)
-    for path in ("/../../v1/effects/cancel", "/orders/a#b/refund", "/a\n", ".."):
+    for path in ("/../../v1/effects/cancel", "/orders/a#b/refund", "/a\n", "..", "https://x/a"):
         failure(RequestInvalid, client.call, "api", "POST", path, key="k")
+    failure(RequestInvalid, pay, client, data={"also": "a form"})
     with pytest.raises(TypeError, match="takes no idempotency_key"):
         pay(client, idempotency_key="k")
     with pytest.raises(ValueError, match="cannot be written"):

@@ -76,6 +76,14 @@ def test_receipts_are_proved_and_resume_from_any_cursor(client, agent, key):
     assert [each.proved for each in client.receipts(rest[-2].index)] == [False]
 
 
+def test_pages_join_with_nothing_lost(client, agent, key, monkeypatch):
+    logged(agent, 3)
+    at_once = [each.index for each in client.receipts()]
+    monkeypatch.setattr("effect_client.receipts._PAGE", 3)
+    assert [each.index for each in client.receipts(verifier_key=key)] == at_once
+    assert len(at_once) > 6
+
+
 def test_an_auditor_reads_the_whole_log_and_an_agent_cannot(connect, client, gateway, agent, key):
     logged(agent, 1)
     auditor = connect(token=gateway.operator.token)

@@ -68,16 +68,21 @@ def prepare(
     params: Mapping[str, Any] | None,
     **content: Any,
 ) -> Progress:
+    if path.lower().startswith(("http://", "https://")):
+        raise _invalid("Give the path alone, such as /orders. The gateway knows the tool's URL.")
     path = path if path[:1] in ("", "/", "?") else f"/{path}"
     bare = path.partition("?")[0]
     # An HTTP library would resolve these, and the call would go to another path or tool.
     if "#" in path or not path.isprintable() or {".", ".."} & {tool, *bare.split("/")}:
-        error = RequestInvalid(
+        raise _invalid(
             f"The path {path!r} holds a dot segment, a # or a control character. Put each value "
             "into it with urllib.parse.quote(value, safe='')."
         )
-        error.happened = False
-        raise error
+    bodies = {
+        name for name in ("json", "content", "data", "files") if content.get(name) is not None
+    }
+    if len(bodies) > 1 and bodies != {"data", "files"}:
+        raise _invalid(f"A request has one body, and this has {' and '.join(sorted(bodies))}.")
     request = Request.encode(method, f"/tools/{quote(tool, safe='')}{path}", params, **content)
     is_effect = key is not None or request.method not in _READ_METHODS
     if key is None:
@@ -160,3 +165,9 @@ def _happened(call: Progress, error: EffectError) -> bool | None:
     # A request that cannot be understood was not understood before a crash either.
     malformed = error.next == Next.FIX_REQUEST and not isinstance(error, Unauthenticated)
     return False if malformed else None
+
+
+def _invalid(detail: str) -> RequestInvalid:
+    error = RequestInvalid(detail)
+    error.happened = False
+    return error
