@@ -8,6 +8,8 @@ from tests.support.deployment import history, problem
 from tests.support.tool import DROP, Say
 from tests.support.waiting import until
 
+EIGHT_BIT = {"Content-Transfer-Encoding": "8bit"}
+
 
 def test_without_a_grant_nothing_is_sent_and_the_key_is_not_used_up(gateway, ledger):
     agent = gateway.caller(ledger, "api.refund")
@@ -72,6 +74,8 @@ def test_an_attached_duplicate_is_authorized_again_before_it_gets_the_result(
         ({"json": {"amount": 1, "Amount": 999}}, False),
         ({"json": {"amount": 1}, "params": {"amount": 999}}, False),
         ({"data": {"amount": ["1", "999"]}}, False),
+        ({"data": {"amount": "1", "[amount]": "999"}}, False),
+        ({"files": {"amount": (None, "9", "text/plain; charset=ISO-8859-1", EIGHT_BIT)}}, True),
         ({"data": {"amount": "1e3"}}, False),
         ({"content": b'{"amount": 1}'}, False),
     ],
@@ -81,6 +85,23 @@ def test_a_limit_passes_only_a_number_that_every_tool_reads_alike(
 ):
     answer = gateway.caller(ledger, max={"body.amount": 100}).call("api/refunds", **request_)
     assert (answer.status_code, len(ledger)) == ((201, 1) if allowed else (403, 0))
+
+
+@pytest.mark.parametrize(
+    ("body", "media_type", "allowed"),
+    [
+        (b"", "", True),
+        (b"\x89PNG", "image/png", True),
+        (b"amount=999", "", False),
+        (b"[=&amount=999", "application/x-www-form-urlencoded", False),
+    ],
+)
+def test_a_limit_on_the_query_fails_beside_a_body_that_could_override_it(
+    gateway, ledger, body, media_type, allowed
+):
+    agent = gateway.caller(ledger, max={"query.amount": 100})
+    answer = agent.call("api/t?amount=5", content=body, headers={"Content-Type": media_type})
+    assert answer.status_code == (201 if allowed else 403)
 
 
 def test_a_paused_tool_refuses_calls_and_holds_recovery_until_it_is_resumed(deploy, tool, ledger):

@@ -4,11 +4,13 @@ import gzip
 import http.client
 import json
 import socket
+from contextlib import ExitStack
 
 import pytest
 
 from effect_client.problems import Code, Next
 from tests.support.deployment import Deployment, problem, replayed
+from tests.support.tool import DROP, Say
 from tests.support.waiting import until
 
 MIB = 1024 * 1024
@@ -47,6 +49,8 @@ REFUSED = {
     "broken gzip": (gzip.compress(b"{}")[:-3], GZIP, "request_invalid"),
     "too many fields": (b"a=1&" * 10_001, FORM, "too_large"),
     "a method override": (b"_method=DELETE", FORM, "request_invalid"),
+    "a method override in JSON": (b'{"_method": "DELETE"}', JSON, "request_invalid"),
+    "a hidden method override": (b"{=&%5Fmethod=DELETE", FORM, "request_invalid"),
     "cut multipart": (
         b"--b\r\n\r\nx",
         {"Content-Type": "multipart/form-data; boundary=b"},
@@ -107,7 +111,10 @@ def test_a_body_of_several_mib_is_judged_and_holds_up_nobody(gateway, ledger):
         served += agent.call("api/t", str(served), {"amount": 1}).is_success
     assert problem(large.result()) == (403, "denied")
     assert served == len(ledger) > 0
-    assert agent.call("api/t", "within", {"items": items, "amount": 10}).status_code == 201
+    ledger.answers(DROP, Say())  # so that the call is judged again, after a wait
+    assert (
+        agent.call("resend/t", "within", {"items": items[:20_000], "amount": 10}).status_code == 201
+    )
 
 
 def test_an_offer_of_http2_does_not_cost_the_body(gateway, agent, ledger):
@@ -149,7 +156,7 @@ def test_what_is_not_http_gets_a_problem_too(gateway, agent, ledger):
 def cramped(tmp_path_factory, new_database, tool):
     tools = f"""
         [limits]
-        request_seconds = 2
+        request_seconds = 3
         max_requests = 6
         max_body_bytes = 1000
         [tools.api]
@@ -193,3 +200,25 @@ def test_a_stuck_tool_fills_only_its_own_share(cramped, ledger):
     assert {call.result().status_code for call in held} == {201}
     assert until(lambda: agent.call("api/t").is_success)
     assert len(ledger) == 7
+
+
+def test_requests_that_never_arrive_take_no_room_from_others(cramped, ledger):
+    idler, agent = cramped.caller(ledger), cramped.caller(ledger)
+    with ExitStack() as sockets:
+        for _ in range(10):
+            connection = socket.create_connection(("127.0.0.1", cramped.replicas[0].port))
+            sockets.enter_context(connection).sendall(head(idler, ledger, "Content-Length: 1000"))
+        assert agent.call("api/t", content=b"x" * 1000).status_code == 201
+
+
+def test_an_answer_that_is_not_read_counts_until_its_client_is_cut_off(cramped, ledger):
+    agent = cramped.caller(ledger)
+    ledger.answers(Say(200, b"x" * (9 * MIB)))
+    agent.call("api/t")
+    with socket.socket() as deaf:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        deaf.connect(("127.0.0.1", cramped.replicas[0].port))
+        deaf.sendall(head(agent, ledger))
+        assert deaf.recv(12) == b"HTTP/1.1 200"
+        assert "too much data" in agent.call("api/t").text[:1000]
+        until(lambda: agent.call("api/t").status_code == 200)

@@ -132,6 +132,6 @@ def test_check_tries_each_sql_statement_without_running_it(deploy):
         'tools.db.operations.pay.sql: relation "paid" does not exist'
         in deployment.cli("check", "--database", status=1).stderr
     )
-    deployment.sql("create table paid (n integer)")
+    deployment.cli("psql", "-c", "create table paid (n integer)")
     assert "db.pay" in deployment.cli("check", "--database").stdout
     assert deployment.sql("select count(*) from paid") == [(0,)]

@@ -46,6 +46,10 @@ def loaded(tmp_path, text, **options):
             OPERATION + 'recovery = "probe"',
             'tools.crm.operations.pay.probe: recovery = "probe" needs a look-up',
         ),
+        (
+            TOOL + 'probe = { request = "GET /x?k={upstream_key}" }',
+            "probe.found: this key is required",
+        ),
         (OPERATION + 'key = ["order"]', "try 'body.order'"),
         (
             OPERATION + 'key = ["path.order"]',
@@ -97,7 +101,8 @@ def test_variables_come_from_the_environment_and_only_serving_needs_the_secrets(
 ):
     text = TOOL + 'headers = { Authorization = "Bearer ${CRM_TOKEN}", X-Literal = "$${x}" }'
     monkeypatch.delenv("CRM_TOKEN", raising=False)
-    assert "crm" in loaded(tmp_path, text, need_secrets=False).tools
+    moved = text.replace("https://crm.example.com", "${NOT_SET_ANYWHERE}")
+    assert "crm" in loaded(tmp_path, moved, need_secrets=False).tools
     monkeypatch.setenv("CRM_TOKEN", "abc\n")
     assert loaded(tmp_path, text).tools["crm"].headers == {
         "authorization": "Bearer abc",

@@ -15,6 +15,10 @@ TOOLS = """
 url = "{url}"
 settle_seconds = 0
 
+[tools.brief]
+url = "{url}"
+timeout_seconds = 3
+
 [tools.resend]
 url = "{url}"
 recovery = "resend"
@@ -169,6 +173,18 @@ def test_an_effect_that_recovery_will_restart_is_not_reported_as_released(pair, 
     assert call.result().headers.get("effect-state") != "released"
     agent.wait_for("succeeded")
     assert pair.sql("select count(*) from payments") == [(1,)]
+
+
+def test_an_owner_frozen_past_the_calls_timeout_still_reads_the_answer_that_came(pair, ledger):
+    agent, gate = pair.caller(ledger), ledger.holds()
+    call = agent.begin("brief/t", via=pair.replicas[1])
+    ledger.wait_for(1)
+    pair.replicas[1].signal(signal.SIGSTOP)
+    gate.open()
+    agent.wait_for("in_doubt")
+    until(lambda: pair.sql("select deadline + '1s' < now() from effect_gateway.effects")[0][0])
+    pair.replicas[1].signal(signal.SIGCONT)
+    assert (call.result().status_code, agent.effect()["state"]) == (201, "succeeded")
 
 
 def test_a_replica_frozen_with_the_authority_lock_is_evicted_and_sends_nothing(pair, ledger):

@@ -145,6 +145,31 @@ def test_a_commit_whose_answer_is_lost_is_never_acted_on_blindly(
         assert deployment.sql("select account from payments order by id") == [("lost",), ("kept",)]
 
 
+def test_a_stalled_connection_neither_wedges_the_replica_nor_sends_a_refused_call(
+    deploy, cluster, new_database, tool, ledger
+):
+    with Relay(cluster.port) as relay:
+        url = new_database().replace(f":{cluster.port}/", f":{relay.port}/")
+        deployment = deploy(
+            TOOLS.format(url=tool.url),
+            1,
+            url,
+            prepared_statements=False,
+            database_timeout_seconds=2,
+        )
+        agent = deployment.caller(ledger)
+        slow_claim = relay.trap(b"too late", COMMIT)
+        assert problem(agent.call("api/t", "too late")) == (503, "unavailable")
+        slow_claim.release()
+        assert (agent.wait_for("released", "too late")["grounds"], len(ledger)) == ("not_sent", 0)
+
+        stalled_settle = relay.trap(b'"state":"succeeded"', COMMIT)
+        agent.begin("api/t")
+        agent.wait_for("succeeded")
+        assert stalled_settle.sprung
+        relay.clear_traps()
+
+
 def test_a_locked_row_fails_alone(deploy, tool, ledger):
     deployment = deploy(TOOLS.format(url=tool.url), database_timeout_seconds=3)
     agent = deployment.caller(ledger)

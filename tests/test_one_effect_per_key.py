@@ -170,7 +170,7 @@ def test_another_spelling_of_a_path_does_not_slip_past_its_operation(gateway, le
 
 
 @pytest.mark.parametrize(
-    "path", ["charges;v=1", "%2563harges", "charges%2F", "x/%2e%2e/charges", "a%00"]
+    "path", ["charges;v=1", "charges.json", "%2563harges", "charges%2F", "x/%2e%2e/charges", "a%00"]
 )
 def test_a_path_that_tools_read_in_different_ways_is_refused(agent, ledger, path):
     assert problem(agent.call(f"api/{path}", json={"order": 1})) == (400, "request_invalid")
@@ -211,6 +211,7 @@ def test_a_caller_who_hangs_up_cancels_nothing(gateway, agent, ledger):
 def test_a_quoted_key_and_a_bare_one_are_the_same(agent, ledger):
     agent.call("api/tasks", '"abc"')
     assert replayed(agent.call("api/tasks", "abc"))
+    assert replayed(agent.call("api/tasks", "abc, abc"))
     assert not replayed(agent.call("api/tasks", "ABC"))
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.deployment import history, problem, replayed
+from tests.support.relay import Relay
 from tests.support.tool import DROP, Say
 from tests.support.waiting import until
 
@@ -29,6 +30,8 @@ def test_a_later_refusal_proves_nothing_about_the_first_attempt(agent, ledger, s
         assert problem(answer) == (502, "outcome_unknown")
         assert answer.json()["tool_status"] == status
     assert (agent.effect()["state"], agent.effect()["recovering"]) == ("in_doubt", False)
+    ends = [each for each in agent.effect()["receipts"] if each["type"] == "in_doubt"]
+    assert [each.get("needs_operator") for each in ends] == [None, None, True]
     assert len(ledger) == 3  # max_attempts
 
 
@@ -46,6 +49,36 @@ def test_nothing_is_sent_again_once_the_window_would_close(deploy, tool, ledger)
     ledger.answers(DROP, Say())
     assert problem(agent.call("api/t")) == (502, "outcome_unknown")
     assert (len(ledger), agent.effect()["recovering"]) == (1, False)
+
+
+def test_an_outage_of_the_tool_does_not_use_up_the_attempts(deploy, tool, ledger):
+    settings = (
+        'recovery = "resend"\ndedup_window_seconds = 3600\nbackoff_seconds = 0.02\nmax_attempts = 2'
+    )
+    with Relay(tool.server_port) as relay:
+        agent = deploy(f'[tools.api]\nurl = "http://127.0.0.1:{relay.port}"\n{settings}').caller(
+            ledger
+        )
+        ledger.answers(ledger.gate(), Say())
+        call = agent.begin("api/t")
+        ledger.wait_for(1)
+        with relay.refusing():
+            until(lambda: agent.effect()["attempt"] > 3)
+        assert call.result().status_code == 201
+
+
+def test_a_tool_that_has_moved_is_left_to_an_operator(deploy, tool, ledger):
+    tools = f'[tools.api]\nurl = "{tool.url}"\nrecovery = "resend"\ndedup_window_seconds = 3600\n'
+    deployment = deploy(tools, drain_seconds=0)
+    agent = deployment.caller(ledger)
+    ledger.holds()
+    agent.begin("api/t")
+    ledger.wait_for(1)
+    deployment.replicas[0].stop()
+    deployment.configure(tools + 'key_header = "X-Request-Id"')
+    deployment.replicas[0].start()
+    assert problem(agent.call("api/t")) == (502, "outcome_unknown")
+    assert (agent.effect()["receipts"][-1]["rule"], len(ledger)) == ("gateway.tool_moved", 1)
 
 
 def test_each_resend_is_authorized_afresh(gateway, agent, ledger):
@@ -87,7 +120,9 @@ def test_a_harmless_call_is_repeated_until_one_answer_is_recorded(agent, ledger)
 
 def test_a_look_up_that_finds_the_effect_settles_it(agent, ledger):
     ledger.answers(DROP)
-    ledger.answers_reads(Say(500), Say(200, {"other": 1}), Say(200, {"items": [{"id": 5}]}))
+    ledger.answers_reads(
+        Say(500), Say(200, b"<html>"), Say(200, {"other": 1}), Say(200, {"items": [{"id": 5}]})
+    )
     answer = agent.call("probe/t", json={"order": "a/b c&d=?#"})
     assert (answer.json(), answer.headers["effect-resolved-by"]) == (
         {"items": [{"id": 5}]},
@@ -211,7 +246,9 @@ def test_cancel_says_what_happened_or_makes_sure_that_nothing_will(agent, ledger
 
 def test_cancel_and_look_up_take_business_keys(agent, ledger):
     agent.call("api/charges", "header", {"order": 42})
-    assert "charge" in agent.post("/v1/effects/cancel", tool="api", key="header")["warning"]
+    assert agent.post("/v1/effects/cancel", tool="api", key="header")["state"] == "succeeded"
+    assert agent.effect("header")["action"] == "api.charge"
+    assert "charge" in agent.post("/v1/effects/cancel", tool="api", key="unused")["warning"]
     by_values = agent.post("/v1/effects/cancel", tool="api", operation="charge", key=42)
     assert (by_values["state"], by_values["key"]) == ("succeeded", 'charge:["42"]')
     assert (

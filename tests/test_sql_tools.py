@@ -35,7 +35,9 @@ match = "POST /echo/{name}"
 sql = '''
 select :name as name, :doc::jsonb as doc, :n::numeric as n, 'NaN'::numeric as nan,
        :flag::boolean as flag, :none::text as none, ':not; a parameter' as text,
-       date '2020-01-02' as day, array[1.50] as list
+       date '2020-01-02' as day, array[1.50] as list,
+       timestamp '2020-01-02 03:04' as at, 'infinity'::timestamptz as never,
+       interval '1 month' as span
 '''
 
 [tools.db.operations.long]
@@ -148,7 +150,8 @@ def test_values_stay_values_and_keep_their_digits(agent):
     assert answer.text == (
         '{"rows":[{"name":"\';drop table payments;--","doc":{"a": [0.1000000000000000000001]},'
         '"n":9007199254740993.5,"nan":"NaN","flag":true,"none":null,"text":":not; a parameter",'
-        '"day":"2020-01-02","list":[1.50]}]}'
+        '"day":"2020-01-02","list":[1.50],'
+        '"at":"2020-01-02T03:04:00","never":"infinity","span":"P1M"}]}'
     )
 
 
@@ -163,6 +166,14 @@ def test_values_stay_values_and_keep_their_digits(agent):
 )
 def test_a_call_that_fits_no_statement_leaves_its_key_unused(agent, path, body, expected):
     assert (problem(agent.call(f"db/{path}", json=body)), agent.effect()) == (expected, None)
+
+
+def test_a_form_is_bound_only_where_it_is_text(agent):
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    latin = agent.call("db/payments", content=b"account=Jos%E9&amount=1", headers=form)
+    upload = agent.call("db/payments", data={"amount": "1"}, files={"account": ("a.txt", b"a")})
+    assert problem(latin) == problem(upload) == (400, "request_invalid")
+    assert agent.call("db/payments", data={"account": "José", "amount": "1"}).status_code == 200
 
 
 def test_a_large_result_reaches_the_first_caller(agent):

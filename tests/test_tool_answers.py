@@ -79,7 +79,30 @@ def test_a_timeout_leaves_doubt(agent, ledger):
 
 def test_an_answer_cut_short_is_not_stored_as_whole(agent, ledger):
     ledger.answers(Say(200, b"half", declared_length=100))
-    assert problem(agent.call("api/t")) == (502, "outcome_unknown")
+    answer = agent.call("api/t")
+    assert problem(answer) == (502, "outcome_unknown")
+    assert (answer.json()["tool_status"], answer.json()["tool_answer"]) == (200, "half")
+
+
+@pytest.mark.parametrize("status", [301, 307, 308])
+def test_no_client_can_follow_a_redirect_that_would_repeat_the_call(agent, ledger, tool, status):
+    ledger.answers(Say(status, headers={"Location": f"{tool.url}/t"}), Say())
+    for _ in range(2):
+        answer = agent.call("api/t/", method="PUT", follow_redirects=False)
+        assert (answer.status_code, answer.has_redirect_location) == (status, False)
+        assert answer.headers["effect-location"] == f"{tool.url}/t"
+
+
+def test_secrets_are_found_in_the_url_and_as_pages_escape_them(deploy, tool, ledger):
+    headers = 'headers = { X-Signed = "${KEY}", X-Stage = "production" }'
+    environment = {"KEY": "sk/live+1", "BOT": "bot-secret"}
+    agent = deploy(
+        f'[tools.api]\nurl = "{tool.url}/${{BOT}}"\n{headers}', environment=environment
+    ).caller(ledger)
+    ledger.answers_reads(Say(307, b"sk\\/live+1 sk%2Flive%2B1 /bot-secret production"))
+    answer = agent.call("api/t", method="GET", headers={"Accept-Encoding": "deflate"})
+    assert answer.text == "[redacted] [redacted] /[redacted] production"
+    assert ledger.reads[0].headers["accept-encoding"] == "identity"
 
 
 def test_a_tool_may_override_what_a_status_proves(deploy, tool, ledger):
@@ -186,7 +209,9 @@ def test_reads_pass_through_with_no_key_and_nothing_stored(agent, ledger):
     assert (head.status_code, head.headers["content-length"]) == (200, "5")
     assert problem(agent.call("api/t", None, method="GET")) == (404, None)
     assert problem(agent.call("api/t", None, method="GET")) == (503, "tool_unreachable")
-    assert len(ledger.reads) == 4
+    ledger.answers_reads(Say(999))
+    assert problem(agent.call("api/t", None, method="GET")) == (503, "tool_unreachable")
+    assert len(ledger.reads) == 5
     assert agent.get("/v1/effects")["effects"] == []
 
 

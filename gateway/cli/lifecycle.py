@@ -1,4 +1,4 @@
-"""effect-gateway init, check, serve and migrate"""
+"""effect-gateway init, check, serve, psql and migrate"""
 
 import logging
 from typing import Annotated
@@ -91,6 +91,26 @@ def serve(
         )
         common.run_at(config, endpoint, lambda office: ticket_keys.register(office, act(reason)))
         uvloop.run(server.serve(config, endpoint, listener))
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def psql(context: typer.Context) -> None:
+    """Open the gateway's database in psql, to make a SQL tool's tables. Arguments are psql's."""
+    import os
+    import signal
+    import subprocess
+
+    from psycopg.conninfo import make_conninfo
+
+    from gateway.store.embedded import binaries
+
+    with common.database(common.configuration()) as endpoint:
+        parameters = endpoint.parameters()
+        # Anyone can read a command line.
+        secret = {"PGPASSWORD": parameters.pop("password")} if "password" in parameters else {}
+        command = [str(binaries() / "psql"), "--dbname", make_conninfo(**parameters), *context.args]
+        signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is psql's
+        raise typer.Exit(subprocess.call(command, env=os.environ | secret))
 
 
 @app.command()

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.config.settings import Config
+from gateway.config.tools import HttpTool
 from gateway.config.values import UNSET, Mistake
 from gateway.model.errors import GatewayError
 
@@ -27,7 +28,7 @@ class ConfigError(GatewayError):
 
 
 def load(path: Path, *, need_secrets: bool = True) -> Config:
-    """Without `need_secrets`, variables in headers may be unset: most commands call no tool."""
+    """Without `need_secrets`, what only calling a tool needs may be unset: few commands do."""
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
@@ -45,12 +46,17 @@ def load(path: Path, *, need_secrets: bool = True) -> Config:
         ) from None
     try:
         expanded = _expand(document, (), need_secrets)
-        return Config.model_validate(expanded, context={"folder": path.absolute().parent})
+        config = Config.model_validate(expanded, context={"folder": path.absolute().parent})
     except Mistake as mistake:
         raise ConfigError(f"{path}: {'.'.join(mistake.key)}: {mistake}") from None
     except ValidationError as error:
         lines = (f"{path}: {_describe(details)}" for details in error.errors())
         raise ConfigError("\n".join(lines)) from None
+    for name, tool in config.tools.items():
+        if isinstance(tool, HttpTool):
+            used = _VARIABLE.finditer(repr(document["tools"][name]))
+            tool.note_environment(os.environ.get(each[2], "").strip() for each in used)
+    return config
 
 
 def _expand(value: Any, key: tuple[str, ...], need_secrets: bool) -> Any:
@@ -68,7 +74,15 @@ def _expand(value: Any, key: tuple[str, ...], need_secrets: bool) -> Any:
         return {name: _expand(item, (*key, name), need_secrets) for name, item in value.items()}
     if isinstance(value, list):
         return [_expand(item, key, need_secrets) for item in value]
-    return _VARIABLE.sub(look_up, value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    try:
+        return _VARIABLE.sub(look_up, value)
+    except Mistake:
+        # Pausing a tool in a hurry must not take its address.
+        if not need_secrets and key[0] == "tools" and key[2:] == ("url",):
+            return f"https://{UNSET}.invalid"
+        raise
 
 
 def _is_secret(key: tuple[str, ...]) -> bool:

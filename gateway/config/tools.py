@@ -1,10 +1,13 @@
 """The `[tools.*]` sections."""
 
+import hashlib
+import re
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from gateway.config.statement import statement
 from gateway.config.values import (
@@ -39,6 +42,7 @@ _PROFILES: dict[str, dict[str, Any]] = {
 }
 # These change what a request means, so a profile binds them whatever else the tool binds.
 _PROFILE_BINDS = {"stripe": ("stripe-account", "stripe-context", "stripe-version")}
+_CREDENTIAL = re.compile(r"auth|key|token|secret|password|cookie|signature|credential")
 
 
 def _check_url(url: str) -> None:
@@ -52,8 +56,8 @@ def _check_url(url: str) -> None:
 
 
 def _check_found(found: str) -> None:
-    if found != "body" and field(found).source != "body":
-        raise ValueError('name the look-up\'s answer, "body", or a field of it: "body.items"')
+    if found not in ("status", "body") and not (found.startswith("body") and field(found)):
+        raise ValueError('write "status", "body", or a field of the answer such as "body.items"')
 
 
 Url = Annotated[str, checked_by(_check_url)]
@@ -61,7 +65,7 @@ Url = Annotated[str, checked_by(_check_url)]
 
 class ProbeSection(Section):
     request: Annotated[str, checked_by(probes.fields_used)]
-    found: Annotated[str, checked_by(_check_found)] | None = None
+    found: Annotated[str, checked_by(_check_found)]
 
 
 class AttemptSettings(Section):
@@ -180,6 +184,8 @@ class HttpTool(BaseTool, RecoverySettings):
     # Below the idle timeout of common servers: a connection that closes as we write leaves doubt.
     keepalive_seconds: SecondsOrZero = 1
     operations: dict[Name, HttpOperation] = {}
+    # What ${...} gave its headers and the path of its URL, which are taken for secrets.
+    _from_environment: tuple[str, ...] = PrivateAttr(default=())
 
     @model_validator(mode="before")
     @classmethod
@@ -188,11 +194,25 @@ class HttpTool(BaseTool, RecoverySettings):
             return _PROFILES.get(str(table.get("profile")), {}) | table
         return table
 
+    def note_environment(self, values: Iterable[str]) -> None:
+        places = (urlsplit(self.url).path, *self.headers.values())
+        self._from_environment = tuple(
+            each for each in values if any(each in place for place in places)
+        )
+
+    @property
+    def secrets(self) -> set[str]:
+        """`Bearer abc` holds `abc`."""
+        named = (value for name, value in self.headers.items() if _CREDENTIAL.search(name))
+        return {value.split()[-1] for value in (*named, *self._from_environment) if value}
+
     def _terms(self, operation: Operation | None) -> Terms:
         values = self._inherited(RecoverySettings, operation)
         recovery = values["recovery"] = Recovery(values.get("recovery", "none"))
         if (probe := values.pop("probe", None)) and recovery is Recovery.PROBE:
-            values["probe"] = Probe(probe.request, probe.found)
+            values["probe"] = Probe(probe.request, None if probe.found == "status" else probe.found)
+        where = f"{self.url.rstrip('/')} {self.key_header}".encode()
+        values["destination"] = hashlib.sha256(where).hexdigest()[:16]
         bound = {*self.bind_headers, *_PROFILE_BINDS.get(self.profile or "", ())}
         ignore = operation.ignore if operation else ()
         return Terms(Binding(FINGERPRINT_VERSION, ignore, tuple(sorted(bound))), **values)
@@ -210,7 +230,7 @@ class HttpTool(BaseTool, RecoverySettings):
                     fix = "it leaves no time for a re-send; it must well exceed timeout_seconds"
                     raise Mistake(*at, "dedup_window_seconds", fix=fix)
             if terms.recovery is Recovery.PROBE and terms.probe is None:
-                fix = 'recovery = "probe" needs a look-up: probe = { request = "GET /..." }'
+                fix = 'recovery = "probe" needs a look-up: probe = { request = ..., found = ... }'
                 raise Mistake(*at, "probe", fix=fix)
             if name and terms.probe:
                 try:

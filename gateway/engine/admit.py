@@ -55,6 +55,10 @@ class Admitter:
         """Raises the problem where the call is refused."""
         return await self._lanes.submit(ask)
 
+    def _has_room(self) -> bool:
+        # Attempts outlive their requests while their outcomes cannot be recorded.
+        return not self._draining() and self._dispatcher.count < self._config.limits.max_requests
+
     async def _run(self, asks: list[Ask], patient: bool) -> list[_Result | Problem]:
         owner, began = self._lease.owner, time.monotonic()
         credentials = {ask.call.identity.credential_id for ask in asks}
@@ -69,7 +73,7 @@ class Admitter:
                     found,
                     hearing,
                     Warrant(tx.now, self._gateway_name, owner, None, hearing.policy_digest),
-                    may_start=found.owner_live and not self._draining(),
+                    may_start=found.owner_live and self._has_room(),
                     approval_wait_seconds=self._config.approvals.wait_seconds,
                 ).rule(asks, patient)
                 final = [ruling for ruling in ruled if isinstance(ruling, Ruling)]
@@ -103,5 +107,7 @@ class Admitter:
         if ruling.verdict is not Verdict.STARTED:
             return Admission(ruling.verdict, ruling.effect)
         assert ruling.effect is not None
+        if time.monotonic() - ask.made_at >= self._config.server.database_timeout_seconds:
+            began = float("-inf")  # its caller has been told 503, so the claim is given back
         attempt = self._dispatcher.start(ask.call, ruling.effect, began)
         return Admission(Verdict.STARTED, ruling.effect, attempt)

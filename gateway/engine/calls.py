@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -16,13 +17,14 @@ from gateway.model.call import Call, Identity, Intent
 from gateway.model.content import Content
 from gateway.model.effect import Binding, Effect, Terms
 from gateway.model.fields import as_text, field
-from gateway.model.messages import Request, header
-from gateway.model.problems import invalid, shown
+from gateway.model.messages import Request
+from gateway.model.problems import Problem, invalid, shown
 from gateway.tools import sql
 
 Result = TypeVar("Result")
 
 _MAX_SUBJECT_LENGTH = 255
+_SHED = object()
 # A stored request was within the limits of its day, whatever they are now.
 _ANY_SIZE, _ANY_NESTING = 2**30, 200
 # One at a time, since parsing can take twenty times a body's size in memory.
@@ -44,8 +46,11 @@ async def understand(
         operation, terms = tool.operations.get(name or ""), tool.terms[name]
         intent = None
         if operation.is_effect if operation else request.method not in paths.READ_METHODS:
+            alias = None
             if name and operation and operation.key:
                 key = keys.from_fields(name, operation.key, parsed)
+                with suppress(Problem):
+                    alias = keys.from_header(key_headers).digest(identity.caller, tool_name)
             else:
                 key = keys.from_header(key_headers)
             intent = Intent(
@@ -53,6 +58,7 @@ async def understand(
                 key.digest(identity.caller, tool_name),
                 fingerprint.fingerprint(request, parsed, terms.binding),
                 _subject(operation.subject, parsed) if operation and operation.subject else None,
+                alias,
             )
             if terms.probe is not None:
                 probes.request(terms.probe, parsed, "key")  # refuses what could not be looked up
@@ -81,6 +87,20 @@ async def recall(effect: Effect, stored: bytes) -> Call:
     )
 
 
+def shed(call: Call) -> Call:
+    """The call without a large body's parsed form, which can take thirty times its bytes."""
+    if call.content.body is None or not is_large(call.request):
+        return call
+    return replace(call, content=replace(call.content, body=_SHED))
+
+
+async def restore(call: Call) -> Call:
+    if call.content.body is not _SHED:
+        return call
+    parsed = await _aside_if_large(call.request, lambda: _reparse(call.request, call.terms))
+    return replace(call, content=parsed)
+
+
 async def rebind(call: Call, binding: Binding) -> Call:
     """The call as fingerprinted under the rules that its key was first bound by."""
     assert call.intent is not None
@@ -103,7 +123,7 @@ async def differences(call: Call, effect: Effect, stored: bytes) -> list[str]:
             fingerprint.bound(call.request, call.content, binding),
         )
 
-    return await _aside_if_large(first if _is_large(first) else call.request, work)
+    return await _aside_if_large(first if is_large(first) else call.request, work)
 
 
 def _match(tool: Tool, request: Request) -> tuple[str | None, dict[str, str]]:
@@ -112,8 +132,12 @@ def _match(tool: Tool, request: Request) -> tuple[str | None, dict[str, str]]:
         return None, {}
     exact = paths.segments(request.path)
     name, parameters = _first_match(tool, request.method, exact)
-    if loosest != exact:
-        lenient, _ = _first_match(tool, request.method, loosest)
+    readings = [loosest] if loosest != exact else []
+    *parents, last = [segment for segment in loosest if segment] or [""]
+    if name is None and "." in last:  # Rails and others route /charges.json as /charges
+        readings.append([*parents, last.rpartition(".")[0]])
+    for reading in readings:
+        lenient, _ = _first_match(tool, request.method, reading)
         if lenient not in (None, name):
             raise invalid(
                 f"A tool could take the path {shown(request.path)} for the operation {lenient}, "
@@ -145,11 +169,11 @@ def _subject(selector: str, parsed: Content) -> str | None:
     )
 
 
-def _is_large(request: Request) -> bool:
-    return len(request.body) > LARGE_BYTES or bool(header(request.headers, "content-encoding"))
+def is_large(request: Request) -> bool:
+    return request.size > LARGE_BYTES
 
 
 async def _aside_if_large(request: Request, work: Callable[[], Result]) -> Result:
-    if not _is_large(request):
+    if not is_large(request):
         return work()
     return await asyncio.get_running_loop().run_in_executor(_PARSER, work)

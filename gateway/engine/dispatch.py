@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from gateway.authority.judge import Judge
-from gateway.engine import transact
+from gateway.engine import calls, transact
 from gateway.engine.lease import Lease
 from gateway.engine.settle import Settler
 from gateway.engine.ticketing import Ticketing
@@ -63,8 +63,14 @@ class Dispatcher:
     def busy(self) -> bool:
         return bool(self._tasks)
 
+    @property
+    def count(self) -> int:
+        return len(self._tasks)
+
     def start(self, call: Call, claimed: Effect, began: float) -> Attempt:
         """`began` is before the claim's transaction, so our deadline is never after the row's."""
+        if claimed.terms.recovery is not Recovery.TRANSACTION:
+            call = calls.shed(call)
         return _spawn(
             self._tasks, self._carry(call, claimed, began + claimed.terms.timeout_seconds)
         )

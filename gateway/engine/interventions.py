@@ -12,7 +12,7 @@ from gateway.model.change import Change
 from gateway.model.effect import Effect
 from gateway.model.interventions import Act, Resolution
 from gateway.model.problems import invalid
-from gateway.store import effects, scans
+from gateway.store import effects, scans, search
 
 MAX_EVIDENCE_LENGTH = 500
 
@@ -37,6 +37,9 @@ async def cancel(
         if operation is None and not await effects.by_key(tx, [digest]):
             key = _meant(office, tool, key)
             digest = key.digest(caller, tool)
+            # A business key may have replaced this one.
+            for begun in await search.find_effects(tx, search.Filter(), 1, [digest]):
+                digest = begun.key_digest
         while True:
             current = (await effects.by_key(tx, [digest])).get(digest)
             change = interventions.cancel(current, caller, tool, key, act, tx.now)
@@ -49,7 +52,7 @@ async def cancel(
     warning = None
     if keyed and key.operation is None and operation is None and effect.fingerprint is None:
         warning = (
-            f"This says nothing about calls to {', '.join(keyed)}, which ignore the header's key. "
+            f"This does not stop a call to {', '.join(keyed)}, which ignores the header's key. "
             "To cancel one of those, give its operation and the values of its business key."
         )
     return Cancellation.of(effect, warning=warning)

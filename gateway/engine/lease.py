@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 # Three renewals in a row can be late before the lease runs out.
 RENEWALS_PER_LEASE = 4
+_MIN_DEADLINE_SECONDS = 5
 
 
 class Lease:
@@ -20,7 +21,7 @@ class Lease:
         self.owner = ""
         self._seconds = seconds
         # Its own connection, so that no amount of work can starve a renewal.
-        self._database = Database(endpoint, 1)
+        self._database = Database(endpoint, 1, max(seconds / 2, _MIN_DEADLINE_SECONDS))
         self._labelled = [self._database, *databases]
         self._renewed_at = self._steady_since = float("-inf")
         self._failing = False

@@ -9,6 +9,7 @@ from gateway.config.settings import Server
 from gateway.engine import calls, dispatch, refusals
 from gateway.engine.admit import Admitter
 from gateway.engine.attach import Watcher
+from gateway.engine.capacity import Room
 from gateway.engine.dispatch import Attempt, Carrier, Settled
 from gateway.engine.payloads import Payloads
 from gateway.engine.rulings import Ask, Verdict
@@ -28,6 +29,12 @@ class Reply:
     rest: Rest | None = None
     effect: Effect | None = None  # None for a read
     replayed: bool = False
+    read_seconds: float = 0
+
+    @property
+    def idle_seconds(self) -> float:
+        """How long the rest of the answer may stay silent."""
+        return self.effect.terms.timeout_seconds if self.effect else self.read_seconds
 
 
 class Performer:
@@ -43,13 +50,18 @@ class Performer:
         self._settings, self._carriers, self._admitter = settings, carriers, admitter
         self._watcher, self._payloads, self._closing = watcher, payloads, closing
 
-    async def perform(self, call: Call) -> Reply:
+    async def perform(self, call: Call, room: Room | None = None) -> Reply:
         attach_until: float | None = None
         while True:
             # After any wait the call is admitted again, so it gets a result only if it still may.
+            call = await calls.restore(call)
             admission = await self._admitter.admit(Ask(call, waited=attach_until is not None))
+            if room is not None:
+                room.end_parsing()
             effect = admission.effect
             if admission.verdict is Verdict.READ:
+                if isinstance(self._carriers[call.tool], HttpCarrier):
+                    call = calls.shed(call)
                 return await self._read(call)
             if effect is None:
                 continue  # its row changed under the admission
@@ -60,9 +72,12 @@ class Performer:
                 first = await self._payloads.read(effect.id, effect.request_revision)
                 fields = await calls.differences(call, effect, first) if first else []
                 raise refusals.mismatch(effect, fields)
+            call = calls.shed(call)
             if admission.attempt is not None:
                 settled = await self._outcome(admission.attempt, effect)
                 if reply := _first_hand(settled, effect):
+                    if room is not None:
+                        room.count(len(reply.answer.body))
                     return reply
                 effect = settled.effect
                 if effect.state not in (State.RUNNING, State.IN_DOUBT):
@@ -71,13 +86,14 @@ class Performer:
             attach_until = attach_until or time.monotonic() + self._settings.attach_seconds
             patience = attach_until - time.monotonic()
             if not (_is_moving(effect) and patience > 0 and not self._closing()):
-                return await self._second_hand(effect)
+                return await self._second_hand(effect, room)
             await self._watcher.wait(effect, patience)
 
     async def _read(self, call: Call) -> Reply:
         carrier = self._carriers[call.tool]
         if isinstance(carrier, HttpCarrier):
-            return Reply(*await carrier.read(call.request, call.terms.timeout_seconds))
+            seconds = call.terms.timeout_seconds
+            return Reply(*await carrier.read(call.request, seconds), read_seconds=seconds)
         return Reply(await carrier.read(call))
 
     async def _outcome(self, attempt: Attempt, claimed: Effect) -> Settled:
@@ -92,11 +108,13 @@ class Performer:
             raise refusals.unrecorded(claimed)
         return attempt.result()
 
-    async def _second_hand(self, effect: Effect) -> Reply:
+    async def _second_hand(self, effect: Effect, room: Room | None) -> Reply:
         """Answer from the record."""
         stored = None
         if effect.state in (State.SUCCEEDED, State.FAILED, State.IN_DOUBT):
             stored = await self._payloads.read(effect.id, effect.answer_revision)
+        if room is not None and stored:
+            room.hold(len(stored))
         answer = Answer.unpack(stored) if stored else None
         if answer is None or not answer.whole or effect.state is State.IN_DOUBT:
             raise refusals.about(effect, answer)

@@ -15,6 +15,7 @@ from gateway.engine.ticketing import Ticketing
 from gateway.model import approvals, claims, outcomes, probes, schedule
 from gateway.model.call import Call
 from gateway.model.change import Change
+from gateway.model.decisions import Rule
 from gateway.model.effect import Effect, Recovery
 from gateway.model.messages import Answer
 from gateway.model.outcomes import Outcome
@@ -86,6 +87,10 @@ class Recoverer:
             if effect.state is State.PENDING and effect.approval is None:
                 await self._lapse(effect)
                 return
+            if self._has_moved(effect):
+                async with self._database.transaction() as tx:
+                    await effects.write(tx, [claims.stand_down(effect, tx.now, Rule.TOOL_MOVED)])
+                return
             if effect.state is State.IN_DOUBT and effect.terms.recovery is Recovery.RECEIVER:
                 await self._fence(effect, now)
                 return
@@ -103,6 +108,12 @@ class Recoverer:
             log.debug("effect %s is not recovered yet: %s", effect.id, error)
         except Exception:
             log.exception("effect %s could not be recovered", effect.id)
+
+    def _has_moved(self, effect: Effect) -> bool:
+        """Another address may be another system, which knows nothing of earlier attempts."""
+        carrier = self._carriers[effect.tool]
+        now = carrier.tool.terms[None].destination if isinstance(carrier, HttpCarrier) else None
+        return effect.terms.destination != now
 
     async def _attempt(self, effect: Effect, call: Call) -> None:
         try:

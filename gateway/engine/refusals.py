@@ -37,7 +37,8 @@ def about(effect: Effect, answer: Answer | None) -> Problem:
         outlook = "It did not happen, and nothing will under this key."
         if effect.conflict:
             outlook = "The tool later reported that an earlier attempt succeeded. Ask an operator."
-        return Problem(Code.CANCELLED, f"{how} this effect. {outlook}", effect)
+        detail = f"{how} this effect. {outlook}"
+        return Problem(Code.CANCELLED, detail, effect, conflict=effect.conflict or None)
     if effect.state is State.IN_DOUBT:
         return _unknown(effect, answer)
     cause = "was too large to store" if answer else "is no longer kept"

@@ -50,8 +50,8 @@ class Replica:
         self._closing = False
 
         # Waiting for the authority lock can use up a pool, so recovery and the API have their own.
-        database = Database(endpoint, _REQUEST_CONNECTIONS)
-        background = Database(endpoint, _BACKGROUND_CONNECTIONS)
+        database = Database(endpoint, _REQUEST_CONNECTIONS, endpoint.deadline_seconds)
+        background = Database(endpoint, _BACKGROUND_CONNECTIONS, endpoint.deadline_seconds)
         self.office = Office(config, Database(endpoint, _API_CONNECTIONS))
         self.scribe = Scribe(self.office, endpoint)
         self._databases = [database, background, self.office.database, *self.scribe.databases]

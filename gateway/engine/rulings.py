@@ -1,6 +1,7 @@
 """What an admission does with one call, given its key's row and the policy's decision. No I/O."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, auto
 
@@ -19,6 +20,7 @@ class Ask:
     call: Call
     stored: Effect | None = None  # set where the gateway acts by itself, on this revision
     waited: bool = False  # the caller has been attached, and this is no new request
+    made_at: float = field(default_factory=time.monotonic)
 
 
 class Verdict(Enum):
@@ -144,13 +146,15 @@ def _needs_renewal(ask: Ask, effect: Effect, now: datetime) -> bool:
     """Whether this retry lets the gateway do what it otherwise could not."""
     new_credential = effect.credential_id != ask.call.identity.credential_id
     if effect.state is State.PENDING:
-        return new_credential
-    if effect.state is not State.IN_DOUBT or effect.terms.recovery is Recovery.PROBE:
+        return new_credential and not ask.waited
+    if effect.state is not State.IN_DOUBT or schedule.is_probed(effect):
         return False
-    new_credential |= effect.claims != ask.call.identity.claims
-    stopped = effect.due_at is None and not ask.waited
+    stopped = effect.due_at is None
+    if ask.waited:  # or two waiters would renew in turn, each waking the other
+        return stopped and new_credential and schedule.may_resend(effect, now)
+    changed = new_credential or effect.claims != ask.call.identity.claims
     endless = effect.terms.recovery is Recovery.REPEAT
-    return (new_credential or stopped) and (endless or schedule.may_resend(effect, now))
+    return (changed or stopped) and (endless or schedule.may_resend(effect, now))
 
 
 def _found(change: Change) -> Ruling:

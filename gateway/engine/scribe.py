@@ -23,8 +23,8 @@ class Scribe:
     def __init__(self, office: Office, endpoint: Endpoint) -> None:
         self._office, config = office, office.config
         self._interval_seconds = config.receipts.interval_seconds
-        self.sequencer = Sequencer(Database(endpoint, 1), config)
-        of_couriers = Database(endpoint, _COURIER_CONNECTIONS)
+        self.sequencer = Sequencer(Database(endpoint, 1, endpoint.deadline_seconds), config)
+        of_couriers = Database(endpoint, _COURIER_CONNECTIONS, endpoint.deadline_seconds)
         self.databases = [self.sequencer.database, of_couriers]
         self._couriers = [Courier(*hook, of_couriers) for hook in config.webhooks.items()]
         self._started = self._stopped_tools = False

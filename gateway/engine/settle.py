@@ -24,6 +24,20 @@ class Settler:
 
     async def settle(self, claimed: Effect, outcome: Outcome) -> Effect:
         """The effect as it stands afterwards. This outlasts any outage of the database."""
+        try:
+            return await self._persist(claimed, outcome)
+        except asyncio.CancelledError:
+            status = outcome.answer and outcome.answer.status
+            log.error(
+                "effect %s: stopping with attempt %d unrecorded: %s (status %s)",
+                claimed.id,
+                claimed.attempt,
+                outcome.state,
+                status,
+            )
+            raise
+
+    async def _persist(self, claimed: Effect, outcome: Outcome) -> Effect:
         pause = 0.02
         while True:
             try:

@@ -32,6 +32,7 @@ class Intent:
     key_digest: bytes
     fingerprint: bytes
     subject: str | None
+    alias: bytes | None = None  # the digest of a header's key that a business key replaced
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,4 +52,4 @@ class Call:
 
     @property
     def size(self) -> int:
-        return len(self.request.body)
+        return self.request.size

@@ -40,7 +40,7 @@ def again(current: Effect, warrant: Warrant) -> Change:
 def renew(current: Effect, identity: Identity, now: datetime) -> Change:
     """Let the gateway go on under the credential of a caller that has asked again."""
     after = replace(current, credential_id=identity.credential_id, claims=identity.claims)
-    if current.state is State.IN_DOUBT:
+    if current.state is State.IN_DOUBT and current.due_at is None:
         tries = 0 if current.terms.recovery is Recovery.REPEAT else current.tries
         after = replace(after, tries=tries, due_at=now)
     return change(current, after, now, Type.RECOVERY_RENEWED, credential_id=identity.credential_id)
@@ -74,6 +74,7 @@ def accept(current: Effect | None, call: Call, warrant: Warrant) -> Effect:
         tool=call.tool,
         action=call.action,
         key=intent.key,
+        alias=intent.alias,
         subject=intent.subject,
         fingerprint=intent.fingerprint,
         salt=(current and current.salt) or os.urandom(16),

@@ -6,6 +6,7 @@ import zlib
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
+from urllib.parse import unquote
 
 from python_multipart.multipart import parse_options_header
 
@@ -19,6 +20,9 @@ _JSON_CHARSET = re.compile(
     rb"utf-?(8|16|32)[a-z-]*|(us-)?ascii|iso-?8859-\d+|latin-?1|windows-125\d"
 )
 _LOOKS_LIKE_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{]")
+_FILES = ("application/octet-stream", "application/pdf", "audio/", "image/", "video/")
+_EMPTY_SHA256 = hashlib.sha256().hexdigest()
+_METHOD_FIELD = re.compile(rb"(?:^|&)([%\w]{7,21})=")
 
 
 class BodyKind(StrEnum):
@@ -36,6 +40,13 @@ class Content:
     kind: BodyKind
     body: Any  # None for BYTES
     body_sha256: str | None = None  # only for BYTES
+
+    @property
+    def may_hide_fields(self) -> bool:
+        """Whether a tool might read fields from a body in which the gateway reads none."""
+        if self.kind is BodyKind.BYTES and self.body_sha256 != _EMPTY_SHA256:
+            return not self.media_type.startswith(_FILES) or "encoding=" in self.media_type
+        return self.kind is BodyKind.PARTS
 
 
 def parse(request: Request, path: dict[str, str], max_bytes: int, max_nesting: int) -> Content:
@@ -60,6 +71,7 @@ def parse(request: Request, path: dict[str, str], max_bytes: int, max_nesting: i
                 f"JSON in the charset {shown(forms.text(charset))} is refused. Use UTF-8."
             )
         kind, value = BodyKind.JSON, exact_json.parse(body, max_nesting)
+        forms.refuse_method_override(value if isinstance(value, dict) else ())
     elif media_type == _FORM and not _LOOKS_LIKE_JSON.match(body):
         # curl labels JSON as a form by default, and many tools then read it as JSON.
         kind, value = BodyKind.FORM, forms.parse_urlencoded(body, max_nesting)
@@ -69,6 +81,9 @@ def parse(request: Request, path: dict[str, str], max_bytes: int, max_nesting: i
     elif media_type.startswith("multipart/"):
         kind, value = BodyKind.PARTS, forms.parse_parts(body, options.pop(b"boundary", b""))
     else:
+        if media_type in (_FORM, ""):
+            names = (unquote(name[1].decode()) for name in _METHOD_FIELD.finditer(body))
+            forms.refuse_method_override(names)
         declared = _with_options(media_type, options)
         return Content(path, query, declared, BodyKind.BYTES, None, _sha256(body))
     return Content(path, query, _with_options(media_type, options), kind, value)

@@ -42,6 +42,7 @@ class Rule(StrEnum):
     CALLER_REVOKED = "gateway.caller_revoked"
     TOKEN_REVOKED = "gateway.token_revoked"
     TOOL_PAUSED = "gateway.tool_paused"
+    TOOL_MOVED = "gateway.tool_moved"
     BUDGET = "gateway.budget"
     APPROVAL = "gateway.approval"
     UNDEFINED = "gateway.policy_undefined"

@@ -52,6 +52,7 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     max_attempts: int = 20
     backoff_seconds: float = 0.5
     probe: Probe | None = None
+    destination: str | None = None  # a digest of where it goes, and of how its key is sent
 
 
 class Approval(Struct, frozen=True):
@@ -76,6 +77,7 @@ class Effect(Struct, frozen=True, kw_only=True):
     tool: str
     action: str | None = None
     key: str | None = None
+    alias: bytes | None = None  # finds a business key's effect by the header's key that began it
     subject: str | None = None
     fingerprint: bytes | None = None  # None for a key cancelled before its first use
     salt: bytes | None = None  # of the digests in receipts; erased with the bodies

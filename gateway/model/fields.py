@@ -35,7 +35,7 @@ class Field:
         value = getattr(content, self.source)
         # Many frameworks merge the query and the body into one set of parameters.
         rival = {"body": content.query, "query": content.body}.get(self.source)
-        if _spellings(rival, self.steps[0]):
+        if _spellings(rival, self.steps[0]) or (self.source == "query" and content.may_hide_fields):
             return None
         for step in self.steps:
             if _spellings(value, step) > 1:
@@ -98,8 +98,9 @@ def _is_index(step: str, items: list[Any]) -> bool:
 
 
 def _spellings(members: Any, name: str) -> int:
-    """How many members a lenient tool could take for `name`, such as `Name` and `name[]`."""
+    """How many members a lenient tool could take for `name`, such as `Name` and `[name]`."""
     if not isinstance(members, dict):
         return 0
     wanted = name.casefold()
-    return sum(member.partition("[")[0].strip().casefold() == wanted for member in members)
+    roots = (member.lstrip("[]").replace("]", "[").partition("[")[0] for member in members)
+    return sum(root.strip().casefold() == wanted for root in roots)

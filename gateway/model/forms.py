@@ -17,6 +17,7 @@ MAX_FIELDS = 10_000
 
 _NESTED_NAME = re.compile(r"[^\[\]]+(\[[^\[\]]+\])+")
 _PLAIN_TEXT = {b"text/plain", b"text/plain;charset=utf-8"}
+_EXTENDS_ASCII = re.compile(rb"text/plain;charset=(us-ascii|iso-8859-\d+|windows-125\d)")
 _NOT_UTF8 = "\ufffd"
 
 Part = tuple[dict[bytes, bytes], bytearray]
@@ -31,6 +32,16 @@ def text(raw: bytes) -> str:
     if decoded.startswith(_NOT_UTF8):
         return _NOT_UTF8 + quote_from_bytes(raw, safe="[]")
     return decoded
+
+
+def is_text(value: str) -> bool:
+    """False of what `text` has marked."""
+    return not value.startswith(_NOT_UTF8)
+
+
+def refuse_method_override(names: Iterable[str]) -> None:
+    if "_method" in names:
+        raise invalid("The field '_method' would change the method at the tool. Leave it out.")
 
 
 def parse_urlencoded(raw: bytes, max_nesting: int) -> dict[str, Any]:
@@ -57,8 +68,7 @@ def _nest(pairs: Iterable[tuple[str, Any]], max_nesting: int) -> dict[str, Any]:
     flat: dict[str, list[Any]] = {}
     for name, value in pairs:
         flat.setdefault(name, []).append(value)
-    if "_method" in flat:
-        raise invalid("The field '_method' would change the method at the tool. Leave it out.")
+    refuse_method_override(flat)
     fields: dict[str, Any] = {}
     branches = {id(fields)}
     for name, values in flat.items():
@@ -88,7 +98,10 @@ def _form_field(part: Part) -> tuple[str, Any]:
     if name is None:
         raise invalid("A part of the multipart form has no name in its Content-Disposition.")
     headers.pop(b"content-length", None)
-    if headers.get(b"content-type", b"").lower().replace(b" ", b"") in _PLAIN_TEXT:
+    if headers.get(b"content-transfer-encoding", b"").lower() in (b"7bit", b"8bit", b"binary"):
+        del headers[b"content-transfer-encoding"]
+    declared = headers.get(b"content-type", b"").lower().replace(b" ", b"").replace(b'"', b"")
+    if declared in _PLAIN_TEXT or (_EXTENDS_ASCII.fullmatch(declared) and data.isascii()):
         del headers[b"content-type"]
     if not headers and not options:
         return text(name), text(bytes(data))

@@ -45,7 +45,7 @@ def from_header(values: Sequence[str]) -> Key:
             "This call has side effects, so it needs an Idempotency-Key header. Choose a key "
             "that names the intent and stays the same when you retry.",
         )
-    keys = {plain(_unquoted(value)) for value in values}
+    keys = {plain(_unquoted(_once(value))) for value in values}
     if len(keys) > 1:
         raise Problem(Code.KEY_INVALID, "The request has two different keys. Send one.")
     return keys.pop()
@@ -104,6 +104,12 @@ def upstream_key(gateway_name: str, key_digest: bytes, generation: int) -> str:
     scope = ["upstream-key/1", gateway_name, key_digest.hex(), generation]
     digest = hashlib.sha256(exact_json.canonical(scope)).digest()
     return str(uuid.UUID(bytes=digest[:16], version=4))
+
+
+def _once(value: str) -> str:
+    """A header that was set twice arrives from many clients as `key, key`."""
+    parts = set(value.split(", "))
+    return parts.pop() if len(parts) == 1 else value
 
 
 def _unquoted(value: str) -> str:

@@ -24,6 +24,13 @@ class Request:
     headers: Headers
     body: bytes
 
+    @property
+    def size(self) -> int:
+        """Of the body once decoded. gzip ends with that size, and zlib refuses a false one."""
+        if self.body[:2] == b"\x1f\x8b" and header(self.headers, "content-encoding"):
+            return max(len(self.body), int.from_bytes(self.body[-4:], "little"))
+        return len(self.body)
+
     def pack(self) -> bytes:
         head = {"method": self.method, "path": self.path, "query": self.query}
         return _pack(head, self.headers, self.body)

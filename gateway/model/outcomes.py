@@ -15,6 +15,7 @@ from gateway.model.receipts import Type, salted
 from gateway.model.states import Grounds, State
 
 EVIDENCE_BYTES = 4096
+_NEVER_LEFT = (Grounds.NO_CONNECTION, Grounds.NOT_SENT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,9 @@ def settle(current: Effect, claimed: Effect, outcome: Outcome, now: datetime) ->
     unsettled = current.state in (State.RUNNING, State.IN_DOUBT)
     if same and unsettled and current.attempt == claimed.attempt:
         state = _state_after(claimed, outcome)
+        if outcome.grounds in _NEVER_LEFT and claimed.terms.recovery is Recovery.RESEND:
+            # An outage of the tool uses up the window, not the attempts.
+            heard = replace(heard, tries=max(heard.tries - 1, 1))
         kind = Type.DENIED if outcome.grounds is Grounds.DENIED else Type(state)
         return conclude(current, heard, state, outcome, now, kind)
 
@@ -51,6 +55,12 @@ def settle(current: Effect, claimed: Effect, outcome: Outcome, now: datetime) ->
     if outcome.state is State.SUCCEEDED:
         idle = current.state in (State.RELEASED, State.PENDING)
         ran_again = not same or claimed.attempt < current.first_attempt
+        # Or an earlier attempt's late success has already overridden this one's release.
+        ran_again |= (
+            current.state is State.SUCCEEDED
+            and 0 < current.heard < current.first_attempt
+            and current.grounds is Grounds.TOOL_ANSWERED
+        )
         contradicted = current.state is State.CANCELLED or (ran_again and not idle)
         heard = replace(heard, conflict=current.conflict or contradicted)
         if current.state not in (State.SUCCEEDED, State.CANCELLED):
@@ -88,7 +98,9 @@ def abandon(current: Effect, grounds: Grounds, now: datetime) -> Change:
     if current.terms.recovery is Recovery.RECEIVER and not current.permitted:
         fenced, grounds = True, Grounds.NO_PERMIT
     state = State.RELEASED if fenced else State.IN_DOUBT
-    recoverable = (schedule.is_probed(current) and not fenced) or schedule.may_resend(current, now)
+    recoverable = schedule.is_probed(current) or schedule.may_resend(current, now)
+    if fenced:  # nothing happened, so recovery starts it again
+        recoverable = current.tries < current.terms.max_attempts
     after = replace(
         current, state=state, grounds=grounds, doubt=not fenced, due_at=now if recoverable else None
     )

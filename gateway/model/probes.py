@@ -67,7 +67,7 @@ def found(probe: Probe, answer: Answer) -> bool | None:
     try:
         document = exact_json.parse(answer.body, _MAX_NESTING)
     except Problem:
-        return True if probe.found is None else None
+        return None  # a login page, perhaps
     if probe.found is None:
         # An empty list under 200 is a search with no results, and needs `found` to be read.
         return True if document else None

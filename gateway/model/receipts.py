@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from gateway.model.call import Call
 from gateway.model.effect import Effect
+from gateway.model.states import State
 
 FORMAT_VERSION = 1
 
@@ -81,6 +82,7 @@ def of_change(kind: Type, effect: Effect, facts: dict[str, Any]) -> Receipt:
         "action": effect.action,
         "attempt": effect.attempt,
         "grounds": effect.grounds,
+        "needs_operator": (effect.state is State.IN_DOUBT and effect.due_at is None) or None,
         "trace_id": effect.trace_id,
         **facts,
     }

@@ -40,7 +40,9 @@ def after_attempt(effect: Effect, now: datetime) -> datetime | None:
     """When recovery follows an attempt that told nothing. None where only a person can help."""
     if is_probed(effect):
         return now
-    backoff = effect.terms.backoff_seconds * 2 ** min(effect.tries - 1, 32)
+    resend = effect.terms.recovery is Recovery.RESEND
+    doublings = effect.attempt - effect.first_attempt if resend else effect.tries - 1
+    backoff = effect.terms.backoff_seconds * 2 ** min(doublings, 32)
     at = now + timedelta(seconds=min(backoff, _MAX_BACKOFF_SECONDS))
     return at if may_resend(effect, at) else None
 

@@ -5,8 +5,10 @@ Every setting is local to its transaction, so the same code is right behind a tr
 
 import asyncio
 import logging
+import os
+import socket
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum
@@ -31,6 +33,8 @@ AUTHORITY_LOCK = 0x4566666563744777
 IDLE_SECONDS = 10
 # A row that stays locked for longer fails its batch, whose members then go on one by one.
 ROW_LOCK_SECONDS = 0.25
+
+_POLICY_SECONDS = 5
 
 # Defaults under the URL's own. A peer that vanishes is noticed in about ten seconds.
 _CONNECT = {
@@ -81,6 +85,11 @@ class Endpoint:
     timeout_seconds: float = 10
     prepare: bool = True
     revive: Callable[[], None] | None = None  # restarts an embedded server
+
+    @property
+    def deadline_seconds(self) -> float:
+        """Longer than a deciding transaction takes: the wait for the lock, policy, and work."""
+        return 2 * self.timeout_seconds + _POLICY_SECONDS
 
     def __repr__(self) -> str:
         return "Endpoint(...)"  # the URL may hold a password
@@ -138,7 +147,11 @@ class Transaction:
 class Database:
     """A pool that connects on demand, so that it fails at once and recovers at once."""
 
-    def __init__(self, endpoint: Endpoint, size: int) -> None:
+    def __init__(
+        self, endpoint: Endpoint, size: int, deadline_seconds: float | None = None
+    ) -> None:
+        self._deadline_seconds = deadline_seconds
+        self._watchdogs: dict[Connection, asyncio.TimerHandle] = {}
         self.label = "effect-gateway"  # names our transactions, so that they can be ended
         self._endpoint = endpoint
         self._parameters = endpoint.parameters()
@@ -190,11 +203,17 @@ class Database:
             reused = bool(self._idle)
             connection = self._idle.pop() if reused else await self._connect()
             transaction = Transaction(connection, patience)
+            if self._deadline_seconds is not None:
+                loop = asyncio.get_running_loop()
+                self._watchdogs[connection] = loop.call_later(
+                    self._deadline_seconds, _cut, connection
+                )
             try:
                 await transaction._script(script)
             except BaseException as error:
                 # An idle connection may have died with its server. Nothing was done on it yet.
                 stale = reused and connection.broken and isinstance(error, psycopg.Error)
+                self._unwatch(connection)
                 await connection.close()
                 if not stale:
                     raise
@@ -225,10 +244,25 @@ class Database:
         except psycopg.Error as error:
             log.debug("dropping a connection that could not roll back: %s", error)
         finally:
+            self._unwatch(connection)
             if usable:
                 self._idle.append(connection)
             else:
                 await connection.close()
+
+    def _unwatch(self, connection: Connection) -> None:
+        if watchdog := self._watchdogs.pop(connection, None):
+            watchdog.cancel()
+
+
+def _cut(connection: Connection) -> None:
+    """End a stalled transaction from our side. A cancel could make a commit report success."""
+    log.warning("cutting a connection to the database that has stopped answering")
+    with (
+        suppress(OSError, psycopg.Error),
+        socket.socket(fileno=os.dup(connection.fileno())) as copy,
+    ):
+        copy.shutdown(socket.SHUT_RDWR)
 
 
 def translated(error: psycopg.Error) -> StoreError:

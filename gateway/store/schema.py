@@ -167,6 +167,7 @@ effects = Table(
     _required("conflict", Boolean),
     _required("erased", Boolean),
     _required("key_digest", LargeBinary),
+    Column("alias", LargeBinary),
     Column("fingerprint", LargeBinary),
     Column("salt", LargeBinary),
     Column("claims", LargeBinary),
@@ -197,6 +198,7 @@ effects = Table(
     # Nothing that may have happened is ever offered for a fresh attempt.
     CheckConstraint("state = 'running' OR doubt = (state = 'in_doubt')", name="effects_doubt"),
     CheckConstraint("NOT erased OR (key IS NULL AND subject IS NULL)", name="effects_erased"),
+    Index("effects_by_alias", "alias", postgresql_where=text("alias IS NOT NULL")),
     Index("effects_by_caller", "caller", "id"),
     Index("effects_running", "id", postgresql_where=text("state = 'running'")),
     Index("effects_due", "due_at", postgresql_where=text("due_at IS NOT NULL")),

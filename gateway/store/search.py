@@ -37,7 +37,9 @@ async def find_effects(
         query = query.where(effects.c.id < where.before)
     if key_digests is not None:
         digests = func.coalesce(ByteArray(key_digests))
-        query = query.where(effects.c.key_digest == any_(digests))
+        query = query.where(
+            (effects.c.key_digest == any_(digests)) | (effects.c.alias == any_(digests))
+        )
     return await _effects(tx, query)
 
 

@@ -1,7 +1,8 @@
 """Which headers cross the gateway, in each direction."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from urllib.parse import quote
 
 from gateway.config.tools import HttpTool, Tool
 from gateway.model.messages import Answer, Headers
@@ -46,7 +47,7 @@ _NOT_FOR_THE_CALLER = _HOP_BY_HOP | {
 _VIA = ("via", "1.1 effect-gateway")
 _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
-_NO_SECRET = re.compile(r"accept.*|user-agent|.*version")
+_ACCEPTS_GZIP = re.compile(r"(^|,)\s*(x-gzip|gzip|\*)\s*(,|$|;\s*q=(1|0\.0*[1-9]))", re.IGNORECASE)
 _MIN_SECRET_LENGTH = 6
 
 RawHeaders = Iterable[tuple[bytes, bytes]]
@@ -93,14 +94,27 @@ def is_valid(name: str, value: str) -> bool:
     return bool(_NAME.fullmatch(name)) and not _CONTROL.search(value)
 
 
-def secrets_in(configured: Mapping[str, str]) -> list[str]:
-    """The credentials in a tool's headers: `Bearer abc` holds `abc`."""
-    words = {
-        value.split()[-1] for name, value in configured.items() if not _NO_SECRET.fullmatch(name)
+def spellings(secrets: Iterable[str]) -> list[str]:
+    """Each secret as an error page might quote it, longest first."""
+    found = {
+        spelling
+        for secret in secrets
+        if len(secret) >= _MIN_SECRET_LENGTH
+        for spelling in (secret, secret.replace("/", "\\/"), quote(secret, safe=""))
     }
-    return sorted(
-        (word for word in words if len(word) >= _MIN_SECRET_LENGTH), key=len, reverse=True
+    return sorted(found, key=len, reverse=True)
+
+
+def without_redirect(answer: Answer) -> Answer:
+    """A client would follow it with the same request, straight to the tool, on every replay."""
+    renamed = (
+        ("effect-location" if name == "location" else name, value) for name, value in answer.headers
     )
+    return Answer(answer.status, tuple(renamed), answer.body, answer.whole)
+
+
+def accepts_gzip(accepted: str) -> bool:
+    return _ACCEPTS_GZIP.search(accepted) is not None
 
 
 def redacted(answer: Answer, secrets: list[str]) -> Answer:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import aiohttp
 from yarl import URL
@@ -11,7 +12,7 @@ from yarl import URL
 from effect_client.tickets import MARK_HEADER
 from gateway.config.tools import HttpTool
 from gateway.model.effect import Effect
-from gateway.model.messages import Answer, Headers, Request
+from gateway.model.messages import Answer, Headers, Request, header
 from gateway.model.outcomes import Outcome
 from gateway.model.problems import Code, Problem
 from gateway.model.states import Grounds, State
@@ -29,7 +30,7 @@ class HttpCarrier:
     def __init__(self, name: str, tool: HttpTool, max_answer_bytes: int) -> None:
         self._name, self.tool, self._max_answer_bytes = name, tool, max_answer_bytes
         self._session = transport.open_session(tool)
-        self._secrets = headers.secrets_in(tool.headers)
+        self._secrets = headers.spellings(tool.secrets)
         self._states = _states(tool)
 
     async def close(self) -> None:
@@ -42,18 +43,22 @@ class HttpCarrier:
         assert effect.upstream_key is not None
         added = ((self.tool.key_header, effect.upstream_key), ("effect-id", effect.id))
         passage = transport.Passage(lambda: time.monotonic() < deadline and may_send())
+        response, chunks = None, list[bytes]()
         try:
-            async with asyncio.timeout(deadline - time.monotonic()):
-                response = await self._open(_uncompressed(request), passage, added)
-                answer, rest = await self._receive(response, self._max_answer_bytes)
+            async with transport.until(deadline):
+                response = await self._open(_accepting(request, "identity"), passage, added)
+                answer, rest = await self._receive(response, self._max_answer_bytes, chunks)
         except transport.Withheld:
             note = "The gateway could not send it in time."
             return Sent(Outcome(State.RELEASED, Grounds.NOT_SENT, note=note))
         except _FAULTS as error:
-            return Sent(self._lost(error, passage))
+            seen = None if response is None else self._redacted(_answer(response, chunks, False))
+            return Sent(replace(self._lost(error, passage), answer=seen))
         state = self._states.get(answer.status, State.IN_DOUBT)
-        if state is not State.SUCCEEDED:
+        if answer.status >= 300 or state is not State.SUCCEEDED:
             answer = self._redacted(answer)
+        if 300 <= answer.status < 400 and answer.status not in (302, 303):
+            answer = headers.without_redirect(answer)
         marker = self.tool.replay_header
         replayed = marker is not None and response.headers.get(marker, "false").lower() != "false"
         outcome = Outcome(state, Grounds.TOOL_ANSWERED, answer, replayed=replayed)
@@ -64,12 +69,22 @@ class HttpCarrier:
         passage = transport.Passage(lambda: True)
         try:
             async with asyncio.timeout(timeout_seconds):
-                response = await self._open(request, passage)
-                failed = response.status >= 400
-                answer, rest = await self._receive(response, _ERROR_PAGE_BYTES if failed else -1)
+                gzip = headers.accepts_gzip(header(request.headers, "accept-encoding"))
+                response = await self._open(
+                    _accepting(request, "gzip" if gzip else "identity"), passage
+                )
+                failed = response.status >= 300
+                answer, rest = await self._receive(
+                    response, _ERROR_PAGE_BYTES if failed else -1, []
+                )
         except _FAULTS as error:
             detail = f"{self._lost(error, passage).note} Try again."
             raise Problem(Code.TOOL_UNREACHABLE, detail) from None
+        if not 200 <= answer.status < 600:
+            response.close()
+            raise Problem(
+                Code.TOOL_UNREACHABLE, f"The tool answered with the status {answer.status}."
+            )
         if failed:
             return self._redacted(answer), rest
         if response.content_length is not None:
@@ -81,8 +96,8 @@ class HttpCarrier:
         passage = transport.Passage(lambda: True)
         try:
             async with asyncio.timeout(timeout_seconds):
-                response = await self._open(_uncompressed(request), passage)
-                answer, rest = await self._receive(response, self._max_answer_bytes)
+                response = await self._open(_accepting(request, "identity"), passage)
+                answer, rest = await self._receive(response, self._max_answer_bytes, [])
         except _FAULTS as error:
             self._lost(error, passage)
             return None
@@ -106,10 +121,10 @@ class HttpCarrier:
         )
 
     async def _receive(
-        self, response: aiohttp.ClientResponse, max_bytes: int
+        self, response: aiohttp.ClientResponse, max_bytes: int, chunks: list[bytes]
     ) -> tuple[Answer, Rest | None]:
-        """Read until the body ends or passes `max_bytes`."""
-        chunks, size = [], 0
+        """Read into `chunks` until the body ends or passes `max_bytes`."""
+        size = 0
         try:
             while size <= max_bytes and (chunk := await response.content.readany()):
                 chunks.append(chunk)
@@ -118,8 +133,7 @@ class HttpCarrier:
             response.close()
             raise
         whole = size <= max_bytes
-        passed = headers.for_caller(response.raw_headers)
-        answer = Answer(response.status, passed, b"".join(chunks), whole)
+        answer = _answer(response, chunks, whole)
         if whole:
             response.release()
         return answer, None if whole else Rest(response.content.iter_any(), response.close)
@@ -162,10 +176,16 @@ def _states(tool: HttpTool) -> dict[int, State]:
     return states
 
 
-def _uncompressed(request: Request) -> Request:
-    """A stored answer is replayed to any client, so it should be in no coding that one may lack."""
+def _answer(response: aiohttp.ClientResponse, chunks: list[bytes], whole: bool) -> Answer:
+    return Answer(
+        response.status, headers.for_caller(response.raw_headers), b"".join(chunks), whole
+    )
+
+
+def _accepting(request: Request, coding: str) -> Request:
+    """Only a coding that we can read: for replay to any client, and to look for secrets."""
     passed = [pair for pair in request.headers if pair[0] != "accept-encoding"]
-    asked = (*passed, ("accept-encoding", "identity"))
+    asked = (*passed, ("accept-encoding", coding))
     return Request(request.method, request.path, request.query, asked, request.body)
 
 

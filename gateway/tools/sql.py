@@ -1,6 +1,7 @@
 """Running a SQL tool's statement inside a transaction that the engine opens and commits."""
 
 import logging
+import re
 from typing import Any
 
 import msgspec
@@ -10,7 +11,7 @@ from psycopg.adapt import Loader
 
 from gateway.config.statement import Statement, statement
 from gateway.config.tools import SqlTool
-from gateway.model import exact_json
+from gateway.model import exact_json, forms
 from gateway.model.call import Call
 from gateway.model.content import BodyKind
 from gateway.model.fields import as_text
@@ -26,7 +27,10 @@ log = logging.getLogger(__name__)
 # SQLSTATE classes in which the request is at fault: its data, a constraint, a view's check
 # option, or a function's RAISE.
 _REFUSALS = ("22", "23", "44", "P0")
-_LIMIT = "SELECT set_config('statement_timeout', $1, true), set_config('lock_timeout', '0', true)"
+_LIMIT = """
+SELECT set_config('statement_timeout', $1, true), set_config('lock_timeout', '0', true),
+       set_config('intervalstyle', 'iso_8601', true)
+"""
 # A deferred check would otherwise run at the commit, and wait under the authority lock.
 _FINISH = "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL statement_timeout = 0"
 
@@ -48,9 +52,18 @@ class _Verbatim(Loader):
         return text.decode() if text in (b"NaN", b"Infinity", b"-Infinity") else msgspec.Raw(text)
 
 
+class _Time(Loader):
+    """ISO 8601, from PostgreSQL's text: Python's types have no infinity and no months."""
+
+    def load(self, data: Buffer) -> str:
+        text = re.sub(r"(?<=\d) (?=\d)", "T", bytes(data).decode())
+        return re.sub(r"(:[\d.]+[+-]\d\d)$", r"\1:00", text)
+
+
 class SqlCarrier:
     def __init__(self, name: str, tool: SqlTool, endpoint: Endpoint) -> None:
-        self.database = Database(endpoint, tool.connections)
+        longest = max(terms.timeout_seconds for terms in tool.terms.values())
+        self.database = Database(endpoint, tool.connections, endpoint.deadline_seconds + longest)
         self._name, self._tool = name, tool
 
     async def close(self) -> None:
@@ -63,8 +76,10 @@ class SqlCarrier:
             outcome = Outcome(State.RELEASED, Grounds.ROLLED_BACK, note=problem.detail)
             raise StatementFailed(outcome) from None
         cursor = psycopg.AsyncRawCursor(tx.cursor.connection)
-        for exact in ("numeric", "json", "jsonb"):
+        for exact in ("numeric", "float4", "float8", "json", "jsonb"):
             cursor.adapters.register_loader(exact, _Verbatim)
+        for timely in ("date", "time", "timetz", "timestamp", "timestamptz", "interval"):
+            cursor.adapters.register_loader(timely, _Time)
         try:
             await tx.rows(_LIMIT, str(max(1, round(timeout_seconds * 1000))))
             # Unprepared, so that a change to the application's tables cannot break a cached plan.
@@ -74,6 +89,9 @@ class SqlCarrier:
             await tx.cursor.execute(_FINISH, prepare=False)
         except psycopg.Error as error:
             raise StatementFailed(self._outcome(error)) from None
+        if len(set(names)) < len(names):
+            note = "The statement was rolled back: two of its columns have one name. Use AS."
+            raise StatementFailed(Outcome(State.RELEASED, Grounds.ROLLED_BACK, note=note))
         body = _encode({"rows": [dict(zip(names, row, strict=True)) for row in rows]})
         return Answer(200, JSON_HEADERS, body)
 
@@ -118,7 +136,18 @@ def bind(tool: SqlTool, call: Call) -> tuple[Statement, list[str | None]]:
         unread = not from_query and content.kind is BodyKind.BYTES
         hint = " Send it with Content-Type: application/json." if unread else ""
         raise invalid(f"{call.action} needs {', '.join(missing)} in {where}.{hint}")
+    for name in sql.parameters:
+        from_json = content.kind is BodyKind.JSON and not from_query and name not in content.path
+        if not from_json and not _is_text(values[name]):
+            raise invalid(f"The value of {name} is a file, or is not UTF-8. Send it as UTF-8 text.")
     return sql, [_text(name, values[name]) for name in sql.parameters]
+
+
+def _is_text(value: Any) -> bool:
+    """Of a form's field. A file is summed up with its size, and nothing else there is a number."""
+    if isinstance(value, dict | list):
+        return all(map(_is_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and forms.is_text(value)
 
 
 def _text(name: str, value: Any) -> str | None:

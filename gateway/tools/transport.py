@@ -1,6 +1,8 @@
 """aiohttp, set up to send a request once and to know whether any of it can have left."""
 
+import asyncio
 import ssl
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,6 +14,8 @@ from aiohttp.connector import Connection
 from gateway.config import tls
 from gateway.config.receipts import Webhook
 from gateway.config.tools import HttpTool
+
+_WAKING_SECONDS = 1
 
 
 class Withheld(Exception):
@@ -45,6 +49,29 @@ class _Connector(aiohttp.TCPConnector):
             raise Withheld
         current.connected = True
         return connection
+
+
+class until:
+    """A timeout at a deadline on the monotonic clock.
+
+    A process that was frozen past it first reads what has arrived meanwhile.
+    """
+
+    def __init__(self, deadline: float) -> None:
+        self._deadline, self._timeout = deadline, asyncio.timeout(None)
+
+    async def __aenter__(self) -> None:
+        await self._timeout.__aenter__()
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(self._deadline - time.monotonic(), self._expire)
+
+    async def __aexit__(self, *exception: Any) -> None:
+        self._timer.cancel()
+        await self._timeout.__aexit__(*exception)
+
+    def _expire(self) -> None:
+        overslept = min(time.monotonic() - self._deadline, _WAKING_SECONDS)
+        self._timeout.reschedule(asyncio.get_running_loop().time() + overslept)
 
 
 def open_session(tool: HttpTool) -> aiohttp.ClientSession:

@@ -18,6 +18,7 @@ class LimitedProtocol(HttpToolsProtocol):
     limits: Limits
 
     _timer: asyncio.TimerHandle | None = None
+    _write_timer: asyncio.TimerHandle | None = None
     _in_head = False
     _head_bytes = 0
     _idle_bytes = 0  # received since the parser last gave us anything
@@ -29,7 +30,17 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._unwatch()
+        self._unwatch_writes()
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        # A client that reads nothing would keep its answer in our memory for ever.
+        self._write_timer = self.loop.call_later(self.limits.request_seconds, self.transport.abort)
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        self._unwatch_writes()
+        super().resume_writing()
 
     def data_received(self, data: bytes) -> None:
         if self._refused:
@@ -113,6 +124,10 @@ class LimitedProtocol(HttpToolsProtocol):
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
+
+    def _unwatch_writes(self) -> None:
+        if self._write_timer is not None:
+            self._write_timer.cancel()
 
     def _time_out(self) -> None:
         if self._in_head:

@@ -1,11 +1,10 @@
 """The HTTP proxy at /tools/{tool}/{path}. Plain ASGI: a framework's routing costs a third more."""
 
-import re
-
 from starlette.types import Receive, Scope, Send
 
 from gateway.engine import calls
 from gateway.engine.capacity import Room
+from gateway.engine.office import ANYONE
 from gateway.engine.perform import Reply
 from gateway.engine.replica import Replica
 from gateway.model.call import Call, Identity
@@ -18,7 +17,6 @@ from gateway.web import problems, wire
 
 PREFIX = b"/tools/"
 
-_ACCEPTS_GZIP = re.compile(r"(^|,)\s*(x-gzip|gzip|\*)\s*(,|$|;\s*q=(1|0\.0*[1-9]))", re.IGNORECASE)
 _CLOSE: Headers = (("connection", "close"),)
 
 
@@ -36,12 +34,16 @@ class Proxy:
             token = wire.bearer_token(scope)
             identity = await self._replica.identifier.identify(token)
             if name not in self._config.tools:
-                self._replica.office.check_tool(name)
-            with self._replica.capacity.room(name) as room:
-                call = await self._read(scope, receive, room, identity, token, name, slash + path)
-                reply = await self._replica.performer.perform(call)
+                async with self._replica.office.reading(identity, ANYONE):
+                    self._replica.office.check_tool(name)
+            with self._replica.capacity.room(name, identity.caller) as room:
+                # No name holds the call here, so that the engine can let go of its parsed body.
+                reply = await self._replica.performer.perform(
+                    await self._read(scope, receive, room, identity, token, name, slash + path),
+                    room,
+                )
                 answering = True
-                await self._answer(scope, receive, send, call, reply)
+                await self._answer(scope, receive, send, reply)
         except Exception as error:
             if answering:
                 raise
@@ -69,17 +71,16 @@ class Proxy:
         body = await wire.read_body(
             scope, receive, limits.max_body_bytes, limits.request_seconds, room.hold
         )
-        if body and wire.values(scope, b"content-encoding"):
-            room.hold(min(len(body) * 1000, limits.max_body_bytes))  # what it may inflate to
+        room.arrive()
         request = Request(scope["method"], path, scope["query_string"].decode(), passed, body)
+        if calls.is_large(request):
+            await room.begin_parsing()
         keys = wire.values(scope, b"idempotency-key")
         return await calls.understand(
             self._config, identity, tool, request, keys, wire.trace_id(scope)
         )
 
-    async def _answer(
-        self, scope: Scope, receive: Receive, send: Send, call: Call, reply: Reply
-    ) -> None:
+    async def _answer(self, scope: Scope, receive: Receive, send: Send, reply: Reply) -> None:
         answer, rest, added = reply.answer, reply.rest, problems.about(reply.effect)
         if reply.replayed:
             added += (("idempotent-replayed", "true"),)
@@ -87,9 +88,9 @@ class Proxy:
             added += _CLOSE
         if reply.effect is not None and is_gzip(answer):
             accepted = ",".join(wire.values(scope, b"accept-encoding"))
-            if not _ACCEPTS_GZIP.search(accepted):
+            if not headers.accepts_gzip(accepted):
                 answer, rest = gunzipped(answer, rest)
         if rest is None:
             await wire.send_whole(send, answer, added)
         else:
-            await wire.send_stream(receive, send, answer, rest, added, call.terms.timeout_seconds)
+            await wire.send_stream(receive, send, answer, rest, added, reply.idle_seconds)

@@ -16,6 +16,7 @@ from gateway.tools.replies import Rest
 log = logging.getLogger(__name__)
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-.*")
+_PIECE_BYTES = 256 * 1024
 _BODILESS = (204, 304)
 
 
@@ -43,11 +44,10 @@ async def read_body(
     timeout_seconds: float,
     hold: Callable[[int], None] = lambda size: None,
 ) -> bytes:
-    """`hold` is told of bytes before they are kept, and may refuse them."""
+    """`hold` is told of bytes as they arrive, and may refuse them."""
     declared = int(next(iter(values(scope, b"content-length")), 0))
     if declared > max_bytes:
         raise _too_large(max_bytes)
-    hold(declared)
     chunks, size = [], 0
     try:
         async with asyncio.timeout(timeout_seconds):
@@ -56,8 +56,7 @@ async def read_body(
                 size += len(chunks[-1])
                 if size > max_bytes:
                     raise _too_large(max_bytes)
-                if not declared:
-                    hold(len(chunks[-1]))
+                hold(len(chunks[-1]))
                 if not message["more_body"]:
                     return b"".join(chunks)
     except TimeoutError:
@@ -77,7 +76,7 @@ async def send_whole(send: Send, answer: Answer, added: Headers = ()) -> None:
     if not bodiless and all(name != "content-length" for name, _ in answer.headers):
         added = (*added, ("content-length", str(len(answer.body))))
     await _start(send, answer, added)
-    await send({"type": "http.response.body", "body": b"" if bodiless else answer.body})
+    await _send_body(send, b"" if bodiless else answer.body, more=False)
 
 
 async def send_stream(
@@ -89,7 +88,7 @@ async def send_stream(
         try:
             async with asyncio.timeout(idle_seconds) as idle:
                 await _start(send, answer, added)
-                await send({"type": "http.response.body", "body": answer.body, "more_body": True})
+                await _send_body(send, answer.body, more=True)
                 async for chunk in rest.chunks:
                     idle.reschedule(asyncio.get_running_loop().time() + idle_seconds)
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
@@ -111,6 +110,19 @@ async def send_stream(
         for task in tasks:
             task.cancel()
         rest.close()
+
+
+async def _send_body(send: Send, body: bytes, more: bool) -> None:
+    """In pieces, so that what a client does not read stays with its request, and is counted."""
+    for start in range(0, len(body) or 1, _PIECE_BYTES):
+        end = start + _PIECE_BYTES
+        await send(
+            {
+                "type": "http.response.body",
+                "body": body[start:end],
+                "more_body": more or end < len(body),
+            }
+        )
 
 
 async def _start(send: Send, answer: Answer, added: Headers) -> None:

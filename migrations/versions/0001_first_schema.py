@@ -46,6 +46,7 @@ def upgrade() -> None:
         sa.Column("conflict", sa.Boolean(), nullable=False),
         sa.Column("erased", sa.Boolean(), nullable=False),
         sa.Column("key_digest", sa.LargeBinary(), nullable=False),
+        sa.Column("alias", sa.LargeBinary(), nullable=True),
         sa.Column("fingerprint", sa.LargeBinary(), nullable=True),
         sa.Column("salt", sa.LargeBinary(), nullable=True),
         sa.Column("claims", sa.LargeBinary(), nullable=True),
@@ -80,6 +81,13 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name=op.f("effects_pkey")),
         sa.UniqueConstraint("key_digest", name="effects_one_per_key"),
         schema=SCHEMA,
+    )
+    op.create_index(
+        "effects_by_alias",
+        "effects",
+        ["alias"],
+        schema=SCHEMA,
+        postgresql_where=sa.text("alias IS NOT NULL"),
     )
     op.create_index("effects_by_caller", "effects", ["caller", "id"], schema=SCHEMA)
     op.create_index(

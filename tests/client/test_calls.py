@@ -227,6 +227,12 @@ def test_problems_arrive_as_their_types(connect, client, gateway, ledger):
     assert failure(BudgetExhausted, pay, poor, key="2", deadline_seconds=1).happened is False
 
 
+def test_a_cancellation_that_a_late_success_contradicts_is_not_called_not_done(client, gateway):
+    cancelled = client.cancel("resend", "k")
+    gateway.sql("update effect_gateway.effects set conflict = true where id = %s", [cancelled.id])
+    assert failure(Cancelled, pay, client, "resend").happened is None
+
+
 def test_every_problem_has_one_public_type():
     public = [getattr(effect_client, name) for name in effect_client.__all__]
     codes = [each.code for each in public if getattr(each, "code", None)]

@@ -154,6 +154,8 @@ def _error(gateways: Gateways, call: Progress, heard: Heard) -> EffectError:
 
 
 def _happened(call: Progress, error: EffectError) -> bool | None:
+    if error.members.get("conflict"):
+        return None  # a late success contradicts the state
     if call.state in _FINAL:
         return call.state == "succeeded"
     if not call.is_effect:
