@@ -199,3 +199,11 @@ def test_a_grant_that_makes_a_limit_meaningless_draws_a_warning(gateway):
     assert warnings("api.email") == warnings("api.*", max={"body.amount": 10}) == []
     assert agent.grant in warnings("api.ref*")[0]
     assert "matches no action" in warnings("apy.*")[0]
+
+
+def test_a_budget_on_another_field_does_not_keep_a_narrower_grants_budget(gateway):
+    agent = gateway.caller(action="api.refund", budgets=["body.amount=10/day"])
+    added = gateway.operator.post(
+        "/v1/grants", caller=agent.name, action="api.*", budgets=["calls=1000/day"]
+    )
+    assert agent.grant in added["warnings"][0]

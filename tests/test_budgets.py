@@ -111,7 +111,16 @@ def test_an_approved_effect_is_charged_when_it_starts(gateway, ledger):
     agent.wait_for("succeeded", "a")
     gateway.operator.post(f"/v1/effects/{pending[1]}/approve")
     assert agent.wait_for("released", "b")["receipts"][-1]["rule"] == "gateway.budget"
+    assert problem(agent.call("api/t", "b", {"amount": 500})) == (429, "budget_exhausted")
     assert (len(ledger), used(agent)) == (1, ["500"])
+
+
+@pytest.mark.parametrize("more", [{}, {"approve_over": {"body.amount": 10}}])
+def test_a_call_over_the_whole_budget_is_not_told_to_wait(gateway, ledger, more):
+    agent = gateway.caller(ledger, budgets=["body.amount=100/month"], **more)
+    refused = agent.call("api/t", json={"amount": 101})
+    assert (problem(refused), refused.json()["rule"]) == ((403, "denied"), "gateway.budget")
+    assert "more than the whole" in refused.json()["detail"]
 
 
 def test_sums_are_exact_past_any_usual_precision(gateway, ledger):
@@ -133,3 +142,16 @@ def test_sums_are_exact_past_any_usual_precision(gateway, ledger):
 def test_a_window_is_a_calendar_period_in_utc(window, start, end):
     now = datetime(2024, 3, 1, 5, 0, 59, tzinfo=timezone(timedelta(hours=5.5)))
     assert Window(window).around(now) == (datetime(*start, tzinfo=UTC), datetime(*end, tzinfo=UTC))
+
+
+def test_waiting_for_approval_again_keeps_what_a_late_success_would_take(gateway, ledger):
+    agent = gateway.caller(ledger, budgets=["calls=1/month"], approve_over={"body.amount": 1})
+    ledger.answers(Say(429))
+    effect_id = agent.call("api/t", json={"amount": 5}).headers["effect-id"]
+    gateway.operator.post(f"/v1/effects/{effect_id}/approve")
+    agent.wait_for("released")
+    assert problem(agent.call("api/t", json={"amount": 5})) == (409, "approval_pending")
+    [(charges,)] = gateway.sql(
+        f"select charges from effect_gateway.effects where id = '{effect_id}'"
+    )
+    assert ([each["amount"] for each in charges], used(agent)) == (["1"], ["0"])

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from gateway.authority.oidc import Verifier
 from gateway.config import policy as settings
 from gateway.model.problems import Code, Problem
-from tests.support.deployment import Client, Deployment, problem, replayed
+from tests.support.deployment import Client, Deployment, history, problem, replayed
 from tests.support.issuer import AUDIENCE, Issuer
 from tests.support.programs import program
 from tests.support.waiting import until
@@ -140,6 +140,26 @@ def test_claims_reach_the_policy_and_an_accepted_effect_outlives_its_token(gatew
         gateway.operator.post("/v1/policy/activate", version="default")
 
 
+@pytest.mark.parametrize(("groups", "state"), [([], "released"), (["pay", "new"], "succeeded")])
+def test_an_approved_effect_is_judged_by_the_claims_of_its_latest_retry(
+    gateway, corp, ledger, groups, state
+):
+    program("opa")
+    rego = """package effects
+    decision := {"allow": true, "approval_required": true} if "pay" in input.caller.claims.groups"""
+    agent, bearer = linked(gateway, corp, ledger)
+    gateway.operator.post("/v1/policy/activate", files={"p.rego": rego})
+    try:
+        for held in (["pay"], groups):
+            bearer.token = corp.token(f"{agent.name}@corp", groups=held)
+            effect_id = bearer.call("api/x").headers["effect-id"]
+        gateway.operator.post(f"/v1/effects/{effect_id}/approve")
+        assert "recovery_renewed" in history(agent.wait_for(state))
+        assert len(ledger) == (state == "succeeded")
+    finally:
+        gateway.operator.post("/v1/policy/activate", version="default")
+
+
 @pytest.fixture
 def issuer():
     with Issuer() as issuer:
@@ -194,6 +214,8 @@ def test_a_token_that_does_not_hold_is_refused_with_the_cause(issuer, verifier):
         (issuer.token("s", "edwards"), "accepted: RS256, ES256"),
         (jwt.encode(claims, None, "none"), "accepted: RS256, ES256"),
         (jwt.encode(claims, public, "HS256"), "accepted: RS256, ES256"),
+        (issuer.token("s", cnf={"jkt": "thumbprint"}), "bound to a key"),
+        (issuer.token("s", headers={"typ": "logout+jwt"}), "no access token"),
         ("a.b.c", "well-formed"),
         ("é..", "well-formed"),
     ]
@@ -211,7 +233,7 @@ def test_keys_of_each_kind_work_beside_entries_that_cannot(issuer, verifier):
     issuer.published |= {1: "junk", 2: {"kty": "RSA"}, 3: {"kty": "oct", "k": "AAAA"}, 4: {}}
     verify = verifier(algorithms=["RS256", "ES256", "ES384", "EdDSA"], audience=["a", AUDIENCE])
     tokens = [issuer.token("s", kid) for kid in ("first", "rsa", "edwards")]
-    tokens += [issuer.token("s", headers={}), issuer.token("s", aud=["b", "a"])]
+    tokens += [issuer.token("s", headers={"typ": "at+jwt"}), issuer.token("s", aud=["b", "a"])]
     assert verify(*tokens) == ["s"] * 5
     assert len(issuer.fetches) == 1
     assert verify(issuer.token("s", "sealing"))[0].code is Code.UNAUTHENTICATED

@@ -60,6 +60,11 @@ class Verifier:
         if algorithm not in settings.algorithms:
             accepted = ", ".join(settings.algorithms)
             raise _refusal(f"is signed with {shown(algorithm)}; accepted: {accepted}")
+        if "cnf" in parts["payload"]:
+            raise _refusal("is bound to a key (cnf), and the gateway checks only bearer tokens")
+        kind = str(parts["header"].get("typ")).lower().removeprefix("application/")
+        if kind.endswith("+jwt") and kind != "at+jwt":
+            raise _refusal(f"is of the type {shown(kind)}, which is no access token")
 
         # The second round finds a key that the issuer has only just begun to use.
         for look_up in (key_set.current, key_set.fresh):

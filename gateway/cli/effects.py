@@ -68,7 +68,9 @@ def show(effect_id: Id, as_json: AsJson = False) -> None:
             print(f"{name:<17}{plain(value)}")
     if request := story.request:
         query = f"?{request.query}" if request.query else ""
-        _print_message(f"request: {request.method} {request.path or '/'}{query}", request)
+        # An approver must see all of what would be sent.
+        length = None if story.state is State.PENDING else _SHOWN_CHARACTERS
+        _print_message(f"request: {request.method} {request.path or '/'}{query}", request, length)
     if answer := story.answer:
         _print_message(f"answer: {answer.status}{'' if answer.whole else ' (its start)'}", answer)
     print()
@@ -173,12 +175,14 @@ def _done(effect: EffectView) -> None:
     common.say(f"Effect {effect.id} is {effect.state}{', and erased' if effect.erased else ''}.")
 
 
-def _print_message(title: str, message: MessageView) -> None:
+def _print_message(
+    title: str, message: MessageView, length: int | None = _SHOWN_CHARACTERS
+) -> None:
     print(f"\n{plain(title)}")
     for name, value in message.headers:
         print(f"  {name}: {plain(value)}")
     body = "(binary; see --json)" if message.body is None else message.body
-    for line in body[:_SHOWN_CHARACTERS].splitlines():
+    for line in body[:length].splitlines():
         print(f"  | {line and plain(line)}")
-    if len(body) > _SHOWN_CHARACTERS:
-        print(f"  ... and {len(body) - _SHOWN_CHARACTERS} more characters; --json shows all")
+    if length is not None and len(body) > length:
+        print(f"  ... and {len(body) - length} more characters; --json shows all")

@@ -76,12 +76,26 @@ class Docket:
         if key in self._taken:
             return rulings.AGAIN
         if case.spent and (not decision.allow or decision.grant in (None, *case.spent)):
-            refusal = next(iter(case.spent.values()))
+            # A budget that will have room again is the better news.
+            refusal = max(case.spent.values(), key=lambda each: each.code is Code.BUDGET_EXHAUSTED)
             return rulings.refuse(ask, effect, refusal, Rule.BUDGET, self._warrant)
         if decision.allow and self._approver_is_revoked(ask):
-            decision = deny(Rule.APPROVAL, "Its approver was revoked before it could start.")
+            decision = deny(
+                Rule.APPROVAL, "Its approver's token was revoked before it could start."
+            )
         warrant = replace(self._warrant, grant_id=decision.grant)
+        grant = next((each for each in self._grants(ask) if each.id == decision.grant), None)
         if not rulings.starts(ask, effect, decision):
+            if grant is not None and grant.budgets and rulings.parks(ask, effect, decision):
+                # Nobody is asked to approve what the budget would then refuse.
+                purse = self._purse or await self._open_purse(asks)
+                if key in self._taken:
+                    return rulings.AGAIN
+                try:
+                    purse.price(grant, ask.call, effect)
+                except Problem as problem:
+                    case.spent[grant.id] = problem
+                    return None
             return rulings.without_start(
                 ask, effect, decision, warrant, self._approval_wait_seconds
             )
@@ -91,7 +105,6 @@ class Docket:
             told = None if effect is not None and effect.restarts else effect
             return Ruling(Problem(Code.UNAVAILABLE, detail, told))
 
-        grant = next((each for each in self._grants(ask) if each.id == decision.grant), None)
         # A re-send uses the reservation that it has, for as long as that grant lives.
         paid = effect is not None and effect.doubt and is_live(effect.grant_id, self._grants(ask))
         if grant is not None and grant.budgets and not paid:
@@ -123,7 +136,10 @@ class Docket:
 
     def _approver_is_revoked(self, ask: Ask) -> bool:
         credential_id = approver_credential(ask)
-        return credential_id is not None and self._standing.holders[credential_id].caller_revoked
+        if credential_id is None:
+            return False
+        approver = self._standing.holders[credential_id]
+        return approver.caller_revoked or approver.credential_revoked
 
 
 def approver_credential(ask: Ask) -> str | None:

@@ -41,6 +41,7 @@ class Ruling:
 
 
 AGAIN = Ruling(Verdict.AGAIN)
+_CREDENTIAL_ENDED = (Rule.CALLER_REVOKED, Rule.TOKEN_REVOKED)
 
 
 def early(ask: Ask, effect: Effect | None, now: datetime) -> Ruling | None:
@@ -77,6 +78,12 @@ def starts(ask: Ask, effect: Effect | None, decision: Decision) -> bool:
     if ask.stored is not None:
         return not decision.approval_required or ask.stored.approval is not None
     return not decision.approval_required and _is_open(ask.call, effect)
+
+
+def parks(ask: Ask, effect: Effect | None, decision: Decision) -> bool:
+    """Whether the call is to wait for approval, if budgets allow."""
+    wanted = decision.allow and decision.approval_required and ask.call.intent is not None
+    return wanted and ask.stored is None and _is_open(ask.call, effect)
 
 
 def start(ask: Ask, effect: Effect | None, warrant: claims.Warrant) -> Ruling:
@@ -119,14 +126,28 @@ def refuse(
     now = warrant.now
     if ask.stored is not None and effect is not None:
         # Authority may return, so recovery goes on trying, unless the credential is gone for good.
-        final = rule in (Rule.CALLER_REVOKED, Rule.TOKEN_REVOKED)
+        final = rule in _CREDENTIAL_ENDED
         undecided = rule == Rule.POLICY_UNAVAILABLE
         if final or not (effect.state is State.IN_DOUBT or undecided):
             return _found(claims.stand_down(effect, now, rule))
     receipt = receipts.of_refusal(
         Type.DENIED, now, ask.call, effect, rule=rule, policy_digest=warrant.policy_digest
     )
+    if effect is not None and rule not in _CREDENTIAL_ENDED and _brings_new_claims(ask, effect):
+        # Or the gateway would go on by claims that it has seen withdrawn.
+        return Ruling(problem, effect, claims.update(effect, ask.call.identity, now), receipt)
     return Ruling(problem, effect, receipt=receipt)
+
+
+def _brings_new_claims(ask: Ask, effect: Effect) -> bool:
+    """For an effect that the gateway may yet start in its caller's absence."""
+    identity = ask.call.identity
+    return (
+        (effect.state in (State.PENDING, State.IN_DOUBT) or effect.restarts)
+        and not (ask.waited or effect.erased)
+        and effect.credential_id == identity.credential_id
+        and effect.claims != identity.claims
+    )
 
 
 def _is_open(call: Call, effect: Effect | None) -> bool:
@@ -146,7 +167,7 @@ def _needs_renewal(ask: Ask, effect: Effect, now: datetime) -> bool:
     """Whether this retry lets the gateway do what it otherwise could not."""
     new_credential = effect.credential_id != ask.call.identity.credential_id
     if effect.state is State.PENDING:
-        return new_credential and not ask.waited
+        return (new_credential and not ask.waited) or _brings_new_claims(ask, effect)
     if effect.state is not State.IN_DOUBT or schedule.is_probed(effect):
         return False
     stopped = effect.due_at is None

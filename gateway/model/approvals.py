@@ -27,6 +27,7 @@ def park(
         claims.accept(current, call, warrant),
         state=State.PENDING,
         grant_id=warrant.grant_id,
+        charges=current.charges if current else (),  # for an earlier attempt's late success
         due_at=lapses_at,
         deadline=lapses_at,
     )

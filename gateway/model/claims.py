@@ -46,6 +46,12 @@ def renew(current: Effect, identity: Identity, now: datetime) -> Change:
     return change(current, after, now, Type.RECOVERY_RENEWED, credential_id=identity.credential_id)
 
 
+def update(current: Effect, identity: Identity, now: datetime) -> Change:
+    """Keep the claims of a retry that was denied. It sets nothing going."""
+    after = replace(current, claims=identity.claims)
+    return change(current, after, now, Type.RECOVERY_RENEWED, credential_id=identity.credential_id)
+
+
 def stand_down(current: Effect, now: datetime, rule: str | None = None) -> Change:
     """The gateway will do no more by itself. What has not happened is released."""
     if current.state is State.IN_DOUBT:

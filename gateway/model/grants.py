@@ -59,7 +59,7 @@ class Grant(Struct, frozen=True):
         return (
             _lifts(self.max, other.max)
             or _lifts(ceilings, other.approve_over)
-            or bool(other.budgets and not self.budgets)
+            or not {each.field for each in other.budgets} <= {each.field for each in self.budgets}
         )
 
 

@@ -7,9 +7,11 @@ decision := granted if {
 	not sends_mail
 } else := granted if {
 	recipients_are_allowed
-} else := {"allow": false, "rule": "recipient_domain", "reason": reason} if {
-	granted.allow
-} else := granted
+} else := granted if {
+	not granted.allow
+} else := {"allow": false, "rule": "recipient_domain", "reason": reason}
+
+default reason := "The policy has no list of domains. An operator must activate it with data.json."
 
 reason := concat("", [
 	"Send JSON with `to`, and give each of to, cc and bcc as bare addresses at ",
@@ -23,6 +25,7 @@ sends_mail if {
 
 # It says what is allowed, so a recipient in a shape that nobody foresaw is refused.
 recipients_are_allowed if {
+	input.request.media_type == "application/json"
 	input.request.query == {}
 	count(addresses(input.request.body.to)) > 0
 	every name, value in input.request.body {

@@ -4,14 +4,16 @@ import data.effects
 
 grant := {"id": "g1", "action": "*", "max": {}, "approve_over": {}, "fields": []}
 
-decide(tool, grants, body) := decision if {
+decide(tool, grants, body) := decide_on("application/json", tool, grants, body)
+
+decide_on(media_type, tool, grants, body) := decision if {
 	decision := effects.decision with input as {
 		"phase": "admit",
 		"caller": {"name": "bot"},
 		"tool": tool,
 		"action": concat(".", [tool, "post"]),
 		"grants": grants,
-		"request": {"query": {}, "body": body},
+		"request": {"query": {}, "media_type": media_type, "body": body},
 	}
 }
 
@@ -43,4 +45,14 @@ test_other_tools_are_left_to_the_grants if {
 
 test_a_listed_domain_never_replaces_a_grant if {
 	decide("mail", [], {"to": "a@example.com"}).rule == "no_grant"
+}
+
+test_a_form_is_refused_since_its_names_have_other_spellings if {
+	form := {"to": "a@example.com", "cc[]": "b@example.net"}
+	decide_on("application/x-www-form-urlencoded", "mail", [grant], form).rule == "recipient_domain"
+}
+
+test_without_a_list_nothing_passes if {
+	decision := decide("mail", [grant], {"to": "a@example.com"}) with data.allowed_domains as null
+	decision.rule == "recipient_domain"
 }
