@@ -1,5 +1,6 @@
 """Receiver tools: exactly once, under the authority in force at the commit, and never in doubt."""
 
+import asyncio
 import dataclasses
 import json
 import threading
@@ -13,9 +14,11 @@ import pytest
 import sqlalchemy as sa
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from fastapi import BackgroundTasks, Depends, FastAPI, Response
 
 from effect_client import tickets
 from effect_client.receiver import Answer, Misuse, Receiver, Request, prune
+from effect_client.receiver.fastapi import Effects
 from effect_client.receiver.testing.relay import Fault, Moment, Relay
 from tests.support.deployment import Deployment, history, problem, replayed
 from tests.support.receivers import FLAVOURS, Receivers, crash, refuse, tasks
@@ -219,6 +222,41 @@ def test_a_refusal_is_rolled_back_and_a_savepoint_undoes_only_its_part(site):
         ref = site.tools.ref(partly)
         assert create(agent, name, ref, key=ref).status_code == 201
         assert len(site.tools.ids(name, ref)) == 2
+
+
+@pytest.mark.parametrize(("status", "allowed"), [(201, True), (201, False), (429, True)])
+def test_background_tasks_run_only_after_a_commit(site, hold, status, allowed):
+    app, agent, afterwards = FastAPI(), site.gateway.caller(), []
+
+    def buffering(inner):
+        async def serve(scope, receive, send):
+            messages = asyncio.Queue()
+            await inner(scope, receive, messages.put)
+            while not messages.empty():
+                await send(messages.get_nowait())
+
+        return serve
+
+    app.add_middleware(buffering)
+    tool = Receiver(site.from_tool.url, MAIN)
+    transaction = Depends(Effects(app, tool, site.tools.engines[MAIN]))
+
+    @app.post(f"/{MAIN}/tasks")
+    def route(background: BackgroundTasks, database=transaction):
+        database.execute(tasks.insert().values(ref=held.ref))
+        background.add_task(lambda: afterwards.append(len(site.tools.ids(MAIN, held.ref))))
+        return Response(status_code=status)
+
+    async def deliver():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
+            url = f"http://tool/{MAIN}/tasks"
+            return await http.post(url, content=held.body, headers=held.headers)
+
+    held = hold(agent)
+    if not allowed:
+        site.gateway.revoke(agent.grant)
+    assert asyncio.run(deliver()).status_code == (status if allowed else 403)
+    assert afterwards == ([1] if allowed and status == 201 else [])
 
 
 def test_forms_odd_paths_and_binary_answers_survive_a_lost_answer(site):

@@ -34,7 +34,7 @@ class _Call:
 
 
 class _Withdrawn(Exception):
-    """Stops the route after its answer was replaced, so that its background tasks never run."""
+    """Stops a route whose writes were rolled back, so that its background tasks never run."""
 
 
 class Effects:
@@ -53,6 +53,8 @@ class Effects:
         # SQLite has one writer, and its own way of waiting starves some and then fails them.
         self._turns = anyio.Semaphore(1 if _is_sqlite(engine) else _MAX_TRANSACTIONS)
         app.add_middleware(_Middleware, effects=self)
+        # Innermost: one between it and the route could let background tasks run before the commit.
+        app.user_middleware.append(app.user_middleware.pop(0))
         app.add_exception_handler(Answered, _respond)
 
     async def __call__(self, request: fastapi.Request) -> Any:
@@ -103,6 +105,8 @@ class Effects:
                     await _send(send, refused.answer)
                     raise _Withdrawn from None
                 await _send(send, call.effect.answer)
+                if not call.effect.answer.commits:
+                    raise _Withdrawn
 
         try:
             async with call.transaction:
