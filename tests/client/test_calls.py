@@ -137,6 +137,12 @@ def test_a_deadline_that_passes_in_flight_is_an_unknown_outcome(client, ledger):
     assert client.wait(error).replayed and len(ledger) == 1
 
 
+def test_a_get_with_a_key_in_its_header_is_not_taken_for_a_read(connect, nobody):
+    client, keyed = connect(nobody, deadline_seconds=0.1), {"Idempotency-Key": "k"}
+    error = failure(GatewayUnreachable, client.call, "api", "GET", "/send", headers=keyed)
+    assert error.happened is None
+
+
 def test_a_refusal_after_a_lost_answer_is_no_proof_that_nothing_happened(
     connect, relay, agent, ledger
 ):

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from effect_client import (
     AsyncClient,
     Client,
+    EffectError,
     KeyMissing,
     NoStableKey,
     OutcomeUnknown,
@@ -164,6 +165,30 @@ def test_a_step_that_fails_after_an_effect_is_not_called_not_done(plain, ledger)
     assert guarded("api", "misspelt") == verdicts.PARTLY_DONE
     with pytest.raises(TypeError):
         guarded(None)
+
+
+def test_a_step_that_set_an_unknown_outcome_aside_is_not_called_not_done(plain, ledger):
+    def step():
+        with suppress(OutcomeUnknown):
+            plain.call("api", "POST", "/pay", headers={"X-Test": ledger.name})
+        plain.call("misspelt", "POST", "/note")
+
+    ledger.answers(DROP)
+    assert guard(step, lambda _: ["step"])().startswith(verdicts.UNKNOWN)
+
+
+def test_a_bug_after_an_effect_is_kept_from_a_model_that_would_be_told_to_retry(plain, ledger):
+    def step(tool, path):
+        with suppress(EffectError):
+            plain.call(tool, "POST", path, headers={"X-Test": ledger.name})
+        raise KeyError("id")
+
+    ledger.answers(Say(201), DROP)
+    guarded = guard(step, lambda _: ["step"], invites_retry=True)
+    assert guarded("api", "/pay") == verdicts.PARTLY_DONE
+    assert guarded("api", "/refund").startswith(verdicts.UNKNOWN)
+    with pytest.raises(KeyError):
+        guarded("misspelt", "/pay")
 
 
 PARTS = st.lists(st.text(min_size=1) | st.sampled_from([":", "%3A", "a" * 300]), min_size=1)

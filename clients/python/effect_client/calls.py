@@ -84,7 +84,8 @@ def prepare(
     if len(bodies) > 1 and bodies != {"data", "files"}:
         raise _invalid(f"A request has one body, and this has {' and '.join(sorted(bodies))}.")
     request = Request.encode(method, f"/tools/{quote(tool, safe='')}{path}", params, **content)
-    is_effect = key is not None or request.method not in _READ_METHODS
+    has_own_key = key is not None or "idempotency-key" in request.headers
+    is_effect = has_own_key or request.method not in _READ_METHODS
     if key is None:
         key = keys.current_key(request.method, bare or "/")
     if key is not None:
@@ -120,13 +121,13 @@ def carry_out(
 
     heard = yield from gateways.persist(call.request, deadline_seconds, judge)
     if isinstance(heard, Answer) and _is_the_answer(call, heard):
-        if heard.state == "succeeded":
-            guards.note_success()
+        guards.note(call.tool, call.key, heard)
         return replace(heard, key=call.key)
     error = _error(gateways, call, heard)
     error.tool, error.key, error._progress = call.tool, call.key, call
     error.effect_id, error.state = call.effect_id, call.state
     error.happened = _happened(call, error)
+    guards.note(call.tool, call.key, error)
     raise error
 
 

@@ -6,12 +6,13 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from effect_client import verdicts
 from effect_client.errors import EffectError, behind
 from effect_client.keys import Part, keyed
+from effect_client.messages import Answer
 
 log = logging.getLogger("effect_client")
 
@@ -23,6 +24,17 @@ Kind = TypeVar("Kind")
 class _Step:
     had_effect: bool = False
     result: Any = None
+    # By tool and key, its calls that were not ruled out. The step may have caught their errors.
+    open_calls: dict[tuple[str, str | None], EffectError] = field(default_factory=dict)
+
+    def words(self, error: EffectError | None) -> str | None:
+        """For a step that ended with `error`, or with an exception of another kind."""
+        if error is None or error.happened is False:
+            error = next(iter(self.open_calls.values()), error)
+        # "Not done" would invite a repeat of the step's earlier effects.
+        if self.had_effect and (error is None or error.happened is not None):
+            return verdicts.PARTLY_DONE
+        return None if error is None else error.for_model()
 
 
 _steps: ContextVar[tuple[_Step, ...]] = ContextVar("effect_client.steps", default=())
@@ -32,10 +44,14 @@ def guard(
     function: Function,
     name: Callable[[list[Any]], Iterable[Part]],
     failure: Callable[[str, EffectError], Exception] | None = None,
+    *,
+    invites_retry: bool = False,
 ) -> Function:
     """`name` names the step, given the call's arguments.
 
     An `EffectError` becomes words for a model. They are returned, or raised as `failure`.
+    `invites_retry` is for a framework that answers any exception by telling the model to try
+    again: once the step may have had an effect, other exceptions become words too.
     """
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError("A generator runs after its call has returned, so it cannot be guarded.")
@@ -48,14 +64,16 @@ def guard(
             with keyed(*name(arguments)):
                 yield step
         except Exception as raised:
-            if (error := behind(raised)) is None:
+            error = behind(raised)
+            step.result = words = step.words(error)
+            if words is None or (error is None and not invites_retry):
                 raise
-            # "Not done" would invite a repeat of the step's earlier effects.
-            partly = step.had_effect and error.happened is not None
-            step.result = verdicts.PARTLY_DONE if partly else error.for_model()
-            if failure is not None:
-                raise failure(step.result, error) from raised
-            log.warning("%s: %s", type(error).__name__, error)
+            if error is None:
+                log.exception("a tool failed after a call that may have had its effect")
+            elif failure is not None:
+                raise failure(words, error) from raised
+            else:
+                log.warning("%s: %s", type(error).__name__, error)
         finally:
             _steps.reset(token)
 
@@ -74,9 +92,16 @@ def guard(
     return cast(Function, awaited if inspect.iscoroutinefunction(function) else plain)
 
 
-def note_success() -> None:
+def note(tool: str, key: str | None, outcome: Answer | EffectError) -> None:
+    """Tell the steps that are running how one of their calls ended."""
     for step in _steps.get():
-        step.had_effect = True
+        if isinstance(outcome, Answer):
+            step.had_effect |= outcome.state == "succeeded"
+        elif outcome.happened is not False:
+            step.open_calls[tool, key] = outcome
+            continue
+        if key is not None:  # calls with no key may be of different business keys
+            step.open_calls.pop((tool, key), None)
 
 
 def argument(kind: type[Kind], arguments: list[Any]) -> Kind | None:

@@ -20,7 +20,7 @@ def key(label: Part, context: RunContextWrapper[Any]) -> str:
 
 def guarded(function: Function) -> Function:
     """Beneath `@function_tool`, which would show the model any error as a generic one."""
-    return guard(function, lambda given: _step(argument(ToolContext, given)))
+    return guard(function, lambda given: _step(argument(ToolContext, given)), invites_retry=True)
 
 
 def _step(context: RunContextWrapper[Any] | None) -> list[str]:

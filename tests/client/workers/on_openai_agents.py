@@ -1,10 +1,13 @@
 import asyncio
+import os
+from contextlib import suppress
 from pathlib import Path
 
 from agents import Agent, Runner, RunState, function_tool, set_tracing_disabled
 from agents.testing import ScriptedModel, assistant_message, function_call
 from agents.tool_context import ToolContext
 
+from effect_client import Client, EffectError, verdicts
 from effect_client.openai_agents import guarded, key
 from tests.client.workers import script
 
@@ -54,6 +57,23 @@ async def keys_of(*ids, needs_approval):
     await Runner.run(agent, state)
 
 
+async def shown_for_a_bug():
+    @function_tool(needs_approval=True)
+    @guarded
+    def buggy(context: ToolContext) -> str:
+        # A refused token says nothing of the key, so the outcome stays open.
+        with suppress(EffectError), Client(os.environ["GATEWAY_URL"], "expired") as client:
+            client.call("api", "POST", "/pay")
+        raise KeyError("id")
+
+    model = ScriptedModel([[function_call("buggy", {}, call_id="c" * 24)], [assistant_message("")]])
+    agent = Agent("buggy", model=model, tools=[buggy])
+    state = (await Runner.run(agent, "Go.")).to_state()
+    state.approve(state.get_interruptions()[0])
+    await Runner.run(agent, state)
+    return results(model.calls[-1].input)
+
+
 def refuses(*ids, needs_approval=True):
     return script.refuses(lambda: asyncio.run(keys_of(*ids, needs_approval=needs_approval)))
 
@@ -63,5 +83,6 @@ script.report(
     no_pause=refuses("a" * 24, needs_approval=False),
     always_approved=refuses("a" * 24, "b" * 24),
     counted_id=refuses("call_0"),
+    no_retry_invited=asyncio.run(shown_for_a_bug()) == [verdicts.UNKNOWN],
     only_those=not refuses("a" * 24),
 )
