@@ -112,6 +112,29 @@ def test_business_keys_and_erased_keys_are_found(gateway, agent):
     assert found["differences"] == 0
 
 
+def test_a_business_keys_effect_is_found_by_the_headers_key_that_began_it(agent):
+    effect_id = agent.call("api/charges", "step-1", {"order": 1}).headers["effect-id"]
+    found = compare(agent, "api,step-1,ok")
+    assert (found["rows"][0]["effect_id"], found["differences"]) == (effect_id, 0)
+    assert verdicts(compare(agent, "api,step-1,failed")) == ["happened_unrecorded"]
+    agent.call("api/charges", "step-1", {"order": 2})
+    (row,) = compare(agent, "api,step-1,ok")["rows"]
+    assert (row["verdict"], "sent for 2 effects" in row["note"]) == ("unresolved", True)
+
+
+def test_a_released_effect_that_the_gateway_will_try_again_is_unresolved(gateway, agent, ledger):
+    ledger.answers(Say(400))
+    effect_id = agent.call("api/tasks", "k").headers["effect-id"]
+    gateway.operator.post(f"/v1/effects/{effect_id}/reopen")
+    rows = ("api,k,failed", "api,k,ok")
+    assert verdicts(compare(agent, *rows)) == ["agreed", "recorded_never_happened"]
+    gateway.sql(
+        "update effect_gateway.effects set due_at = now() + interval '1 day' where id = %s",
+        [effect_id],
+    )
+    assert verdicts(compare(agent, *rows)) == ["unresolved"] * 2
+
+
 def test_a_key_that_a_spreadsheet_altered_is_not_called_never_happened(agent):
     for key in ("007", "Order-A", "4111111111111111"):
         agent.call("api/tasks", key)

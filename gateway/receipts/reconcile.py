@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Context, Decimal
 from enum import StrEnum
-from itertools import islice, product
+from itertools import chain, islice, product
 from typing import Annotated
 
 from pydantic import BaseModel, Field
@@ -18,13 +18,14 @@ from gateway.model.keys import Key
 from gateway.model.problems import Code, Problem, invalid, shown
 from gateway.model.states import RESOLVED, State
 from gateway.receipts.records import Belief, Row
-from gateway.store import authority, census
+from gateway.store import authority, census, effects, search
 from gateway.store.census import Brief, Scope
-from gateway.store.database import Database
+from gateway.store.database import Database, Transaction
 
 # A row that names no caller is looked up under each. This many look-ups take under a minute.
 _MAX_LOOKUPS = 3_000_000
 _LOT = 2000
+_NO_LIMIT = 2**31 - 1
 _NUMBER = re.compile(r"[0-9]+([.,][0-9]+)?(e[-+]?[0-9]{1,3})?")
 _EXACT = Context(prec=keys.MAX_KEY_LENGTH)
 
@@ -92,6 +93,7 @@ async def reconcile(
             f"The gateway has {len(active):,} callers. Name the record's, or add a caller column.",
         )
     found: list[list[Brief]] = [[] for _ in rows]
+    restarting: set[str] = set()
     wanted = (
         (at, key.digest(caller, row.tool))
         for at, row in enumerate(rows)
@@ -100,11 +102,12 @@ async def reconcile(
     )
     while lot := list(islice(wanted, _LOT)):
         async with database.transaction() as tx:
-            effects = await census.by_key(tx, [digest for _, digest in lot])
+            named_by = await _look_up(tx, {digest for _, digest in lot})
+            restarting |= await _restarting(tx, chain.from_iterable(named_by.values()))
         for at, digest in lot:
-            found[at] += [effects[digest]] if digest in effects else []
+            found[at] += named_by.get(digest, ())
 
-    judged = [_judge(row, scope, each) for row, each in zip(rows, found, strict=True)]
+    judged = [_judge(row, scope, each, restarting) for row, each in zip(rows, found, strict=True)]
     counts = Counter({str(verdict): 0 for verdict in Verdict})
     counts.update(str(each.verdict) for each in judged)
     result = Reconciliation(
@@ -190,16 +193,38 @@ def _keys(config: Config, row: Row) -> Iterator[Key]:
         raise invalid(f"Line {row.line}: {problem.detail}") from None
 
 
-def _judge(row: Row, scope: Scope, found: Sequence[Brief]) -> Judged:
+async def _look_up(tx: Transaction, digests: set[bytes]) -> dict[bytes, list[Brief]]:
+    """A runtime may know only the header's key of a call that a business key identifies."""
+    found = {digest: [each] for digest, each in (await census.by_key(tx, list(digests))).items()}
+    if unknown := digests - found.keys():
+        for e in await search.find_effects(tx, search.Filter(), _NO_LIMIT, list(unknown)):
+            digest = e.alias if e.alias is not None and e.alias in unknown else e.key_digest
+            brief = Brief(e.id, e.key_digest, e.caller, e.tool, e.key, e.state, e.conflict)
+            found.setdefault(digest, []).append(brief)
+    return found
+
+
+async def _restarting(tx: Transaction, found: Iterable[Brief]) -> set[str]:
+    """The ids of those that were released, and that the gateway may yet carry out by itself."""
+    released = [each.key_digest for each in found if each.state == State.RELEASED]
+    now = await effects.by_key(tx, released) if released else {}
+    return {each.id for each in now.values() if each.restarts or each.state is not State.RELEASED}
+
+
+def _judge(row: Row, scope: Scope, found: Sequence[Brief], restarting: set[str]) -> Judged:
     effect, note = found[0] if len(found) == 1 else None, None
     happened = effect is not None and effect.state == State.SUCCEEDED
     verdict = Verdict.UNRESOLVED
-    if len(found) > 1:
-        note = f"Several callers used this key ({', '.join(e.caller for e in found)}). Name one."
+    if len(callers := sorted({each.caller for each in found})) > 1:
+        note = f"Several callers used this key ({', '.join(callers)}). Name one."
+    elif len(found) > 1:
+        note = f"This key was sent for {len(found):,} effects. Name each by its business key."
     elif effect and effect.conflict:
         note = "A late success contradicted the gateway's own record. An operator must look."
     elif effect and effect.state not in RESOLVED:
         note = "It may have happened." if effect.state == State.IN_DOUBT else "It is not finished."
+    elif effect and effect.id in restarting:
+        note = "It has not happened yet, and the gateway is about to try it again."
     elif row.belief is Belief.HAPPENED:
         verdict = Verdict.AGREED if happened else Verdict.RECORDED_NEVER_HAPPENED
     elif happened:
