@@ -135,6 +135,10 @@ BROKEN = {
     ],
     "does not know the receipt's version": [{"type": "denied", "version": 2}],
     "lacks a field": [{"type": "admitted", "revision": 1}],
+    "malformed one: 'revision'": [
+        *effect("admitted", "succeeded"),
+        {name: value for name, value in next(effect("admitted")).items() if name != "revision"},
+    ],
 }
 
 
@@ -159,6 +163,21 @@ def test_a_late_report_releases_an_effect_only_if_no_other_attempt_is_in_doubt(t
     for steps, sound in ((unheard, True), (unheard * 2, False), (timed_out, False)):
         log = list(effect(*steps, ("released", {"grounds": "not_sent"})))
         assert verify(write_signed(tmp_path / "log.jsonl", log), [KEY]).ok is sound
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ("pending",),
+        ("admitted", "released"),
+        ("admitted", ("in_doubt", {"grounds": "timeout", "needs_operator": True})),
+    ],
+)
+def test_recovery_may_be_renewed_on_an_effect_that_waits(tmp_path, steps):
+    *_, last = effect(*steps)
+    renewed = ("recovery_renewed", {"state": last["state"], "credential_id": "c"})
+    log = list(effect(*steps, renewed, "admitted", "succeeded"))
+    assert findings(write_signed(tmp_path / "log.jsonl", log)) == []
 
 
 def test_a_conflict_is_shown_until_an_operator_acknowledges_it(tmp_path):

@@ -24,6 +24,8 @@ _SILENT_ON_EARLIER_ATTEMPTS = {"tool_answered", "no_connection", "not_sent", "de
 _UNHEARD = {"owner_dead", "deadline_passed"}
 # Nothing else can show that a receiver tool did not use its permit.
 _FINAL_AFTER_A_PERMIT = {"probe", "operator"}
+# These always record a change. Without its revision, one would pass unjudged.
+_CHANGES = {"admitted", "permitted", *MOVES} - {"unused", "running"}
 
 Receipt = Mapping[str, Any]
 
@@ -58,7 +60,7 @@ class Promises:
 
     def broken_by(self, receipt: Receipt) -> list[str]:
         """The promises that the next receipt breaks."""
-        if "revision" not in receipt:
+        if "revision" not in receipt and receipt["type"] not in _CHANGES:
             self._note_authority(receipt)
             return []
         broken = [*self._permit(receipt), *self._move(receipt)]
