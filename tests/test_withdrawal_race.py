@@ -150,7 +150,8 @@ def test_nothing_is_admitted_or_committed_once_a_withdrawal_has_returned(slow, l
 
 
 def test_without_the_authority_lock_the_same_test_fails(deploy, tool, ledger, tmp_path):
-    plants.copy_source(tmp_path, plants.PLANTS["no-authority-lock"])
+    plants.copy_source(tmp_path)
+    plants.apply(plants.PLANTS["no-authority-lock"], tmp_path)
     deployment = deploy(TOOLS.format(url=tool.url), 0, environment={"PYTHONPATH": str(tmp_path)})
     admitted, committed = zip(
         *latecomers(prepare(deployment, 1), ledger, revoking_a_grant), strict=True
