@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from typing import Self
+from weakref import WeakValueDictionary
 
 from gateway.config.settings import Config
 from gateway.model.problems import Code, Problem
@@ -12,7 +13,8 @@ _SMALL_BYTES = 64 * 1024
 # Until a request has arrived whole it takes only from its caller's share, so a slow or revoked
 # caller cannot fill a tool's.
 _MAX_ARRIVING = 1024
-_PARSED_AT_ONCE = 2
+# One for each caller at most, so that its slow calls queue behind each other only.
+_PARSED_AT_ONCE = 3
 
 
 class Capacity:
@@ -23,6 +25,7 @@ class Capacity:
         self.requests: Counter[str] = Counter()
         self.buffered: Counter[str] = Counter()
         self.parsing = asyncio.Semaphore(_PARSED_AT_ONCE)
+        self.turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def room(self, tool: str, caller: str) -> "Room":
         return Room(self, tool, caller)
@@ -35,7 +38,8 @@ class Room:
 
     def __init__(self, capacity: Capacity, tool: str, caller: str) -> None:
         self._capacity, self._tool, self._caller = capacity, tool, caller
-        self._bytes, self._arrived, self._parsing = 0, False, False
+        self._bytes, self._arrived = 0, False
+        self._parsing: list[asyncio.Lock | asyncio.Semaphore] = []
 
     def __enter__(self) -> Self:
         if self._capacity.arriving[self._caller] >= _MAX_ARRIVING:
@@ -80,13 +84,14 @@ class Room:
 
     async def begin_parsing(self) -> None:
         """Few large bodies exist in their parsed form at once: from here until their admission."""
-        await self._capacity.parsing.acquire()
-        self._parsing = True
+        turn = self._capacity.turns.setdefault(self._caller, asyncio.Lock())
+        for place in (turn, self._capacity.parsing):
+            await place.acquire()
+            self._parsing.append(place)
 
     def end_parsing(self) -> None:
-        if self._parsing:
-            self._parsing = False
-            self._capacity.parsing.release()
+        while self._parsing:
+            self._parsing.pop().release()
 
 
 def _overloaded(cause: str) -> Problem:
