@@ -88,7 +88,9 @@ class Callers:
                 if verdict is None:
                     break
                 await verdict(intent, call.effect_id)
-            elif call.problem == "outcome_unknown" and intent.tool == "none" and self._plan.rough:
+            elif call.problem == "outcome_unknown" and intent.tool == "none":
+                if not self._plan.rough:
+                    break  # such a run has no operator, so the doubt is the final answer
                 await self._staff.resolve(intent, call.effect_id)
             await asyncio.sleep(pause * chance.uniform(0.5, 1.5))
             pause = min(pause * 2, 1)
