@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gateway.authority.engines import Deferred
 from gateway.authority.judge import Judge
@@ -19,8 +20,7 @@ from gateway.store import effects, standing
 from gateway.store.database import CommitUnknown, Database, Lock
 
 
-@dataclass(frozen=True, slots=True)
-class Admission:
+class Admission(Struct, frozen=True):
     verdict: Verdict
     effect: Effect | None = None
     attempt: Attempt | None = None

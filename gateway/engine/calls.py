@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from typing import TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
 from gateway.authority.judge import LARGE_BYTES
 from gateway.config.settings import Config
@@ -109,7 +108,7 @@ async def rebind(call: Call, binding: Binding) -> Call:
     )
     return replace(
         call,
-        terms=msgspec.structs.replace(call.terms, binding=binding),
+        terms=replace(call.terms, binding=binding),
         intent=replace(call.intent, fingerprint=printed),
     )
 
@@ -133,9 +132,10 @@ def _match(tool: Tool, request: Request) -> tuple[str | None, dict[str, str]]:
     exact = paths.segments(request.path)
     name, parameters = _first_match(tool, request.method, exact)
     readings = [loosest] if loosest != exact else []
-    *parents, last = [segment for segment in loosest if segment] or [""]
-    if name is None and "." in last:  # Rails and others route /charges.json as /charges
-        readings.append([*parents, last.rpartition(".")[0]])
+    if name is None:
+        *parents, last = [segment for segment in loosest if segment] or [""]
+        if "." in last:  # Rails and others route /charges.json as /charges
+            readings.append([*parents, last.rpartition(".")[0]])
     for reading in readings:
         lenient, _ = _first_match(tool, request.method, reading)
         if lenient not in (None, name):

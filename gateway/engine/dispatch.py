@@ -4,9 +4,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Coroutine, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+from msgspec import Struct
 
 from gateway.authority.judge import Judge
 from gateway.engine import calls, transact
@@ -32,8 +33,7 @@ _NOT_SENT = Outcome(State.RELEASED, Grounds.NOT_SENT, note="The gateway could no
 _LOOK_AGAIN_SECONDS = 0.25
 
 
-@dataclass(frozen=True, slots=True)
-class Settled:
+class Settled(Struct, frozen=True):
     effect: Effect
     outcome: Outcome
     rest: Rest | None

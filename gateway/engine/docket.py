@@ -1,7 +1,9 @@
 """Ruling on one batch of calls, inside the transaction that holds the authority lock."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from gateway.authority.engines import Deferred
 from gateway.authority.judge import Hearing

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gateway.authority import tokens
 from gateway.config.policy import Issuer

@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gateway.config.settings import Server
 from gateway.engine import calls, dispatch, refusals
@@ -21,8 +22,7 @@ from gateway.tools.http import HttpCarrier
 from gateway.tools.replies import Rest
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+class Reply(Struct, frozen=True):
     """A tool's answer. The gateway's own are raised, as problems."""
 
     answer: Answer
@@ -99,9 +99,20 @@ class Performer:
     async def _outcome(self, attempt: Attempt, claimed: Effect) -> Settled:
         """Wait for our own attempt, without the power to cancel it."""
         patience = claimed.terms.timeout_seconds + self._settings.database_timeout_seconds
+        loop = asyncio.get_running_loop()
+        over: asyncio.Future[None] = loop.create_future()  # lighter than `asyncio.wait`
+
+        def end(_: object = None) -> None:
+            if not over.done():
+                over.set_result(None)
+
+        attempt.add_done_callback(end)
+        timer = loop.call_later(patience, end)
         try:
-            await asyncio.wait([attempt], timeout=patience)
+            await over
         finally:
+            timer.cancel()
+            attempt.remove_done_callback(end)
             if not attempt.done():
                 dispatch.abandon(attempt)
         if not attempt.done() or attempt.cancelled() or attempt.exception():

@@ -1,9 +1,10 @@
 """What an admission does with one call, given its key's row and the policy's decision. No I/O."""
 
 import time
-from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, auto
+
+from msgspec import Struct, field
 
 from gateway.model import approvals, claims, decisions, receipts, schedule
 from gateway.model.call import Call
@@ -15,8 +16,7 @@ from gateway.model.receipts import Receipt, Type
 from gateway.model.states import State
 
 
-@dataclass(frozen=True, slots=True)
-class Ask:
+class Ask(Struct, frozen=True):
     call: Call
     stored: Effect | None = None  # set where the gateway acts by itself, on this revision
     waited: bool = False  # the caller has been attached, and this is no new request
@@ -32,8 +32,7 @@ class Verdict(Enum):
     AGAIN = auto()  # the row changed under us
 
 
-@dataclass(frozen=True, slots=True)
-class Ruling:
+class Ruling(Struct, frozen=True):
     verdict: Verdict | Problem
     effect: Effect | None = None
     change: Change | None = None

@@ -1,7 +1,8 @@
 """A call: a request that has been understood and waits to be admitted."""
 
-from dataclasses import dataclass
 from enum import StrEnum
+
+from msgspec import Struct
 
 from gateway.model.content import Content
 from gateway.model.effect import Terms
@@ -15,8 +16,7 @@ class Role(StrEnum):
     OPERATOR = "operator"
 
 
-@dataclass(frozen=True, slots=True)
-class Identity:
+class Identity(Struct, frozen=True):
     """Whose credential this is. Whether it still holds is a question for each transaction."""
 
     caller: str
@@ -24,8 +24,7 @@ class Identity:
     claims: bytes | None = None  # a JWT's, as JSON
 
 
-@dataclass(frozen=True, slots=True)
-class Intent:
+class Intent(Struct, frozen=True):
     """What makes a call an effect."""
 
     key: str
@@ -35,8 +34,7 @@ class Intent:
     alias: bytes | None = None  # the digest of a header's key that a business key replaced
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(Struct, frozen=True):
     identity: Identity
     tool: str
     operation: str | None

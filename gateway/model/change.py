@@ -1,9 +1,9 @@
 """A change: an effect's next row, with the receipt and the payload that commit together with it."""
 
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.model import receipts
@@ -12,8 +12,7 @@ from gateway.model.receipts import Receipt
 from gateway.model.states import MOVES
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
+class Change(Struct, frozen=True):
     """It takes hold only if the stored row is still `before`."""
 
     before: Effect | None

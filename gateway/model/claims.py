@@ -1,9 +1,9 @@
 """Changes that start an attempt."""
 
 import os
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.model import keys
@@ -14,8 +14,7 @@ from gateway.model.receipts import Type, salted
 from gateway.model.states import Grounds, State
 
 
-@dataclass(frozen=True, slots=True)
-class Warrant:
+class Warrant(Struct, frozen=True):
     """Who may carry an attempt out, and on what authority."""
 
     now: datetime

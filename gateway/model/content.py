@@ -3,11 +3,13 @@
 import hashlib
 import re
 import zlib
-from dataclasses import dataclass
+from collections.abc import Mapping
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
+from msgspec import Struct
 from python_multipart.multipart import parse_options_header
 
 from gateway.model import exact_json, forms
@@ -32,8 +34,7 @@ class BodyKind(StrEnum):
     BYTES = "bytes"
 
 
-@dataclass(frozen=True, slots=True)
-class Content:
+class Content(Struct, frozen=True):
     path: dict[str, str]  # the operation's parameters
     query: dict[str, Any]
     media_type: str
@@ -93,7 +94,12 @@ def _content_type(headers: Headers) -> tuple[str, dict[bytes, bytes]]:
     values = {value for name, value in headers if name == "content-type"}
     if len(values) > 1:
         raise invalid("The request has two different Content-Type headers. Send one.")
-    declared = values.pop() if values else ""
+    media_type, options = _declared_type(values.pop() if values else "")
+    return media_type, dict(options)
+
+
+@lru_cache(maxsize=64)
+def _declared_type(declared: str) -> tuple[str, Mapping[bytes, bytes]]:
     if not declared.isascii() or declared.lower().count("boundary=") > 1:
         raise invalid(f"The Content-Type {shown(declared)} is malformed.")
     media_type, options = parse_options_header(declared)
@@ -105,6 +111,8 @@ def _content_type(headers: Headers) -> tuple[str, dict[bytes, bytes]]:
 
 
 def _with_options(media_type: str, options: dict[bytes, bytes]) -> str:
+    if not options:
+        return media_type
     named = [f'{forms.text(name)}="{forms.text(value)}"' for name, value in sorted(options.items())]
     return "; ".join([media_type, *named])
 

@@ -1,6 +1,5 @@
 """What policy is asked, and what it answers."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated
 
@@ -18,8 +17,7 @@ class Phase(StrEnum):
     READ = "read"
 
 
-@dataclass(frozen=True, slots=True)
-class Question:
+class Question(Struct, frozen=True):
     phase: Phase
     call: Call
     approval: Approval | None = None

@@ -38,13 +38,8 @@ def number(text: str) -> Number:
 
 def parse(document: bytes, max_nesting: int) -> Any:
     try:
-        value = json.loads(
-            document,
-            object_pairs_hook=_object,
-            parse_int=_integer,
-            parse_float=number,
-            parse_constant=_refuse_constant,
-        )
+        # As `json.loads`, which would build a decoder for each document.
+        value = _DECODER.decode(document.decode(json.detect_encoding(document), "surrogatepass"))
     except RecursionError:
         raise too_deep(max_nesting) from None
     except ValueError as error:
@@ -99,3 +94,11 @@ def _check_nesting(value: Any, max_nesting: int) -> None:
         ]
     if level:
         raise too_deep(max_nesting)
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object,
+    parse_int=_integer,
+    parse_float=number,
+    parse_constant=_refuse_constant,
+)

@@ -99,8 +99,11 @@ def _is_index(step: str, items: list[Any]) -> bool:
 
 def _spellings(members: Any, name: str) -> int:
     """How many members a lenient tool could take for `name`, such as `Name` and `[name]`."""
-    if not isinstance(members, dict):
+    if not members or not isinstance(members, dict):
         return 0
     wanted = name.casefold()
-    roots = (member.lstrip("[]").replace("]", "[").partition("[")[0] for member in members)
-    return sum(root.strip().casefold() == wanted for root in roots)
+    return [
+        member.lstrip("[]").replace("]", "[").partition("[")[0].strip()
+        for member in map(str.casefold, members)
+        if wanted in member
+    ].count(wanted)

@@ -1,6 +1,5 @@
 """Requests and answers as they travel, and as they are stored."""
 
-from dataclasses import dataclass
 from typing import Any, Self
 
 import msgspec
@@ -14,8 +13,7 @@ Headers = tuple[tuple[str, str], ...]
 _FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(msgspec.Struct, frozen=True):
     """What the tool receives, less the headers that the gateway adds."""
 
     method: str
@@ -41,8 +39,7 @@ class Request:
         return cls(head["method"], head["path"], head["query"], headers, body)
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(msgspec.Struct, frozen=True):
     status: int
     headers: Headers
     body: bytes

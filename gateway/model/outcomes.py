@@ -1,10 +1,9 @@
 """Changes that end an attempt: its own answer, a late one, its owner's silence, or a look-up."""
 
-from dataclasses import dataclass, field
-from dataclasses import replace as amended
 from datetime import datetime
 from typing import Any
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from gateway.model import schedule
@@ -18,8 +17,7 @@ EVIDENCE_BYTES = 4096
 _NEVER_LEFT = (Grounds.NO_CONNECTION, Grounds.NOT_SENT)
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     """What one attempt showed, taken by itself."""
 
     state: State
@@ -76,17 +74,17 @@ def weigh(current: Effect, claimed: Effect, outcome: Outcome) -> Outcome:
     if claimed.terms.recovery is not Recovery.RECEIVER or current.id != claimed.id:
         return outcome
     if current.permit == claimed.attempt:
-        return outcome if outcome.committed else amended(outcome, state=State.IN_DOUBT)
+        return outcome if outcome.committed else replace(outcome, state=State.IN_DOUBT)
     if outcome.state is State.SUCCEEDED:
         # With no permit and no mark it breaks the protocol. To believe it causes no duplicate.
-        return outcome if outcome.committed else amended(outcome, facts={"unpermitted": True})
+        return outcome if outcome.committed else replace(outcome, facts={"unpermitted": True})
     if current.attempt != claimed.attempt:
         return outcome
     if current.grounds is Grounds.DENIED:
         note = outcome.note if outcome.grounds is Grounds.NO_PERMIT else "The permit was refused."
         return Outcome(State.RELEASED, Grounds.DENIED, note=note, facts={"rule": outcome.rule})
     if outcome.state is State.IN_DOUBT:
-        return amended(outcome, state=State.RELEASED, grounds=Grounds.NO_PERMIT)
+        return replace(outcome, state=State.RELEASED, grounds=Grounds.NO_PERMIT)
     return outcome
 
 

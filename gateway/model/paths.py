@@ -12,6 +12,7 @@ METHODS = ("GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE")
 READ_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_PLAIN = re.compile(r"[\w/-]*", re.ASCII)
 _BAD_ESCAPE = re.compile(r"%(?![0-9A-Fa-f]{2})")
 _PARAMETER = re.compile(r"\{([A-Za-z_]\w*)\}", re.ASCII)
 # Each proxy in front of a tool may decode once more. A path that outlasts this is refused.
@@ -27,6 +28,8 @@ def segments(path: str) -> list[str]:
 
 def loosest_segments(path: str) -> list[str]:
     """The path as the most lenient tool would read it. Refuses what could leave the tool's URL."""
+    if _PLAIN.fullmatch(path):
+        return path.split("/")
     if _BAD_ESCAPE.search(path):
         raise invalid("The path has a % that starts no escape. Write a percent sign as %25.")
     for _ in range(_MAX_DECODINGS):

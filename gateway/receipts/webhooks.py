@@ -13,6 +13,7 @@ import msgspec
 import standardwebhooks
 
 from effect_client.audit import merkle
+from gateway.config import tls
 from gateway.config.receipts import Webhook
 from gateway.model.problems import Problem
 from gateway.model.receipt_filter import ReceiptFilter
@@ -20,7 +21,6 @@ from gateway.receipts import stream
 from gateway.receipts.leaves import Entry
 from gateway.store import log_head, webhooks
 from gateway.store.database import Database, StoreError
-from gateway.tools.transport import tls_context
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Courier:
         self._id = secrets.token_hex(8)
         self._signers = [standardwebhooks.Webhook(secret) for secret in hook.secret]
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=tls_context(hook)),
+            connector=aiohttp.TCPConnector(ssl=tls.context(hook.ca_file)),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),
         )

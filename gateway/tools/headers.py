@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from urllib.parse import quote
 
 from gateway.config.tools import HttpTool, Tool
@@ -49,45 +50,59 @@ _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _ACCEPTS_GZIP = re.compile(r"(^|,)\s*(x-gzip|gzip|\*)\s*(,|$|;\s*q=(1|0\.0*[1-9]))", re.IGNORECASE)
 _MIN_SECRET_LENGTH = 6
+_NAMES_REMEMBERED = 128
 
 RawHeaders = Iterable[tuple[bytes, bytes]]
 
 
 def for_tool(raw: RawHeaders, tool: Tool, token: str) -> Headers:
     """The caller's headers that are passed on and stored. ASGI gives names in lower case."""
-    headers = []
+    own = (tool.key_header, *tool.headers) if isinstance(tool, HttpTool) else ()
+    bound = tool.terms[None].binding.headers
+    kept, dropped = [], set[str]()
     for raw_name, raw_value in raw:
         try:
-            headers.append((raw_name.decode(), raw_value.decode()))
+            value = raw_value.decode()
         except UnicodeDecodeError:
             raise invalid(f"The header {shown(raw_name.decode())} is not ASCII or UTF-8.") from None
-    dropped = _named_by_connection(headers)
-    if isinstance(tool, HttpTool):
-        dropped |= {name.replace("_", "-") for name in (tool.key_header, *tool.headers)}
-    kept = []
-    for name, value in headers:
-        # CGI and its heirs read an underscore as a hyphen.
-        plain = name.replace("_", "-")
-        if plain in _NOT_FOR_THE_TOOL or plain in dropped or token in value:
-            continue
-        if plain != name and (plain.startswith("content-") or plain in _bound(tool)):
-            continue
-        if not plain.startswith(("effect-", "proxy-", "x-forwarded-")):
+        if raw_name == b"connection":
+            dropped |= _options(value)
+        elif (name := _name_for_tool(raw_name, own, bound)) and token not in value:
             kept.append((name, value))
+    if dropped:
+        kept = [pair for pair in kept if _plain(pair[0]) not in dropped]
     return (*kept, _VIA)
 
 
 def for_caller(raw: RawHeaders) -> Headers:
-    headers = [(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in raw]
-    dropped = _named_by_connection(headers)
-    return tuple(
-        (name, value)
-        for name, value in headers
-        if name not in _NOT_FOR_THE_CALLER
-        and name not in dropped
-        and not name.startswith(("effect-", "proxy-"))
-        and is_valid(name, value)
-    )
+    kept, dropped = [], set[str]()
+    for raw_name, raw_value in raw:
+        if name := _name_for_caller(raw_name):
+            value = raw_value.decode("latin-1")
+            if name == "connection":
+                dropped |= {name, *_options(value)}
+            elif not _CONTROL.search(value):
+                kept.append((name, value))
+    return tuple([pair for pair in kept if pair[0] not in dropped])
+
+
+@lru_cache(maxsize=_NAMES_REMEMBERED)
+def _name_for_tool(raw: bytes, own: tuple[str, ...], bound: tuple[str, ...]) -> str | None:
+    name = raw.decode()
+    plain = _plain(name)
+    if plain in _NOT_FOR_THE_TOOL or plain in map(_plain, own):
+        return None
+    if plain != name and (plain.startswith("content-") or plain in bound):
+        return None
+    return None if plain.startswith(("effect-", "proxy-", "x-forwarded-")) else name
+
+
+@lru_cache(maxsize=_NAMES_REMEMBERED)
+def _name_for_caller(raw: bytes) -> str | None:
+    """`connection` passes here, since it names others to drop."""
+    name = raw.decode("latin-1").lower()
+    hidden = name in _NOT_FOR_THE_CALLER or name.startswith(("effect-", "proxy-"))
+    return name if name == "connection" or (not hidden and _NAME.fullmatch(name)) else None
 
 
 def is_valid(name: str, value: str) -> bool:
@@ -126,14 +141,10 @@ def redacted(answer: Answer, secrets: list[str]) -> Answer:
     return Answer(answer.status, headers, body, answer.whole)
 
 
-def _bound(tool: Tool) -> tuple[str, ...]:
-    return tool.terms[None].binding.headers
+def _plain(name: str) -> str:
+    """CGI and its heirs read an underscore as a hyphen."""
+    return name.replace("_", "-")
 
 
-def _named_by_connection(headers: list[tuple[str, str]]) -> set[str]:
-    return {
-        option.strip().lower()
-        for name, value in headers
-        if name == "connection"
-        for option in value.split(",")
-    }
+def _options(connection: str) -> set[str]:
+    return {option.strip().lower() for option in connection.split(",")}

@@ -4,15 +4,14 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 import aiohttp
-from yarl import URL
+from msgspec.structs import replace
 
 from effect_client.tickets import MARK_HEADER
 from gateway.config.tools import HttpTool
 from gateway.model.effect import Effect
-from gateway.model.messages import Answer, Headers, Request, header
+from gateway.model.messages import Answer, Request, header
 from gateway.model.outcomes import Outcome
 from gateway.model.problems import Code, Problem
 from gateway.model.states import Grounds, State
@@ -21,7 +20,8 @@ from gateway.tools.replies import Rest, Sent, is_gzip, readable
 
 log = logging.getLogger(__name__)
 
-_FAULTS = (aiohttp.ClientError, OSError, transport.SecondSend)
+# Only a coding that we can read: for replay to any client, and to look for secrets.
+_PLAIN, _GZIP = ("accept-encoding", "identity"), ("accept-encoding", "gzip")
 # Of a read that failed, this much is searched for the tool's credential.
 _ERROR_PAGE_BYTES = 1024 * 1024
 
@@ -29,29 +29,29 @@ _ERROR_PAGE_BYTES = 1024 * 1024
 class HttpCarrier:
     def __init__(self, name: str, tool: HttpTool, max_answer_bytes: int) -> None:
         self._name, self.tool, self._max_answer_bytes = name, tool, max_answer_bytes
-        self._session = transport.open_session(tool)
+        self._line = transport.Line(tool)
         self._secrets = headers.spellings(tool.secrets)
         self._states = _states(tool)
 
     async def close(self) -> None:
-        await self._session.close()
+        await self._line.close()
 
     async def send(
         self, request: Request, effect: Effect, deadline: float, may_send: Callable[[], bool]
     ) -> Sent:
         """Make one attempt, which ends by `deadline` on the monotonic clock."""
         assert effect.upstream_key is not None
-        added = ((self.tool.key_header, effect.upstream_key), ("effect-id", effect.id))
+        added = ((self.tool.key_header, effect.upstream_key), ("effect-id", effect.id), _PLAIN)
         passage = transport.Passage(lambda: time.monotonic() < deadline and may_send())
         response, chunks = None, list[bytes]()
         try:
             async with transport.until(deadline):
-                response = await self._open(_accepting(request, "identity"), passage, added)
+                response = await self._line.open(request, added, passage)
                 answer, rest = await self._receive(response, self._max_answer_bytes, chunks)
         except transport.Withheld:
             note = "The gateway could not send it in time."
             return Sent(Outcome(State.RELEASED, Grounds.NOT_SENT, note=note))
-        except _FAULTS as error:
+        except transport.FAULTS as error:
             seen = None if response is None else self._redacted(_answer(response, chunks, False))
             return Sent(replace(self._lost(error, passage), answer=seen))
         state = self._states.get(answer.status, State.IN_DOUBT)
@@ -60,9 +60,11 @@ class HttpCarrier:
         if 300 <= answer.status < 400 and answer.status not in (302, 303):
             answer = headers.without_redirect(answer)
         marker = self.tool.replay_header
-        replayed = marker is not None and response.headers.get(marker, "false").lower() != "false"
+        replayed = (
+            marker is not None and response.head.headers.get(marker, "false").lower() != "false"
+        )
         outcome = Outcome(state, Grounds.TOOL_ANSWERED, answer, replayed=replayed)
-        return Sent(outcome, rest, response.headers.get(MARK_HEADER))
+        return Sent(outcome, rest, response.head.headers.get(MARK_HEADER))
 
     async def read(self, request: Request, timeout_seconds: float) -> tuple[Answer, Rest | None]:
         """The head of a read's answer, with its body left to stream."""
@@ -70,14 +72,12 @@ class HttpCarrier:
         try:
             async with asyncio.timeout(timeout_seconds):
                 gzip = headers.accepts_gzip(header(request.headers, "accept-encoding"))
-                response = await self._open(
-                    _accepting(request, "gzip" if gzip else "identity"), passage
-                )
-                failed = response.status >= 300
+                response = await self._line.open(request, (_GZIP if gzip else _PLAIN,), passage)
+                failed = response.head.code >= 300
                 answer, rest = await self._receive(
                     response, _ERROR_PAGE_BYTES if failed else -1, []
                 )
-        except _FAULTS as error:
+        except transport.FAULTS as error:
             detail = f"{self._lost(error, passage).note} Try again."
             raise Problem(Code.TOOL_UNREACHABLE, detail) from None
         if not 200 <= answer.status < 600:
@@ -87,8 +87,8 @@ class HttpCarrier:
             )
         if failed:
             return self._redacted(answer), rest
-        if response.content_length is not None:
-            length = ("content-length", str(response.content_length))
+        if declared := response.head.headers.get("content-length"):
+            length = ("content-length", declared)
             answer = Answer(answer.status, (*answer.headers, length), answer.body, answer.whole)
         return answer, rest
 
@@ -96,9 +96,9 @@ class HttpCarrier:
         passage = transport.Passage(lambda: True)
         try:
             async with asyncio.timeout(timeout_seconds):
-                response = await self._open(_accepting(request, "identity"), passage)
+                response = await self._line.open(request, (_PLAIN,), passage)
                 answer, rest = await self._receive(response, self._max_answer_bytes, [])
-        except _FAULTS as error:
+        except transport.FAULTS as error:
             self._lost(error, passage)
             return None
         if rest is not None:
@@ -106,27 +106,13 @@ class HttpCarrier:
         answer = readable(answer, self._max_answer_bytes)
         return answer if answer.status == 200 else self._redacted(answer)
 
-    async def _open(
-        self, request: Request, passage: transport.Passage, added: Headers = ()
-    ) -> aiohttp.ClientResponse:
-        url, own = target(self.tool, request), self.tool.headers
-        passed = [pair for pair in request.headers if pair[0] not in own]
-        transport.passage.set(passage)
-        return await self._session.request(
-            request.method,
-            URL(f"{url}?{request.query}" if request.query else url, encoded=True),
-            headers=[*passed, *added, *own.items()],
-            data=request.body or None,
-            allow_redirects=False,
-        )
-
     async def _receive(
-        self, response: aiohttp.ClientResponse, max_bytes: int, chunks: list[bytes]
+        self, response: transport.Response, max_bytes: int, chunks: list[bytes]
     ) -> tuple[Answer, Rest | None]:
         """Read into `chunks` until the body ends or passes `max_bytes`."""
         size = 0
         try:
-            while size <= max_bytes and (chunk := await response.content.readany()):
+            while size <= max_bytes and (chunk := await response.body.readany()):
                 chunks.append(chunk)
                 size += len(chunk)
         except BaseException:
@@ -135,8 +121,8 @@ class HttpCarrier:
         whole = size <= max_bytes
         answer = _answer(response, chunks, whole)
         if whole:
-            response.release()
-        return answer, None if whole else Rest(response.content.iter_any(), response.close)
+            response.close()
+        return answer, None if whole else Rest(response.body.iter_any(), response.close)
 
     def _redacted(self, answer: Answer) -> Answer:
         if self._secrets and answer.whole and is_gzip(answer):
@@ -176,17 +162,10 @@ def _states(tool: HttpTool) -> dict[int, State]:
     return states
 
 
-def _answer(response: aiohttp.ClientResponse, chunks: list[bytes], whole: bool) -> Answer:
+def _answer(response: transport.Response, chunks: list[bytes], whole: bool) -> Answer:
     return Answer(
-        response.status, headers.for_caller(response.raw_headers), b"".join(chunks), whole
+        response.head.code, headers.for_caller(response.head.raw_headers), b"".join(chunks), whole
     )
-
-
-def _accepting(request: Request, coding: str) -> Request:
-    """Only a coding that we can read: for replay to any client, and to look for secrets."""
-    passed = [pair for pair in request.headers if pair[0] != "accept-encoding"]
-    asked = (*passed, ("accept-encoding", coding))
-    return Request(request.method, request.path, request.query, asked, request.body)
 
 
 def _connection_fault(error: BaseException) -> str:

@@ -2,11 +2,11 @@
 
 import hashlib
 import math
-from dataclasses import replace
 from datetime import datetime
 from urllib.parse import unquote, urlsplit
 
 import msgspec
+from msgspec.structs import replace
 
 from effect_client import tickets
 from effect_client.tickets import Mark, Purpose, Ticket

@@ -2,7 +2,8 @@
 
 import zlib
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gateway.model.messages import Answer, header
 from gateway.model.outcomes import Outcome
@@ -10,16 +11,14 @@ from gateway.model.outcomes import Outcome
 _PIECE_BYTES = 256 * 1024
 
 
-@dataclass(frozen=True, slots=True)
-class Rest:
+class Rest(Struct, frozen=True):
     """The part of an answer that was not read. Whoever holds it must close it."""
 
     chunks: AsyncIterator[bytes]
     close: Callable[[], object]
 
 
-@dataclass(frozen=True, slots=True)
-class Sent:
+class Sent(Struct, frozen=True):
     outcome: Outcome
     rest: Rest | None = None
     mark: str | None = None  # the header Effect-Outcome, which a receiver tool sets

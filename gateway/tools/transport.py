@@ -1,29 +1,35 @@
-"""aiohttp, set up to send a request once and to know whether any of it can have left."""
+"""One request to a tool, written once, with a last check just before its first byte.
+
+aiohttp gives the connections and parses the answers. Its session is left out: that repeats a PUT,
+DELETE or GET whose connection closed, and costs a fifth of the gateway's time.
+"""
 
 import asyncio
-import ssl
 import time
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError, RawResponseMessage
+from yarl import URL
 
 from gateway.config import tls
-from gateway.config.receipts import Webhook
 from gateway.config.tools import HttpTool
+from gateway.model.messages import Headers, Request
+from gateway.model.paths import READ_METHODS
+
+FAULTS = (aiohttp.ClientError, HttpProcessingError, OSError)
 
 _WAKING_SECONDS = 1
+_MAX_HEADER_BYTES = 64 * 1024
+_NO_TIMEOUT = aiohttp.ClientTimeout()
 
 
 class Withheld(Exception):
     """The request was stopped with its connection open and nothing written."""
-
-
-class SecondSend(Exception):
-    """aiohttp lost the connection and would have sent the request again."""
 
 
 @dataclass(slots=True)
@@ -34,21 +40,87 @@ class Passage:
     connected: bool = False  # from here on, the tool may have it
 
 
-passage: ContextVar[Passage] = ContextVar("passage")
+@dataclass(slots=True)
+class Response:
+    """Whoever holds it must close it."""
+
+    head: RawResponseMessage
+    body: aiohttp.StreamReader
+    connection: Connection
+
+    def close(self) -> None:
+        transport = self.connection.transport
+        if transport and self.body.at_eof() and not transport.get_write_buffer_size():
+            self.connection.release()
+        else:
+            _drop(self.connection)
 
 
-class _Connector(aiohttp.TCPConnector):
-    async def connect(self, *arguments: Any, **options: Any) -> Connection:
-        current = passage.get()
-        # aiohttp silently repeats a PUT, DELETE or GET whose connection closed.
-        if current.connected:
-            raise SecondSend
-        connection = await super().connect(*arguments, **options)
-        if not current.may_send():
-            connection.close()
-            raise Withheld
-        current.connected = True
-        return connection
+class Line:
+    """The connections to one tool."""
+
+    def __init__(self, tool: HttpTool) -> None:
+        keepalive: dict[str, Any] = {"force_close": True}
+        if tool.keepalive_seconds:
+            keepalive = {"keepalive_timeout": tool.keepalive_seconds}
+        self._connector = aiohttp.TCPConnector(limit=0, ssl=tls.context(tool.ca_file), **keepalive)
+        self._origin = aiohttp.ClientRequest("GET", URL(tool.url))  # says only where to connect
+        self._root = urlsplit(tool.url).path
+        closing = {} if tool.keepalive_seconds else {"connection": "close"}
+        self._own = {"host": self._origin.headers["host"], **closing, **tool.headers}
+        self._own_lines = "".join(f"{name}: {value}\r\n" for name, value in self._own.items())
+
+    async def close(self) -> None:
+        await self._connector.close()
+
+    async def open(self, request: Request, added: Headers, passage: Passage) -> Response:
+        """Send `request`, with `added` in place of its headers of those names."""
+        head = self._head(request, added)
+        connection = await self._connector.connect(self._origin, [], _NO_TIMEOUT)
+        try:
+            protocol, transport = connection.protocol, connection.transport
+            # What a tool said unasked, such as a 408 on an idle connection, is no answer to this.
+            if protocol is None or transport is None or protocol.should_close:
+                raise aiohttp.ServerDisconnectedError
+            protocol.set_response_params(
+                skip_payload=request.method == "HEAD",
+                read_until_eof=True,
+                auto_decompress=False,
+                max_field_size=_MAX_HEADER_BYTES,
+            )
+            if not passage.may_send():
+                raise Withheld
+            passage.connected = True
+            transport.writelines((head, request.body))
+            while True:
+                answer, body = await protocol.read()
+                if not 100 <= answer.code < 200 or answer.code == 101:
+                    return Response(answer, body, connection)
+        except BaseException:
+            _drop(connection)
+            raise
+
+    def _head(self, request: Request, added: Headers) -> bytes:
+        path = self._root.rstrip("/") + request.path if request.path else self._root or "/"
+        target = f"{path}?{request.query}" if request.query else path
+        own, replaced = self._own, dict(added)
+        if request.body or request.method not in READ_METHODS:
+            replaced["content-length"] = str(len(request.body))
+        pairs = [pair for pair in request.headers if pair[0] not in replaced]
+        lines = [
+            f"{name}: {value}\r\n" for name, value in (*pairs, *replaced.items()) if name not in own
+        ]
+        head = f"{request.method} {target} HTTP/1.1\r\n{self._own_lines}{''.join(lines)}\r\n"
+        if not head.count("\r") == head.count("\n") == len(own) + len(lines) + 2:
+            raise ValueError("a request's path or header holds a line break")
+        return head.encode()
+
+
+def _drop(connection: Connection) -> None:
+    """A plain close would go on writing the request, however late."""
+    if (transport := connection.transport) and transport.get_write_buffer_size():
+        transport.abort()
+    connection.close()
 
 
 class until:
@@ -72,21 +144,3 @@ class until:
     def _expire(self) -> None:
         overslept = min(time.monotonic() - self._deadline, _WAKING_SECONDS)
         self._timeout.reschedule(asyncio.get_running_loop().time() + overslept)
-
-
-def open_session(tool: HttpTool) -> aiohttp.ClientSession:
-    keepalive: dict[str, Any] = {"force_close": True}
-    if tool.keepalive_seconds:
-        keepalive = {"keepalive_timeout": tool.keepalive_seconds}
-    return aiohttp.ClientSession(
-        connector=_Connector(limit=0, ssl=tls_context(tool), **keepalive),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        auto_decompress=False,
-        skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
-        timeout=aiohttp.ClientTimeout(),
-        max_field_size=64 * 1024,
-    )
-
-
-def tls_context(tool: HttpTool | Webhook) -> ssl.SSLContext | bool:
-    return tls.context(tool.ca_file)

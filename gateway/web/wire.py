@@ -6,14 +6,16 @@ import re
 import zlib
 from collections.abc import Callable
 
-import aiohttp
 from starlette.types import Receive, Scope, Send
 
 from gateway.model.messages import Answer, Headers
 from gateway.model.problems import Code, Problem
 from gateway.tools.replies import Rest
+from gateway.tools.transport import FAULTS
 
 log = logging.getLogger(__name__)
+
+ARRIVED = "gateway.arrived"  # set in a scope once its request is whole
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-.*")
 _PIECE_BYTES = 256 * 1024
@@ -33,8 +35,10 @@ def bearer_token(scope: Scope) -> str:
 
 
 def trace_id(scope: Scope) -> str | None:
-    parents = map(_TRACEPARENT.fullmatch, values(scope, b"traceparent"))
-    return next((parent[1] for parent in parents if parent), None)
+    for value in values(scope, b"traceparent"):
+        if parent := _TRACEPARENT.fullmatch(value):
+            return parent[1]
+    return None
 
 
 async def read_body(
@@ -45,6 +49,14 @@ async def read_body(
     hold: Callable[[int], None] = lambda size: None,
 ) -> bytes:
     """`hold` is told of bytes as they arrive, and may refuse them."""
+    if scope.get(ARRIVED):  # as most have, so they need no timer
+        body: bytes | None = (await receive()).get("body")
+        if body is None:
+            raise too_slow(timeout_seconds)
+        if len(body) > max_bytes:
+            raise _too_large(max_bytes)
+        hold(len(body))
+        return body
     declared = int(next(iter(values(scope, b"content-length")), 0))
     if declared > max_bytes:
         raise _too_large(max_bytes)
@@ -73,7 +85,7 @@ def too_slow(timeout_seconds: float) -> Problem:
 
 async def send_whole(send: Send, answer: Answer, added: Headers = ()) -> None:
     bodiless = answer.status in _BODILESS
-    if not bodiless and all(name != "content-length" for name, _ in answer.headers):
+    if not bodiless and "content-length" not in dict(answer.headers):
         added = (*added, ("content-length", str(len(answer.body))))
     await _start(send, answer, added)
     await _send_body(send, b"" if bodiless else answer.body, more=False)
@@ -94,7 +106,7 @@ async def send_stream(
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
                     await asyncio.sleep(0)  # neither side need ever have made us wait
                 await send({"type": "http.response.body", "body": b""})
-        except (aiohttp.ClientError, OSError, zlib.error) as error:
+        except (*FAULTS, zlib.error) as error:
             log.warning("an answer broke off: %s", type(error).__name__)
 
     async def hang_up() -> None:

@@ -47,13 +47,17 @@ class _Trial:
         request, effect = call.request, unrecorded(call)
         ticket, sign = self._ticket(effect, request), self._signer.sign
         good = await sign(ticket)
-        other_query = replace(request, query=f"{request.query}&check=1".lstrip("&"))
+        other_query = msgspec.structs.replace(request, query=f"{request.query}&check=1".lstrip("&"))
         for what, sent, token in (
             ("no ticket", request, None),
             ("a forged ticket", request, _forged(ticket, tickets.signed_by(good))),
             ("an expired ticket", request, await sign(replace(ticket, exp=ticket.exp - 10**6))),
             ("another tool's ticket", request, await sign(replace(ticket, aud="another.tool"))),
-            ("another body's ticket", replace(request, body=request.body + b" "), good),
+            (
+                "another body's ticket",
+                msgspec.structs.replace(request, body=request.body + b" "),
+                good,
+            ),
             ("another query's ticket", other_query, good),
         ):
             outcome, mark = await self._send(effect, sent, token)

@@ -2,8 +2,10 @@
 
 import os
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
+
+from msgspec.structs import replace
 
 from gateway.config.settings import Config
 from gateway.engine import calls
