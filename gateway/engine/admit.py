@@ -65,7 +65,7 @@ class Admitter:
         credentials.update(filter(None, map(approver_credential, asks)))
         keys = [ask.call.intent.key_digest for ask in asks if ask.call.intent]
         try:
-            async with self._database.transaction(Lock.SHARED) as tx:
+            async with self._database.transaction(Lock.SHARED, planned_once=True) as tx:
                 found = await standing.read(tx, owner, credentials, keys)
                 hearing = self._judge.hear(found, tx.now)
                 ruled = await Docket(

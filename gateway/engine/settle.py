@@ -53,7 +53,7 @@ class Settler:
     async def _run(self, reports: list[_Report]) -> list[Effect]:
         # Nearly always the row is still as it was claimed, so it is not read first.
         current = [claimed for claimed, _ in reports]
-        async with self._database.transaction() as tx:
+        async with self._database.transaction(planned_once=True) as tx:
             unwritten = list(range(len(reports)))
             while unwritten:
                 changes = {

@@ -165,10 +165,14 @@ class Database:
         *,
         lock_seconds: float | None = None,
         by_index: bool = True,
+        planned_once: bool = False,
     ) -> AsyncIterator[Transaction]:
-        """Commit when the block ends; roll back if it raises."""
+        """Commit when the block ends; roll back if it raises.
+
+        `planned_once` suits only statements whose best plan is the same for any parameters.
+        """
         patience = lock_seconds or self._endpoint.timeout_seconds
-        script = _beginning(self.label, by_index, lock, patience)
+        script = _beginning(self.label, by_index, planned_once, lock, patience)
         await self._take_slot()
         connection = None
         try:
@@ -300,7 +304,9 @@ async def _commit(transaction: Transaction) -> None:
 
 
 @lru_cache(maxsize=256)
-def _beginning(label: str, by_index: bool, lock: Lock | None, lock_seconds: float) -> str:
+def _beginning(
+    label: str, by_index: bool, planned_once: bool, lock: Lock | None, lock_seconds: float
+) -> str:
     """One message, one round trip. Each statement in it still takes its own snapshot."""
     durable = (
         "CASE current_setting('synchronous_commit') WHEN 'remote_apply' THEN 'remote_apply' "
@@ -313,6 +319,7 @@ def _beginning(label: str, by_index: bool, lock: Lock | None, lock_seconds: floa
         f"{_local('idle_in_transaction_session_timeout', f'{IDLE_SECONDS}s')}, "
         f"set_config('synchronous_commit', {durable}, true);"
         + _planning() * by_index
+        + "SET LOCAL plan_cache_mode = force_generic_plan;" * planned_once
         + _locking(lock, lock_seconds)
     )
 
