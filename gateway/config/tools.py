@@ -61,6 +61,8 @@ def _check_found(found: str) -> None:
 
 
 Url = Annotated[str, checked_by(_check_url)]
+# Inside its class, Python 3.14 would take `route` for the property of that name.
+_Match = Annotated[str, checked_by(route)]
 
 
 class ProbeSection(Section):
@@ -84,7 +86,7 @@ class RecoverySettings(AttemptSettings):
 
 
 class Operation(AttemptSettings):
-    match: Annotated[str, checked_by(route)]
+    match: _Match
     key: Selectors = ()
     ignore: Selectors = ()
     subject: Selector | None = None
