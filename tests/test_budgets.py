@@ -8,17 +8,12 @@ import pytest
 from gateway.model.budgets import Window
 from tests.support.deployment import problem, replayed
 from tests.support.tool import DROP, Say
-from tests.support.waiting import until
 
 
 @pytest.fixture(autouse=True)
 def within_one_period(request):
-    """These budgets run by the month, so no test begins in a month's last minute."""
     if "gateway" in request.fixturenames:
-        same = (
-            "select date_trunc('month', now() + '1 min', 'UTC') = date_trunc('month', now(), 'UTC')"
-        )
-        until(lambda: request.getfixturevalue("gateway").sql(same)[0][0], 90)
+        request.getfixturevalue("gateway").avoid_the_months_end()
 
 
 def used(agent):

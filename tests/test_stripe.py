@@ -251,9 +251,11 @@ def test_the_sdk_retries_only_where_that_can_help(shop, books, ledger):
     assert refusal(stripe.APIError, api.charges.create, charge)[0] == "approval_pending"
     assert statuses == [409]
 
-    api, statuses = counting_client(shop, shop.caller(budgets=["body.amount=100/day"]))
+    shop.avoid_the_months_end()
+    api, statuses = counting_client(shop, shop.caller(budgets=["calls=1/month"]))
+    api.customers.create({"email": f"{uuid.uuid4().hex}@example.com"})
     assert refusal(stripe.RateLimitError, api.charges.create, charge)[0] == "budget_exhausted"
-    assert statuses == [429]
+    assert statuses == [200, 429]
 
 
 def test_reads_are_live_and_leave_no_effect(shop, books):

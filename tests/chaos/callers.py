@@ -47,7 +47,7 @@ class Callers:
     async def next_spender(self):
         # It lasts for a few seconds, so that budgets run out during faults.
         limit = round(MAX_AMOUNT * (5 + self._plan.rate * _SPENDER_SHARE))
-        self.spenders.append(await self._enrol("spender", budgets=[f"body.amount={limit}/day"]))
+        self.spenders.append(await self._enrol("spender", budgets=[f"body.amount={limit}/month"]))
         self.budgets[self.spenders[-1].name] = limit
 
     async def load(self):

@@ -228,7 +228,8 @@ def test_problems_arrive_as_their_types(connect, client, gateway, ledger):
     failure(NotFound, pay, client, "misspelt")
     failure(NotFound, client.call, "misspelt", "HEAD", "/")
     failure(Unauthenticated, pay, connect(token="wrong"))
-    poor = connect(token=gateway.caller(budgets=["body.amount=9/day"]).token)
+    gateway.avoid_the_months_end()
+    poor = connect(token=gateway.caller(budgets=["body.amount=9/month"]).token)
     pay(poor)
     assert failure(BudgetExhausted, pay, poor, key="2", deadline_seconds=1).happened is False
 

@@ -194,6 +194,13 @@ class Deployment(ExitStack):
     def connect(self, **options):
         return psycopg.connect(self.database_url, **options)
 
+    def avoid_the_months_end(self):
+        """So that a monthly budget cannot start afresh within the next minute."""
+        same = (
+            "select date_trunc('month', now() + '1 min', 'UTC') = date_trunc('month', now(), 'UTC')"
+        )
+        until(lambda: self.sql(same)[0][0], 90)
+
     def sql(self, query, parameters=None):
         with self.connect(autocommit=True) as connection:
             cursor = connection.execute(query, parameters)
