@@ -39,17 +39,31 @@ def local_time(now: datetime, timezone: str) -> dict[str, str | int]:
     }
 
 
+class Offer:
+    """The grants that a call may use, worked out once for the calls that share them."""
+
+    def __init__(self, role: Role, grants: Sequence[Grant], spent: frozenset[str]) -> None:
+        offered = [grant for grant in grants if grant.id not in spent]
+        limited = sorted({name for grant in offered for name in grant.fields})
+        self.role, self.limited = role, [(name, field(name)) for name in limited]
+        shown = [
+            {
+                "id": grant.id,
+                "action": grant.action,
+                "max": grant.max,
+                "approve_over": grant.approve_over,
+                "fields": sorted(grant.fields),
+            }
+            for grant in offered
+        ]
+        self.grants = msgspec.Raw(_encode(shown))
+
+
 def document(
-    question: Question,
-    role: Role,
-    grants: Sequence[Grant],
-    now: datetime,
-    local: dict[str, str | int] | None,
+    question: Question, offer: Offer, now: datetime, local: dict[str, str | int] | None
 ) -> bytes:
     """Without `local`, it is the short form for the default policy, and has no request either."""
     call, approval = question.call, question.approval
-    offered = [(grant, grant.fields) for grant in grants if grant.id not in question.spent]
-    limited = {name for _, names in offered for name in names}
     return _encode(
         {
             "phase": question.phase,
@@ -57,7 +71,7 @@ def document(
             "local_time": local,
             "caller": {
                 "name": call.identity.caller,
-                "role": role,
+                "role": offer.role,
                 "claims": msgspec.Raw(call.identity.claims or b"{}"),
             },
             "action": call.action,
@@ -66,19 +80,10 @@ def document(
             "request": _request(call) if local else None,
             "numbers": {
                 name: number
-                for name in sorted(limited)
-                if (number := field(name).number(call.content)) is not None
+                for name, limited in offer.limited
+                if (number := limited.number(call.content)) is not None
             },
-            "grants": [
-                {
-                    "id": grant.id,
-                    "action": grant.action,
-                    "max": grant.max,
-                    "approve_over": grant.approve_over,
-                    "fields": sorted(names),
-                }
-                for grant, names in offered
-            ],
+            "grants": offer.grants,
             "approval": approval and {"by": approval.by, "time": int(approval.at.timestamp())},
         }
     )

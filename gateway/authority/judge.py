@@ -121,6 +121,7 @@ class Hearing:
         self.policy_digest = engine.digest
         self._engine, self._standing, self._now = engine, standing, now
         self._local = inputs.local_time(now, settings.timezone) if engine.reads_request else None
+        self._offers: dict[tuple[str, frozenset[str]], inputs.Offer] = {}
         # One deadline for all its questions, since a revocation waits for the whole transaction.
         self._timeout_seconds = settings.timeout_seconds
         self._deadline = time.monotonic() + settings.timeout_seconds
@@ -159,8 +160,12 @@ class Hearing:
         return decision if isinstance(decision, Decision) else await self.decide_patiently(question)
 
     def document(self, question: Question) -> bytes:
-        holder = self._standing.holders[question.call.identity.credential_id]
-        return inputs.document(question, holder.role, holder.grants, self._now, self._local)
+        credential_id, spent = question.call.identity.credential_id, question.spent
+        if (offer := self._offers.get((credential_id, spent))) is None:
+            holder = self._standing.holders[credential_id]
+            offer = inputs.Offer(holder.role, holder.grants, spent)
+            self._offers[credential_id, spent] = offer
+        return inputs.document(question, offer, self._now, self._local)
 
     def _is_large(self, call: Call) -> bool:
         # A small compressed body can hold a large document.

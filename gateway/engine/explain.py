@@ -58,9 +58,8 @@ async def explain(
         decision = await judge.Hearing(engine, found, now, settings).decide_patiently(question)
     finally:
         await engine.close()
-    document = inputs.document(
-        question, holder.role, holder.grants, now, inputs.local_time(now, settings.timezone)
-    )
+    offer = inputs.Offer(holder.role, holder.grants, question.spent)
+    document = inputs.document(question, offer, now, inputs.local_time(now, settings.timezone))
     return msgspec.json.encode(
         {"policy": engine.digest, "input": msgspec.Raw(document), "decision": decision}
     )

@@ -12,6 +12,9 @@ Result = TypeVar("Result")
 
 # Larger batches add latency and save almost nothing more.
 MAX_ITEMS = 128
+# A transaction costs as much as six or so of its members, so a smaller batch looks for more.
+_WORTHWHILE_ITEMS = 32
+_TURNS_TO_SUBMIT = 3  # of the event loop, from a socket's being readable
 MAX_BYTES = 4 * 1024 * 1024
 # How many members of a refused batch are tried at once, beside the batches that follow.
 _SINGLES_AT_ONCE = 2
@@ -62,10 +65,20 @@ class Batcher(Generic[Item, Result]):
 
     async def _drain(self) -> None:
         try:
-            while batch := self._take():
-                await self._run_batch(batch)
+            while self._waiting:
+                await self._gather()
+                if batch := self._take():
+                    await self._run_batch(batch)
         finally:
             self._draining = False
+
+    async def _gather(self) -> None:
+        """Let in what this process is about to submit anyway. An idle one loses microseconds."""
+        seen = 0
+        while seen < len(self._waiting) < min(_WORTHWHILE_ITEMS, self._max_items):
+            seen = len(self._waiting)
+            for _ in range(_TURNS_TO_SUBMIT):
+                await asyncio.sleep(0)
 
     def _take(self) -> list[tuple[Item, asyncio.Future[Result]]]:
         batch: list[tuple[Item, asyncio.Future[Result]]] = []

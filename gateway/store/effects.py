@@ -99,9 +99,16 @@ def decode(rows: str) -> list[Effect]:
 
 
 async def write(
-    tx: Transaction, changes: Sequence[Change], receipts: Sequence[Receipt] = ()
+    tx: Transaction,
+    changes: Sequence[Change],
+    receipts: Sequence[Receipt] = (),
+    *,
+    commit: bool = False,
 ) -> list[bool]:
-    """Apply each change whose effect is still as it was read; say which were. Add `receipts`."""
+    """Apply each change whose effect is still as it was read; say which were. Add `receipts`.
+
+    `commit` says that the transaction ends here, so its commit may travel with the write.
+    """
     first = {change.after.key_digest: change for change in reversed(changes)}
     unique = [change for change in changes if first[change.after.key_digest] is change]
     if not unique and not receipts:
@@ -114,13 +121,16 @@ async def write(
     }
     if movements:
         await meters.lock(tx, {meter for moved in movements.values() for meter in moved})
-    written = await tx.value(
+    step = (
         _WRITE,
-        _encode([change.after for change in unique]).decode(),
-        ByteArray([change.payload for change in unique]),
-        _encode([*(change.receipt for change in unique), *receipts]).decode(),
+        (
+            _encode([change.after for change in unique]),
+            ByteArray([change.payload for change in unique]),
+            _encode([*[change.receipt for change in unique], *receipts]),
+        ),
     )
-    ids = set(written.split())
+    written = await (tx.commit(step) if commit and not movements else tx.step(step))
+    ids = set(written.decode().split())
     totals: dict[str, Decimal] = {}
     for effect_id in ids & movements.keys():
         for meter, amount in movements[effect_id].items():
