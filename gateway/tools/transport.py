@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError, RawResponseMessage
 from yarl import URL
@@ -24,6 +25,7 @@ from gateway.model.paths import READ_METHODS
 FAULTS = (aiohttp.ClientError, HttpProcessingError, OSError)
 
 _WAKING_SECONDS = 1
+_CONNECTIONS_TRIED = 3
 _MAX_HEADER_BYTES = 64 * 1024
 _NO_TIMEOUT = aiohttp.ClientTimeout()
 
@@ -76,12 +78,8 @@ class Line:
     async def open(self, request: Request, added: Headers, passage: Passage) -> Response:
         """Send `request`, with `added` in place of its headers of those names."""
         head = self._head(request, added)
-        connection = await self._connector.connect(self._origin, [], _NO_TIMEOUT)
+        connection, protocol, transport = await self._connect()
         try:
-            protocol, transport = connection.protocol, connection.transport
-            # What a tool said unasked, such as a 408 on an idle connection, is no answer to this.
-            if protocol is None or transport is None or protocol.should_close:
-                raise aiohttp.ServerDisconnectedError
             protocol.set_response_params(
                 skip_payload=request.method == "HEAD",
                 read_until_eof=True,
@@ -99,6 +97,16 @@ class Line:
         except BaseException:
             _drop(connection)
             raise
+
+    async def _connect(self) -> tuple[Connection, ResponseHandler, asyncio.Transport]:
+        for _ in range(_CONNECTIONS_TRIED):
+            connection = await self._connector.connect(self._origin, [], _NO_TIMEOUT)
+            protocol, transport = connection.protocol, connection.transport
+            # What a tool said unasked, such as a 408 on an idle connection, is no answer to us.
+            if protocol is not None and transport is not None and not protocol.should_close:
+                return connection, protocol, transport
+            connection.close()
+        raise aiohttp.ServerDisconnectedError
 
     def _head(self, request: Request, added: Headers) -> bytes:
         path = self._root.rstrip("/") + request.path if request.path else self._root or "/"

@@ -1,0 +1,99 @@
+"""Connections to a tool that frames its answers oddly, or stops reading."""
+
+import re
+import socket
+import socketserver
+import threading
+
+import pytest
+
+from tests.support.deployment import problem
+from tests.support.waiting import until
+
+OK = b"HTTP/1.1 201 Created\r\nContent-Length: 2\r\n\r\nok"
+TOOLS = """
+[tools.raw]
+url = "http://127.0.0.1:{port}/base/"
+keepalive_seconds = 60
+
+[tools.brief]
+url = "http://127.0.0.1:{port}"
+keepalive_seconds = 0
+timeout_seconds = 2
+headers = {{ host = "api.example" }}
+"""
+
+
+class Handler(socketserver.StreamRequestHandler):
+    def handle(self):
+        while head := b"".join(iter(self._line, b"")):
+            length = re.search(rb"content-length: (\d+)", head)
+            self.server.may_read.wait(60)
+            body = self.rfile.read(int(length[1]) if length else 0)
+            self.server.seen.append((head.decode().splitlines(), body, self.connection))
+            self.wfile.write(self.server.answer)
+            if self.server.hangs_up:
+                return
+
+    def _line(self):
+        return self.rfile.readline().removeprefix(b"\r\n")
+
+
+@pytest.fixture
+def raw():
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        server.daemon_threads, server.block_on_close = True, False
+        server.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        server.seen, server.answer, server.hangs_up = [], OK, False
+        server.may_read = threading.Event()
+        server.may_read.set()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def agent(deploy, raw):
+    return deploy(TOOLS.format(port=raw.server_address[1])).caller()
+
+
+def test_requests_and_answers_are_framed_as_http_says(agent, raw):
+    chunked = b"HTTP/1.1 201 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\no\r\n1\r\nk\r\n0\r\n\r\n"
+    hints = b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n"
+    for number, raw.answer in enumerate((OK, chunked, hints + OK)):
+        answer = agent.call("raw/t?a=%20b", str(number))
+        assert (answer.status_code, answer.text, answer.headers.get("link")) == (201, "ok", None)
+    raw.answer = OK.removesuffix(b"ok")
+    assert agent.call("raw/t", method="HEAD").headers["content-length"] == "2"
+    raw.answer, raw.hangs_up = b"HTTP/1.0 201 OK\r\n\r\nto the end", True
+    assert agent.call("raw/t", "last").text == "to the end"
+    assert len({connection for _, _, connection in raw.seen[:4]}) == 1
+    host = f"host: 127.0.0.1:{raw.server_address[1]}"
+    assert raw.seen[0][0][:2] == ["POST /base/t?a=%20b HTTP/1.1", host]
+
+    agent.call("brief")
+    head = raw.seen[-1][0]
+    assert head[:3] == ["POST / HTTP/1.1", "host: api.example", "connection: close"]
+    assert not [line for line in head[3:] if line.startswith(("host", "connection"))]
+
+    raw.answer = b"220 mail.example ESMTP\r\n\r\n"
+    assert problem(agent.call("raw/t", "not http")) == (502, "outcome_unknown")
+
+
+def test_what_a_tool_says_unasked_is_never_taken_for_an_answer(agent, raw):
+    assert agent.call("raw/t", "first").status_code == 201
+    idle = raw.seen[0][2]
+    idle.sendall(b"HTTP/1.1 408 Request Timeout\r\nContent-Length: 0\r\n\r\n")
+    agent.get("/v1/effects")  # by its answer, the gateway has read that
+    assert agent.call("raw/t", "second").text == "ok"
+    assert [connection is idle for _, _, connection in raw.seen] == [True, False]
+
+
+def test_a_request_is_not_finished_after_its_deadline(agent, raw):
+    raw.may_read.clear()
+    raw.answer, raw.hangs_up = b"", True
+    body = {"file": "x" * 9_000_000}  # more than the kernel will buffer
+    assert problem(agent.call("brief/t", "k", body)) == (502, "outcome_unknown")
+    raw.may_read.set()
+    until(lambda: raw.seen)
+    assert 0 < len(raw.seen[0][1]) < 9_000_000
