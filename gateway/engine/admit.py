@@ -64,12 +64,9 @@ class Admitter:
         credentials = {ask.call.identity.credential_id for ask in asks}
         credentials.update(filter(None, map(approver_credential, asks)))
         keys = [ask.call.intent.key_digest for ask in asks if ask.call.intent]
-        read = standing.query(owner, credentials, keys)
         try:
-            async with self._database.transaction(
-                Lock.SHARED, planned_once=True, opening=read
-            ) as tx:
-                found = standing.opened(tx)
+            async with self._database.transaction(Lock.SHARED, planned_once=True) as tx:
+                found = await standing.read(tx, owner, credentials, keys)
                 hearing = self._judge.hear(found, tx.now)
                 ruled = await Docket(
                     tx,
@@ -85,7 +82,6 @@ class Admitter:
                         tx,
                         [ruling.change for ruling in final if ruling.change],
                         [ruling.receipt for ruling in final if ruling.receipt],
-                        commit=True,
                     )
                 )
                 ruled = [

@@ -53,24 +53,25 @@ class Settler:
     async def _run(self, reports: list[_Report]) -> list[Effect]:
         # Nearly always the row is still as it was claimed, so it is not read first.
         current = [claimed for claimed, _ in reports]
-        unwritten, stale = list(range(len(reports))), False
-        while unwritten:
-            async with self._database.transaction(planned_once=True) as tx:
-                if stale:
-                    latest = await effects.by_key(tx, [current[i].key_digest for i in unwritten])
-                    for index in unwritten:
-                        current[index] = latest[current[index].key_digest]
+        async with self._database.transaction(planned_once=True) as tx:
+            unwritten = list(range(len(reports)))
+            while unwritten:
                 changes = {
                     index: change
                     for index in unwritten
                     if (change := outcomes.settle(current[index], *reports[index], tx.now))
                 }
-                written = await effects.write(tx, list(changes.values()), commit=True)
-            unwritten, stale = [], True
-            for (index, change), took_hold in zip(changes.items(), written, strict=True):
-                current[index] = change.after
-                if not took_hold:
-                    unwritten.append(index)
+                written = await effects.write(tx, list(changes.values()))
+                unwritten = []
+                for (index, change), took_hold in zip(changes.items(), written, strict=True):
+                    current[index] = change.after
+                    if not took_hold:
+                        unwritten.append(index)
+                if unwritten:
+                    keys = [current[index].key_digest for index in unwritten]
+                    latest = await effects.by_key(tx, keys)
+                    for index, key in zip(unwritten, keys, strict=True):
+                        current[index] = latest[key]
         return current
 
 

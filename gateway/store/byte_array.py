@@ -18,20 +18,17 @@ class ByteArray:
 
     items: Sequence[bytes | None]
 
-    def dump(self) -> bytes:
-        # Dimensions, whether nulls may occur, the items' type, their count, the first index.
-        parts = [struct.pack("!5i", 1, 1, _BYTEA.oid, len(self.items), 1)]
-        for item in self.items:
-            parts += [_NULL] if item is None else [struct.pack("!i", len(item)), item]
-        return b"".join(parts)
-
 
 class _Dumper(Dumper):
     format = Format.BINARY
     oid = _BYTEA.array_oid
 
     def dump(self, obj: ByteArray) -> bytes:
-        return obj.dump()
+        # Dimensions, whether nulls may occur, the items' type, their count, the first index.
+        parts = [struct.pack("!5i", 1, 1, _BYTEA.oid, len(obj.items), 1)]
+        for item in obj.items:
+            parts += [_NULL] if item is None else [struct.pack("!i", len(item)), item]
+        return b"".join(parts)
 
 
 psycopg.adapters.register_dumper(ByteArray, _Dumper)

@@ -10,7 +10,7 @@ import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from enum import Enum
 from functools import lru_cache
 from typing import Any
@@ -22,9 +22,10 @@ from sqlalchemy import ClauseElement
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from gateway.model.errors import GatewayError
-from gateway.store.pipeline import COMMIT, Connection, Step
 
 log = logging.getLogger(__name__)
+
+Connection = psycopg.AsyncConnection[tuple[Any, ...]]
 
 # Advisory locks are shared with any application in the database: "EffectGw" in ASCII.
 AUTHORITY_LOCK = 0x4566666563744777
@@ -48,11 +49,6 @@ _CONNECT = {
 }
 # A plan cached while the tables were small must still use the indexes when they are large.
 _BY_INDEX = {"enable_seqscan": "off", "enable_bitmapscan": "off", "jit": "off"}
-_DURABLE = (
-    "set_config('synchronous_commit', CASE current_setting('synchronous_commit') "
-    "WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true)"
-)
-_EPOCH = datetime(2000, 1, 1, tzinfo=UTC)  # of PostgreSQL's binary timestamps
 _DIALECT = PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 
 
@@ -79,8 +75,8 @@ class Contended(StatementRefused):
 class Lock(Enum):
     """The authority lock: shared to decide, exclusive to change what decisions rest on."""
 
-    SHARED = f"SELECT pg_advisory_xact_lock_shared({AUTHORITY_LOCK})"
-    EXCLUSIVE = f"SELECT pg_advisory_xact_lock({AUTHORITY_LOCK})"
+    SHARED = f"SELECT pg_advisory_xact_lock_shared({AUTHORITY_LOCK});"
+    EXCLUSIVE = f"SELECT pg_advisory_xact_lock({AUTHORITY_LOCK});"
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,9 +109,7 @@ class Transaction:
     def __init__(self, connection: Connection, lock_seconds: float) -> None:
         self.cursor = psycopg.AsyncRawCursor(connection)
         self.now: datetime  # the database's clock, read after any lock was granted
-        self.opened: bytes | None = None  # the value of its opening statement
-        self.committed = False
-        self._connection, self._lock_seconds = connection, lock_seconds
+        self._lock_seconds = lock_seconds
 
     async def rows(
         self, query: str, *parameters: Any, binary: bool = False
@@ -142,41 +136,12 @@ class Transaction:
 
     async def lock(self, lock: Lock) -> None:
         """Take the authority lock late, once a SQL tool's own statement has run."""
-        await self._open(_settings(_BY_INDEX, lock, self._lock_seconds))
+        await self._script(_planning() + _locking(lock, self._lock_seconds))
 
-    async def step(self, step: Step) -> bytes:
-        (value,) = await self._connection.exchange([step])
-        return value or b""
-
-    async def commit(self, *last: Step) -> bytes:
-        """Run a last statement, if any, and commit, in one round trip. Returns its value."""
-        warnings: list[str] = []
-
-        def note(notice: psycopg.errors.Diagnostic) -> None:
-            if notice.severity_nonlocalized == "WARNING":
-                warnings.append(notice.message_primary or "")
-
-        connection = self._connection
-        connection.add_notice_handler(note)
-        try:
-            value, *_ = await connection.exchange([*last, COMMIT])
-        except psycopg.Error as error:
-            if connection.pgconn.transaction_status == TransactionStatus.INERROR:
-                raise  # the statement failed, so the commit was skipped
-            raise CommitUnknown(f"A commit has no known outcome. {translated(error)}") from error
-        finally:
-            connection.remove_notice_handler(note)
-        # A commit cancelled while it waits for a standby reports success, with only a warning.
-        if warnings:
-            raise CommitUnknown(f"A commit may not be durable: {warnings[0]}.")
-        self.committed = True
-        return value or b""
-
-    async def _open(self, steps: Sequence[Step], opening: Step | None = None) -> None:
-        values = await self._connection.exchange([*steps, opening] if opening else steps)
-        microseconds = int.from_bytes(values[len(steps) - 1] or b"", signed=True)
-        self.now = _EPOCH + timedelta(microseconds=microseconds)
-        self.opened = values[-1] if opening else None
+    async def _script(self, script: str) -> None:
+        await self.cursor.execute(script, prepare=False)
+        await self.cursor.set_result(-1)
+        self.now = (await self.cursor.fetchall())[0][0]
 
 
 class Database:
@@ -201,22 +166,19 @@ class Database:
         lock_seconds: float | None = None,
         by_index: bool = True,
         planned_once: bool = False,
-        opening: Step | None = None,
     ) -> AsyncIterator[Transaction]:
         """Commit when the block ends; roll back if it raises.
 
         `planned_once` suits only statements whose best plan is the same for any parameters.
-        `opening` is a read that travels with the beginning, and runs once the lock is granted.
         """
         patience = lock_seconds or self._endpoint.timeout_seconds
-        steps = _beginning(self.label, by_index, planned_once, lock, patience)
+        script = _beginning(self.label, by_index, planned_once, lock, patience)
         await self._take_slot()
         connection = None
         try:
-            connection, transaction = await self._begin(steps, opening, patience)
+            connection, transaction = await self._begin(script, patience)
             yield transaction
-            if not transaction.committed:
-                await transaction.commit()
+            await _commit(transaction)
         except psycopg.Error as error:
             raise translated(error) from error
         finally:
@@ -240,9 +202,7 @@ class Database:
         except TimeoutError:
             raise DatabaseAway("No database connection came free in time.") from None
 
-    async def _begin(
-        self, steps: Sequence[Step], opening: Step | None, patience: float
-    ) -> tuple[Connection, Transaction]:
+    async def _begin(self, script: str, patience: float) -> tuple[Connection, Transaction]:
         while True:
             reused = bool(self._idle)
             connection = self._idle.pop() if reused else await self._connect()
@@ -253,7 +213,7 @@ class Database:
                     self._deadline_seconds, _cut, connection
                 )
             try:
-                await transaction._open(steps, opening)
+                await transaction._script(script)
             except BaseException as error:
                 # An idle connection may have died with its server. Nothing was done on it yet.
                 stale = reused and connection.broken and isinstance(error, psycopg.Error)
@@ -270,7 +230,7 @@ class Database:
                 await asyncio.to_thread(self._endpoint.revive)
             except GatewayError as error:
                 raise DatabaseAway(str(error)) from error
-        return await Connection.connect(
+        return await psycopg.AsyncConnection.connect(
             autocommit=True,
             prepare_threshold=0 if self._endpoint.prepare else None,
             **self._parameters,
@@ -323,37 +283,56 @@ def translated(error: psycopg.Error) -> StoreError:
     return StatementRefused(f"The database refused a statement: {message}.")
 
 
+async def _commit(transaction: Transaction) -> None:
+    warnings: list[str] = []
+
+    def note(notice: psycopg.errors.Diagnostic) -> None:
+        if notice.severity_nonlocalized == "WARNING":
+            warnings.append(notice.message_primary or "")
+
+    connection = transaction.cursor.connection
+    connection.add_notice_handler(note)
+    try:
+        await connection.commit()
+    except psycopg.Error as error:
+        raise CommitUnknown(f"A commit has no known outcome. {translated(error)}") from error
+    finally:
+        connection.remove_notice_handler(note)
+    # A commit cancelled while it waits for a standby reports success, with only a warning.
+    if warnings:
+        raise CommitUnknown(f"A commit may not be durable: {warnings[0]}.")
+
+
 @lru_cache(maxsize=256)
 def _beginning(
     label: str, by_index: bool, planned_once: bool, lock: Lock | None, lock_seconds: float
-) -> list[Step]:
-    settings = {
-        "application_name": label,
-        "idle_in_transaction_session_timeout": f"{IDLE_SECONDS}s",
-    }
-    if by_index:
-        settings |= _BY_INDEX
-    if planned_once:
-        settings["plan_cache_mode"] = "force_generic_plan"
-    return [
+) -> str:
+    """One message, one round trip. Each statement in it still takes its own snapshot."""
+    durable = (
+        "CASE current_setting('synchronous_commit') WHEN 'remote_apply' THEN 'remote_apply' "
+        "ELSE 'on' END"
+    )
+    return (
         # READ WRITE fails on a standby, also one that a pooler has switched us to.
-        ("BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE", ()),
-        *_settings(settings, lock, lock_seconds),
-    ]
+        "BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE;"
+        f"SELECT {_local('application_name', label)}, "
+        f"{_local('idle_in_transaction_session_timeout', f'{IDLE_SECONDS}s')}, "
+        f"set_config('synchronous_commit', {durable}, true);"
+        + _planning() * by_index
+        + "SET LOCAL plan_cache_mode = force_generic_plan;" * planned_once
+        + _locking(lock, lock_seconds)
+    )
 
 
-def _settings(settings: dict[str, str], lock: Lock | None, lock_seconds: float) -> list[Step]:
-    """Set, lock, and then read the clock. Each statement takes its own snapshot."""
-    row_wait = {"lock_timeout": str(round(ROW_LOCK_SECONDS * 1000))}
-    if lock is None:
-        return [_setting(f"clock_timestamp(), {_DURABLE}", settings | row_wait)]
-    return [
-        _setting(_DURABLE, settings | {"lock_timeout": str(round(lock_seconds * 1000))}),
-        (lock.value, ()),
-        _setting("clock_timestamp()", row_wait),
-    ]
+def _planning() -> str:
+    return f"SELECT {', '.join(_local(name, value) for name, value in _BY_INDEX.items())};"
 
 
-def _setting(first: str, settings: dict[str, str]) -> Step:
-    calls = (f"set_config('{name}', ${place}, true)" for place, name in enumerate(settings, 1))
-    return f"SELECT {first}, {', '.join(calls)}", [value.encode() for value in settings.values()]
+def _locking(lock: Lock | None, lock_seconds: float) -> str:
+    waiting = f"SET LOCAL lock_timeout = {round(lock_seconds * 1000)};{lock.value}" if lock else ""
+    row_wait = _local("lock_timeout", str(round(ROW_LOCK_SECONDS * 1000)))
+    return f"{waiting}SELECT clock_timestamp(), {row_wait}"
+
+
+def _local(name: str, value: str) -> str:
+    return f"set_config('{name}', '{value}', true)"

@@ -99,16 +99,9 @@ def decode(rows: str) -> list[Effect]:
 
 
 async def write(
-    tx: Transaction,
-    changes: Sequence[Change],
-    receipts: Sequence[Receipt] = (),
-    *,
-    commit: bool = False,
+    tx: Transaction, changes: Sequence[Change], receipts: Sequence[Receipt] = ()
 ) -> list[bool]:
-    """Apply each change whose effect is still as it was read; say which were. Add `receipts`.
-
-    `commit` says that the transaction ends here, so its commit may travel with the write.
-    """
+    """Apply each change whose effect is still as it was read; say which were. Add `receipts`."""
     first = {change.after.key_digest: change for change in reversed(changes)}
     unique = [change for change in changes if first[change.after.key_digest] is change]
     if not unique and not receipts:
@@ -121,16 +114,13 @@ async def write(
     }
     if movements:
         await meters.lock(tx, {meter for moved in movements.values() for meter in moved})
-    step = (
+    written = await tx.value(
         _WRITE,
-        (
-            _encode([change.after for change in unique]),
-            ByteArray([change.payload for change in unique]),
-            _encode([*[change.receipt for change in unique], *receipts]),
-        ),
+        _encode([change.after for change in unique]).decode(),
+        ByteArray([change.payload for change in unique]),
+        _encode([*(change.receipt for change in unique), *receipts]).decode(),
     )
-    written = await (tx.commit(step) if commit and not movements else tx.step(step))
-    ids = set(written.decode().split())
+    ids = set(written.split())
     totals: dict[str, Decimal] = {}
     for effect_id in ids & movements.keys():
         for meter, amount in movements[effect_id].items():

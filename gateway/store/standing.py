@@ -1,7 +1,6 @@
 """The one read that a decision rests on. It runs under the authority lock, and is never cached."""
 
 from collections.abc import Collection
-from datetime import datetime
 
 import msgspec
 from msgspec import Struct
@@ -12,7 +11,6 @@ from gateway.model.grants import Grant
 from gateway.store import effects
 from gateway.store.byte_array import ByteArray
 from gateway.store.database import Transaction
-from gateway.store.pipeline import Step
 
 
 class Holder(Struct, frozen=True):
@@ -32,12 +30,11 @@ class Standing(Struct, frozen=True):
     effects: list[Effect]
 
 
-_NOW = "coalesce($2::timestamptz, statement_timestamp())"
 _READ = f"""
 SELECT json_build_object(
     'owner_live', EXISTS (
         SELECT FROM effect_gateway.owners
-        WHERE id = $1::uuid AND ended_at IS NULL AND lease_until > {_NOW}
+        WHERE id = $1::uuid AND ended_at IS NULL AND lease_until > $2
     ),
     'policy_digest', (SELECT policy_digest FROM effect_gateway.gateway WHERE singleton),
     'paused', ARRAY(SELECT tool FROM effect_gateway.paused_tools ORDER BY tool),
@@ -51,7 +48,7 @@ SELECT json_build_object(
                     SELECT coalesce(json_agg(g ORDER BY created_at, id), '[]')
                     FROM effect_gateway.grants g
                     WHERE caller = credential.caller AND revoked_at IS NULL
-                      AND (expires_at IS NULL OR expires_at > {_NOW})
+                      AND (expires_at IS NULL OR expires_at > $2)
                 )
             )
             FROM effect_gateway.callers WHERE name = credential.caller
@@ -60,7 +57,7 @@ SELECT json_build_object(
         WHERE id = ANY(string_to_array($3, ' '))
     ),
     'effects', (
-        SELECT {effects.AS_JSON} FROM effect_gateway.effects e WHERE key_digest = ANY($4::bytea[])
+        SELECT {effects.AS_JSON} FROM effect_gateway.effects e WHERE key_digest = ANY($4)
     )
 )::text
 """
@@ -74,21 +71,5 @@ async def read(
     credential_ids: Collection[str],
     key_digests: Collection[bytes] = (),
 ) -> Standing:
-    return _decode(await tx.step(query(owner, credential_ids, key_digests, tx.now)))
-
-
-def query(
-    owner: str | None,
-    credential_ids: Collection[str],
-    key_digests: Collection[bytes],
-    now: datetime | None = None,
-) -> Step:
-    """The read as a transaction's opening, whose result `opened` gives."""
-    texts = (owner, now.isoformat() if now else None, " ".join(credential_ids))
-    encoded = [None if text is None else text.encode() for text in texts]
-    return _READ, [*encoded, ByteArray(list(key_digests))]
-
-
-def opened(tx: Transaction) -> Standing:
-    assert tx.opened is not None
-    return _decode(tx.opened)
+    keys = ByteArray(list(key_digests))
+    return _decode(await tx.value(_READ, owner, tx.now, " ".join(credential_ids), keys))

@@ -41,8 +41,8 @@ _RELEASE_ON_TIMEOUT = Edit(
 )
 _NO_SHARED_LOCK = Edit(
     "gateway/store/database.py",
-    "SELECT pg_advisory_xact_lock_shared({AUTHORITY_LOCK})",
-    "SELECT 1",
+    "SELECT pg_advisory_xact_lock_shared({AUTHORITY_LOCK});",
+    "SELECT 1;",
 )
 
 PLANTS = {
