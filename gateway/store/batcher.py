@@ -1,4 +1,4 @@
-"""Group commit: a batch is whatever waited while the last one ran. There is no timer."""
+"""Group commit: a batch is whatever waits once the last one has run. There is no timer."""
 
 import asyncio
 from collections import deque

@@ -25,7 +25,7 @@ from gateway.model.paths import READ_METHODS
 FAULTS = (aiohttp.ClientError, HttpProcessingError, OSError)
 
 _WAKING_SECONDS = 1
-_CONNECTIONS_TRIED = 3
+_SMALL_BYTES = 16 * 1024
 _MAX_HEADER_BYTES = 64 * 1024
 _NO_TIMEOUT = aiohttp.ClientTimeout()
 
@@ -49,10 +49,12 @@ class Response:
     head: RawResponseMessage
     body: aiohttp.StreamReader
     connection: Connection
+    early: bool  # it may have come before the request was all written, which TLS does not show
 
     def close(self) -> None:
         transport = self.connection.transport
-        if transport and self.body.at_eof() and not transport.get_write_buffer_size():
+        finished = transport and not transport.get_write_buffer_size() and not self.early
+        if finished and self.body.at_eof():
             self.connection.release()
         else:
             _drop(self.connection)
@@ -89,24 +91,27 @@ class Line:
             if not passage.may_send():
                 raise Withheld
             passage.connected = True
-            transport.writelines((head, request.body))
+            transport.writelines((head, request.body) if request.body else (head,))
             while True:
                 answer, body = await protocol.read()
                 if not 100 <= answer.code < 200 or answer.code == 101:
-                    return Response(answer, body, connection)
+                    early = answer.code >= 300 and len(request.body) > _SMALL_BYTES
+                    return Response(answer, body, connection, early)
         except BaseException:
             _drop(connection)
             raise
 
     async def _connect(self) -> tuple[Connection, ResponseHandler, asyncio.Transport]:
-        for _ in range(_CONNECTIONS_TRIED):
+        while True:
             connection = await self._connector.connect(self._origin, [], _NO_TIMEOUT)
             protocol, transport = connection.protocol, connection.transport
             # What a tool said unasked, such as a 408 on an idle connection, is no answer to us.
             if protocol is not None and transport is not None and not protocol.should_close:
                 return connection, protocol, transport
-            connection.close()
-        raise aiohttp.ServerDisconnectedError
+            _drop(connection)
+            # Only a connection from the pool can hold a parsed answer, and the pool runs out.
+            if protocol is None or len(protocol) == 0:
+                raise aiohttp.ServerDisconnectedError
 
     def _head(self, request: Request, added: Headers) -> bytes:
         path = self._root.rstrip("/") + request.path if request.path else self._root or "/"
@@ -126,7 +131,7 @@ class Line:
 
 def _drop(connection: Connection) -> None:
     """A plain close would go on writing the request, however late."""
-    if (transport := connection.transport) and transport.get_write_buffer_size():
+    if transport := connection.transport:
         transport.abort()
     connection.close()
 
