@@ -6,7 +6,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import httpx
@@ -20,6 +20,11 @@ from effect_client import tickets
 from effect_client.receiver import Answer, Misuse, Receiver, Request, prune
 from effect_client.receiver.fastapi import Effects
 from effect_client.receiver.testing.relay import Fault, Moment, Relay
+from gateway.model import claims, outcomes, permits
+from gateway.model.decisions import Decision
+from gateway.model.effect import Binding, Effect, Recovery, Terms
+from gateway.model.outcomes import Outcome
+from gateway.model.states import Grounds, State
 from tests.support.deployment import Deployment, history, problem, replayed
 from tests.support.receivers import FLAVOURS, Receivers, crash, refuse, tasks
 from tests.support.waiting import until
@@ -388,6 +393,28 @@ def test_an_attempt_that_timed_out_with_no_permit_is_released_and_cannot_commit_
     assert problem(held.call.result()) == (503, "unavailable")
     assert [each.get("grounds") for each in agent.effect()["receipts"]] == [None, "no_permit"]
     assert problem(held.permit()) == (409, "conflict")
+
+
+def test_a_denied_restart_is_not_taken_for_a_refused_permit():
+    now = datetime(2030, 1, 1, tzinfo=UTC)
+    claimed = Effect(
+        id="e",
+        key_digest=b"k",
+        caller="c",
+        tool="t",
+        state=State.RUNNING,
+        revision=1,
+        attempt=1,
+        created_at=now,
+        updated_at=now,
+        terms=Terms(Binding(1), recovery=Recovery.RECEIVER),
+    )
+    lost = Outcome(State.IN_DOUBT, Grounds.TIMEOUT)
+    refused = permits.decide(claimed, Decision(False), "policy", now).after
+    assert outcomes.weigh(refused, claimed, lost).grounds is Grounds.DENIED
+    abandoned = outcomes.abandon(claimed, Grounds.OWNER_DEAD, now).after
+    over_budget = claims.stand_down(abandoned, now, "gateway.budget").after
+    assert outcomes.weigh(over_budget, claimed, lost).grounds is Grounds.NO_PERMIT
 
 
 def test_the_permit_confirms_approvals_and_budgets(site):

@@ -80,7 +80,8 @@ def weigh(current: Effect, claimed: Effect, outcome: Outcome) -> Outcome:
         return outcome if outcome.committed else replace(outcome, facts={"unpermitted": True})
     if current.attempt != claimed.attempt:
         return outcome
-    if current.grounds is Grounds.DENIED:
+    # A later denial is of a restart by recovery, and says nothing of this attempt's permit.
+    if current.grounds is Grounds.DENIED and current.revision == claimed.revision + 1:
         note = outcome.note if outcome.grounds is Grounds.NO_PERMIT else "The permit was refused."
         return Outcome(State.RELEASED, Grounds.DENIED, note=note, facts={"rule": outcome.rule})
     if outcome.state is State.IN_DOUBT:
