@@ -400,6 +400,7 @@ def test_root_can_use_programs_installed_in_a_private_folder(tmp_path, start_use
 def test_an_ordinary_user_gets_a_server_that_root_does_not_take_over(start_user):
     site = Path(psycopg.__file__).parent.parent
     check = f"import sys; sys.path[:0] = {[str(site), str(ROOT)]}; import gateway, psycopg"
+    check += "; assert psycopg.pq.__impl__ == 'binary'"  # not so under another version of Python
     if (
         not Path(SYSTEM_PYTHON).exists()
         or subprocess.run([SYSTEM_PYTHON, "-c", check], **as_nobody()).returncode
