@@ -99,20 +99,9 @@ class Performer:
     async def _outcome(self, attempt: Attempt, claimed: Effect) -> Settled:
         """Wait for our own attempt, without the power to cancel it."""
         patience = claimed.terms.timeout_seconds + self._settings.database_timeout_seconds
-        loop = asyncio.get_running_loop()
-        over: asyncio.Future[None] = loop.create_future()  # lighter than `asyncio.wait`
-
-        def end(_: object = None) -> None:
-            if not over.done():
-                over.set_result(None)
-
-        attempt.add_done_callback(end)
-        timer = loop.call_later(patience, end)
         try:
-            await over
+            await asyncio.wait([attempt], timeout=patience)
         finally:
-            timer.cancel()
-            attempt.remove_done_callback(end)
             if not attempt.done():
                 dispatch.abandon(attempt)
         if not attempt.done() or attempt.cancelled() or attempt.exception():

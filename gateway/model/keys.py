@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import uuid
 from collections.abc import Sequence
 
 import msgspec
@@ -99,9 +100,8 @@ def from_text(text: str) -> Key | None:
 def upstream_key(gateway_name: str, key_digest: bytes, generation: int) -> str:
     """The key that the tool sees. It is shaped as a UUID, which the strictest APIs ask for."""
     scope = ["upstream-key/1", gateway_name, key_digest.hex(), generation]
-    text = hashlib.sha256(exact_json.canonical(scope)).hexdigest()
-    variant = "89ab"[int(text[16], 16) % 4]
-    return f"{text[:8]}-{text[8:12]}-4{text[13:16]}-{variant}{text[17:20]}-{text[20:32]}"
+    digest = hashlib.sha256(exact_json.canonical(scope)).digest()
+    return str(uuid.UUID(bytes=digest[:16], version=4))
 
 
 def _once(value: str) -> str:

@@ -12,10 +12,10 @@ Result = TypeVar("Result")
 
 # Larger batches add latency and save almost nothing more.
 MAX_ITEMS = 128
+MAX_BYTES = 4 * 1024 * 1024
 # A transaction costs as much as six or so of its members, so a smaller batch looks for more.
 _WORTHWHILE_ITEMS = 32
 _TURNS_TO_SUBMIT = 3  # of the event loop, from a socket's being readable
-MAX_BYTES = 4 * 1024 * 1024
 # How many members of a refused batch are tried at once, beside the batches that follow.
 _SINGLES_AT_ONCE = 2
 

@@ -145,11 +145,6 @@ class HttpCarrier:
         return Outcome(State.IN_DOUBT, Grounds.CONNECTION_LOST, note=note)
 
 
-def target(tool: HttpTool, request: Request) -> str:
-    """The URL that a request goes to, less its query."""
-    return tool.url.rstrip("/") + request.path if request.path else tool.url
-
-
 def _states(tool: HttpTool) -> dict[int, State]:
     """What each status proves. Any other leaves doubt."""
     states = dict.fromkeys(range(300, 500), State.FAILED)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from datetime import datetime
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import msgspec
 from msgspec.structs import replace
@@ -15,8 +15,8 @@ from gateway.model.effect import Effect
 from gateway.model.messages import Request, header
 from gateway.model.outcomes import Outcome
 from gateway.model.states import Grounds, State
-from gateway.tools.http import target
 from gateway.tools.replies import Sent
+from gateway.tools.transport import path_at
 
 PROBE = Request("POST", tickets.PROBE_PATH, "", (), b"")
 
@@ -37,7 +37,7 @@ def ticket(
     is_probe = request is PROBE
     names = {*_ALWAYS_BOUND, *effect.terms.binding.headers} - tool.headers.keys()
     bound = [] if is_probe else sorted(names)
-    path = unquote(urlsplit(target(tool, request)).path) or "/"
+    path = unquote(path_at(tool, request))
     values = [header(request.headers, name).encode() for name in bound]
     return Ticket(
         purpose=Purpose.PROBE if is_probe else Purpose.CALL,

@@ -69,7 +69,7 @@ class Line:
             keepalive = {"keepalive_timeout": tool.keepalive_seconds}
         self._connector = aiohttp.TCPConnector(limit=0, ssl=tls.context(tool.ca_file), **keepalive)
         self._origin = aiohttp.ClientRequest("GET", URL(tool.url))  # says only where to connect
-        self._root = urlsplit(tool.url).path
+        self._tool = tool
         closing = {} if tool.keepalive_seconds else {"connection": "close"}
         self._own = {"host": self._origin.headers["host"], **closing, **tool.headers}
         self._own_lines = "".join(f"{name}: {value}\r\n" for name, value in self._own.items())
@@ -114,7 +114,7 @@ class Line:
                 raise aiohttp.ServerDisconnectedError
 
     def _head(self, request: Request, added: Headers) -> bytes:
-        path = self._root.rstrip("/") + request.path if request.path else self._root or "/"
+        path = path_at(self._tool, request)
         target = f"{path}?{request.query}" if request.query else path
         own, replaced = self._own, dict(added)
         if request.body or request.method not in READ_METHODS:
@@ -127,6 +127,12 @@ class Line:
         if not head.count("\r") == head.count("\n") == len(own) + len(lines) + 2:
             raise ValueError("a request's path or header holds a line break")
         return head.encode()
+
+
+def path_at(tool: HttpTool, request: Request) -> str:
+    """The path that the tool sees, which is also the one that a ticket names."""
+    root = urlsplit(tool.url).path
+    return root.rstrip("/") + request.path if request.path else root or "/"
 
 
 def _drop(connection: Connection) -> None:

@@ -15,8 +15,6 @@ from gateway.tools.transport import FAULTS
 
 log = logging.getLogger(__name__)
 
-ARRIVED = "gateway.arrived"  # set in a scope once its request is whole
-
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-.*")
 _PIECE_BYTES = 256 * 1024
 _BODILESS = (204, 304)
@@ -49,14 +47,6 @@ async def read_body(
     hold: Callable[[int], None] = lambda size: None,
 ) -> bytes:
     """`hold` is told of bytes as they arrive, and may refuse them."""
-    if scope.get(ARRIVED):  # as most have, so they need no timer
-        body: bytes | None = (await receive()).get("body")
-        if body is None:
-            raise too_slow(timeout_seconds)
-        if len(body) > max_bytes:
-            raise _too_large(max_bytes)
-        hold(len(body))
-        return body
     declared = int(next(iter(values(scope, b"content-length")), 0))
     if declared > max_bytes:
         raise _too_large(max_bytes)
