@@ -5,8 +5,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
+from gateway.config.console import Console
 from gateway.config.policy import Issuer, Policy
 from gateway.config.receipts import Receipts, SigningKey, Webhook
+from gateway.config.runs import Runs
 from gateway.config.tools import HttpTool, SqlTool
 from gateway.config.values import (
     MIB,
@@ -69,6 +71,8 @@ class Config(Section):
     policy: Policy = Policy()
     oidc: dict[Name, Issuer] = {}
     approvals: Approvals = Approvals()
+    runs: Runs = Runs()
+    console: Console = Console()
     receipts: Receipts = Receipts()
     tickets: SigningKey = SigningKey()
     webhooks: dict[Name, Webhook] = {}

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any
 
@@ -96,7 +96,7 @@ class Dispatcher:
             elif deadline - time.monotonic() < claimed.terms.timeout_seconds / 2:
                 sent = Sent(_NOT_SENT)
             elif isinstance(carrier, HttpCarrier):
-                send = carrier.send
+                send: Callable[..., Awaitable[Sent]] = partial(carrier.send, tap=call.tap)
                 if claimed.terms.recovery is Recovery.RECEIVER:
                     send = partial(self._ticketing.send, carrier)
                 sent = await send(

@@ -39,6 +39,8 @@ class EffectView(BaseModel):
     request_revision: int | None = Field(description="Names the stored request, for an approval.")
     deadline: Time | None = Field(description="Of the latest attempt; while pending, of the wait.")
     trace_id: str | None
+    run: str | None = Field(description="For a step: the id of its run's own effect.")
+    step: str | None
     created_at: Time
     updated_at: Time
 

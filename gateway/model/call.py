@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from gateway.model.content import Content
 from gateway.model.effect import Terms
-from gateway.model.messages import Request
+from gateway.model.messages import Request, Tap
 
 
 class Role(StrEnum):
@@ -43,6 +43,7 @@ class Call(Struct, frozen=True):
     terms: Terms
     intent: Intent | None  # None for a read
     trace_id: str | None
+    tap: Tap | None = None
 
     @property
     def action(self) -> str:

@@ -31,6 +31,8 @@ class Binding(Struct, frozen=True, omit_defaults=True):
 
 
 FINGERPRINT_VERSION = 1
+# A run is an effect of this tool, and its id is that effect's key. No tool can have this name.
+RUN_TOOL = "_run"
 
 
 class Probe(Struct, frozen=True, omit_defaults=True):
@@ -105,6 +107,8 @@ class Effect(Struct, frozen=True, kw_only=True):
     request_revision: int | None = None  # a payload is stored under the revision that wrote it
     answer_revision: int | None = None
     trace_id: str | None = None
+    run: str | None = None  # for a step of a run: the id of the run's own effect
+    step: str | None = None  # its place or label in that run
     erased: bool = False
     created_at: datetime
     updated_at: datetime

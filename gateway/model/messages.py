@@ -1,5 +1,6 @@
 """Requests and answers as they travel, and as they are stored."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import msgspec
@@ -59,6 +60,9 @@ class Answer(msgspec.Struct, frozen=True):
         head, headers, body = _unpack(stored)
         return cls(head["status"], headers, body, head["whole"])
 
+
+# Is given each piece of an answer as it arrives, for a caller that should not wait for the whole.
+Tap = Callable[[Answer], None]
 
 JSON_HEADERS: Headers = (("content-type", "application/json"),)
 

@@ -184,6 +184,8 @@ effects = Table(
     _required("terms", JSONB),
     _required("charges", JSONB),
     Column("approval", JSONB),
+    Column("run", _UUID),
+    Column("step", Text),
     UniqueConstraint("key_digest", name="effects_one_per_key"),
     CheckConstraint(
         "state IN ('pending', 'running', 'succeeded', 'failed', 'released', 'in_doubt', "
@@ -203,6 +205,7 @@ effects = Table(
     Index("effects_running", "id", postgresql_where=text("state = 'running'")),
     Index("effects_due", "due_at", postgresql_where=text("due_at IS NOT NULL")),
     Index("effects_waiting", "id", postgresql_where=text("state IN ('pending', 'in_doubt')")),
+    Index("effects_by_run", "run", "id", postgresql_where=text("run IS NOT NULL")),
     Index("effects_in_conflict", "id", postgresql_where=text("conflict")),
     Index("effects_by_subject", "subject", "id", postgresql_where=text("subject IS NOT NULL")),
     Index(

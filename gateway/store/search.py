@@ -22,6 +22,7 @@ class Filter:
     state: State | None = None
     subject: str | None = None
     conflict: bool | None = None
+    run: str | None = None  # the id of a run's effect, for its steps
     before: str | None = None  # a cursor: the id of the last effect seen
 
 
@@ -30,7 +31,7 @@ async def find_effects(
 ) -> list[Effect]:
     """Newest first."""
     query = select(effects).order_by(effects.c.id.desc()).limit(limit)
-    for name in ("caller", "tool", "state", "subject", "conflict"):
+    for name in ("caller", "tool", "state", "subject", "conflict", "run"):
         if (value := getattr(where, name)) is not None:
             query = query.where(effects.c[name] == value)
     if where.before is not None:

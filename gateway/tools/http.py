@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from effect_client.tickets import MARK_HEADER
 from gateway.config.tools import HttpTool
 from gateway.model.effect import Effect
-from gateway.model.messages import Answer, Request, header
+from gateway.model.messages import Answer, Request, Tap, header
 from gateway.model.outcomes import Outcome
 from gateway.model.problems import Code, Problem
 from gateway.model.states import Grounds, State
@@ -37,7 +37,12 @@ class HttpCarrier:
         await self._line.close()
 
     async def send(
-        self, request: Request, effect: Effect, deadline: float, may_send: Callable[[], bool]
+        self,
+        request: Request,
+        effect: Effect,
+        deadline: float,
+        may_send: Callable[[], bool],
+        tap: Tap | None = None,
     ) -> Sent:
         """Make one attempt, which ends by `deadline` on the monotonic clock."""
         assert effect.upstream_key is not None

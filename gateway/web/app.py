@@ -11,8 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from gateway.engine.replica import Replica
 from gateway.model.errors import GatewayError
 from gateway.model.problems import Code, Problem, invalid
-from gateway.web import proxy
-from gateway.web.api import authority, effects, log, policy, receipts, tickets
+from gateway.web import console, proxy
+from gateway.web.api import authority, effects, log, policy, receipts, runs, tickets
 from gateway.web.api.routing import problem_response
 
 
@@ -30,12 +30,14 @@ def build(replica: Replica) -> ASGIApp:
     )
     api.state.replica = replica
     api.include_router(effects.router)
+    api.include_router(runs.router)
     api.include_router(authority.router)
     api.include_router(policy.router)
     api.include_router(receipts.router)
     api.include_router(log.router)
     api.include_router(tickets.router)
     api.include_router(tickets.for_tools)
+    console.mount(api)
 
     @api.get("/healthz", tags=["platform"])
     async def healthz() -> dict[str, str]:

@@ -1,0 +1,7 @@
+"""The `[runs]` section."""
+
+from gateway.config.values import Section
+
+
+class Runs(Section):
+    pass

@@ -1,0 +1,5 @@
+"""Runs."""
+
+from gateway.web.api.routing import make_router
+
+router = make_router("runs")

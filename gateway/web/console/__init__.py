@@ -1,0 +1,7 @@
+"""The console at /console."""
+
+from fastapi import FastAPI
+
+
+def mount(api: FastAPI) -> None:
+    pass
