@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.config.settings import Config
-from gateway.config.tools import HttpTool
+from gateway.config.tools import RemoteTool
 from gateway.config.values import UNSET, Mistake
 from gateway.model.errors import GatewayError
 
@@ -53,7 +53,7 @@ def load(path: Path, *, need_secrets: bool = True) -> Config:
         lines = (f"{path}: {_describe(details)}" for details in error.errors())
         raise ConfigError("\n".join(lines)) from None
     for name, tool in config.tools.items():
-        if isinstance(tool, HttpTool):
+        if isinstance(tool, RemoteTool):
             used = _VARIABLE.finditer(repr(document["tools"][name]))
             tool.note_environment(os.environ.get(each[2], "").strip() for each in used)
     return config
@@ -82,13 +82,15 @@ def _expand(value: Any, key: tuple[str, ...], need_secrets: bool) -> Any:
         # Pausing a tool in a hurry must not take its address.
         if not need_secrets and key[0] == "tools" and key[2:] == ("url",):
             return f"https://{UNSET}.invalid"
+        if not need_secrets and key[0] == "tools" and key[2:] in (("command",), ("cwd",)):
+            return UNSET
         raise
 
 
 def _is_secret(key: tuple[str, ...]) -> bool:
     if key[0] == "webhooks":
         return key[-1] in ("secret", "url")
-    return key[-2:-1] == ("headers",) or key[1:] == ("signing_key",)
+    return key[-2:-1] in (("headers",), ("env",)) or key[1:] == ("signing_key",)
 
 
 def _describe(details: ErrorDetails) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from gateway.config.console import Console
+from gateway.config.mcp import McpTool
 from gateway.config.policy import Issuer, Policy
 from gateway.config.receipts import Receipts, SigningKey, Webhook
 from gateway.config.runs import Runs
@@ -60,8 +61,12 @@ def _kind(table: Any) -> str:
 
 
 _Tool = Annotated[
-    Annotated[HttpTool, Tag("http")] | Annotated[SqlTool, Tag("sql")],
-    Discriminator(_kind, custom_error_type="kind", custom_error_message='kind is "http" or "sql"'),
+    Annotated[HttpTool, Tag("http")]
+    | Annotated[SqlTool, Tag("sql")]
+    | Annotated[McpTool, Tag("mcp")],
+    Discriminator(
+        _kind, custom_error_type="kind", custom_error_message='kind is "http", "mcp" or "sql"'
+    ),
 ]
 
 

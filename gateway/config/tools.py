@@ -63,11 +63,15 @@ def _check_found(found: str) -> None:
 Url = Annotated[str, checked_by(_check_url)]
 # Inside its class, Python 3.14 would take `route` for the property of that name.
 _Match = Annotated[str, checked_by(route)]
+Found = Annotated[str, checked_by(_check_found)]
 
 
 class ProbeSection(Section):
     request: Annotated[str, checked_by(probes.fields_used)]
-    found: Annotated[str, checked_by(_check_found)]
+    found: Found
+
+    def stored(self) -> Probe:
+        return Probe(self.request, None if self.found == "status" else self.found)
 
 
 class AttemptSettings(Section):
@@ -86,11 +90,14 @@ class RecoverySettings(AttemptSettings):
 
 
 class Operation(AttemptSettings):
-    match: _Match
     key: Selectors = ()
     ignore: Selectors = ()
     subject: Selector | None = None
     effect: bool | None = None
+
+
+class RoutedOperation(Operation):
+    match: _Match
 
     @property
     def route(self) -> Route:
@@ -117,11 +124,11 @@ class Operation(AttemptSettings):
                 raise Mistake(key, fix=f"`match` has no {{{name}}}")
 
 
-class HttpOperation(Operation, RecoverySettings):
+class HttpOperation(RoutedOperation, RecoverySettings):
     pass
 
 
-class SqlOperation(Operation):
+class SqlOperation(RoutedOperation):
     sql: Annotated[str, checked_by(statement)]
 
 
@@ -150,7 +157,7 @@ class BaseTool(AttemptSettings):
 
     def _inherited(self, settings: type[Section], operation: Operation | None) -> dict[str, Any]:
         layers = [self, operation] if operation else [self]
-        return {"match": operation and operation.match} | {
+        return {"match": getattr(operation, "match", None)} | {
             name: getattr(layer, name)
             for layer in layers
             for name in settings.model_fields
@@ -170,34 +177,21 @@ class BaseTool(AttemptSettings):
         return self
 
 
-class HttpTool(BaseTool, RecoverySettings):
-    kind: Literal["http"] = "http"
+class RemoteTool(BaseTool, RecoverySettings):
+    """A tool outside the gateway's database."""
+
     url: Url
     headers: dict[HeaderName, HeaderValue] = Field(default={}, repr=False)
-    profile: Literal["stripe"] | None = None
     ca_file: File | None = None
     key_header: HeaderName = "idempotency-key"
-    replay_header: HeaderName | None = None
     bind_headers: tuple[HeaderName, ...] = ()
-    succeeded_statuses: Statuses = ()
-    failed_statuses: Statuses = ()
-    released_statuses: Statuses = ()
-    in_doubt_statuses: Statuses = ()
     # Below the idle timeout of common servers: a connection that closes as we write leaves doubt.
     keepalive_seconds: SecondsOrZero = 1
-    operations: dict[Name, HttpOperation] = {}
     # What ${...} gave its headers and the path of its URL, which are taken for secrets.
     _from_environment: tuple[str, ...] = PrivateAttr(default=())
 
-    @model_validator(mode="before")
-    @classmethod
-    def _apply_profile(cls, table: Any) -> Any:
-        if isinstance(table, dict):
-            return _PROFILES.get(str(table.get("profile")), {}) | table
-        return table
-
     def note_environment(self, values: Iterable[str]) -> None:
-        places = (urlsplit(self.url).path, *self.headers.values())
+        places = (urlsplit(self.url).path, *self._settings.values())
         self._from_environment = tuple(
             each for each in values if any(each in place for place in places)
         )
@@ -205,19 +199,31 @@ class HttpTool(BaseTool, RecoverySettings):
     @property
     def secrets(self) -> set[str]:
         """`Bearer abc` holds `abc`."""
-        named = (value for name, value in self.headers.items() if _CREDENTIAL.search(name))
-        return {value.split()[-1] for value in (*named, *self._from_environment) if value}
+        named = (value for name, value in self._settings.items() if _CREDENTIAL.search(name))
+        return {value.split()[-1] for value in (*named, *self._from_environment) if value.strip()}
+
+    @property
+    def _settings(self) -> dict[str, str]:
+        """What the gateway gives the tool and agents never see, by name in lower case."""
+        return self.headers
+
+    @property
+    def _address(self) -> str:
+        return f"{self.url.rstrip('/')} {self.key_header}"
+
+    @property
+    def _bound_headers(self) -> tuple[str, ...]:
+        return self.bind_headers
 
     def _terms(self, operation: Operation | None) -> Terms:
         values = self._inherited(RecoverySettings, operation)
         recovery = values["recovery"] = Recovery(values.get("recovery", "none"))
         if (probe := values.pop("probe", None)) and recovery is Recovery.PROBE:
-            values["probe"] = Probe(probe.request, None if probe.found == "status" else probe.found)
-        where = f"{self.url.rstrip('/')} {self.key_header}".encode()
-        values["destination"] = hashlib.sha256(where).hexdigest()[:16]
-        bound = {*self.bind_headers, *_PROFILE_BINDS.get(self.profile or "", ())}
+            values["probe"] = probe.stored()
+        values["destination"] = hashlib.sha256(self._address.encode()).hexdigest()[:16]
+        bound = tuple(sorted(set(self._bound_headers)))
         ignore = operation.ignore if operation else ()
-        return Terms(Binding(FINGERPRINT_VERSION, ignore, tuple(sorted(bound))), **values)
+        return Terms(Binding(FINGERPRINT_VERSION, ignore, bound), **values)
 
     @model_validator(mode="after")
     def _check_recovery(self) -> Self:
@@ -232,22 +238,54 @@ class HttpTool(BaseTool, RecoverySettings):
                     fix = "it leaves no time for a re-send; it must well exceed timeout_seconds"
                     raise Mistake(*at, "dedup_window_seconds", fix=fix)
             if terms.recovery is Recovery.PROBE and terms.probe is None:
-                fix = 'recovery = "probe" needs a look-up: probe = { request = ..., found = ... }'
+                shape = (
+                    "request = ..." if isinstance(self, HttpTool) else "tool = ..., arguments = ..."
+                )
+                fix = f'recovery = "probe" needs a look-up: probe = {{ {shape}, found = ... }}'
                 raise Mistake(*at, "probe", fix=fix)
-            if name and terms.probe:
-                try:
-                    self.operations[name].check_parameters(
-                        "probe", probes.fields_used(terms.probe.request)
-                    )
-                except Mistake as mistake:
-                    raise Mistake(*at, "probe", fix=str(mistake)) from None
         return self
 
     @model_validator(mode="after")
-    def _check_headers_and_statuses(self) -> Self:
+    def _check_headers(self) -> Self:
         for name in (self.key_header, "content-length", "content-type", "transfer-encoding"):
             if name in self.headers:
                 raise Mistake("headers", name, fix="this header belongs to each request")
+        return self
+
+
+class HttpTool(RemoteTool):
+    kind: Literal["http"] = "http"
+    profile: Literal["stripe"] | None = None
+    replay_header: HeaderName | None = None
+    succeeded_statuses: Statuses = ()
+    failed_statuses: Statuses = ()
+    released_statuses: Statuses = ()
+    in_doubt_statuses: Statuses = ()
+    operations: dict[Name, HttpOperation] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_profile(cls, table: Any) -> Any:
+        if isinstance(table, dict):
+            return _PROFILES.get(str(table.get("profile")), {}) | table
+        return table
+
+    @property
+    def _bound_headers(self) -> tuple[str, ...]:
+        return (*self.bind_headers, *_PROFILE_BINDS.get(self.profile or "", ()))
+
+    @model_validator(mode="after")
+    def _check_probes(self) -> Self:
+        for name, operation in self.operations.items():
+            if probe := self.terms[name].probe:
+                try:
+                    operation.check_parameters("probe", probes.fields_used(probe.request))
+                except Mistake as mistake:
+                    raise Mistake("operations", name, "probe", fix=str(mistake)) from None
+        return self
+
+    @model_validator(mode="after")
+    def _check_statuses(self) -> Self:
         seen: set[int] = set()
         for state in ("succeeded", "failed", "released", "in_doubt"):
             statuses = set(getattr(self, f"{state}_statuses"))
@@ -266,6 +304,3 @@ class SqlTool(BaseTool):
         binding = Binding(FINGERPRINT_VERSION, operation.ignore if operation else ())
         values = self._inherited(AttemptSettings, operation)
         return Terms(binding, recovery=Recovery.TRANSACTION, **values)
-
-
-Tool = HttpTool | SqlTool

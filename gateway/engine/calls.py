@@ -9,9 +9,10 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from gateway.authority.judge import LARGE_BYTES
+from gateway.config.mcp import McpTool
 from gateway.config.settings import Config
-from gateway.config.tools import SqlTool, Tool
-from gateway.model import content, fingerprint, keys, paths, probes
+from gateway.config.tools import BaseTool, SqlTool
+from gateway.model import content, fingerprint, keys, mcp, paths, probes
 from gateway.model.call import Call, Identity, Intent
 from gateway.model.content import Content
 from gateway.model.effect import Binding, Effect, Terms
@@ -37,14 +38,17 @@ async def understand(
     request: Request,
     key_headers: Sequence[str],
     trace_id: str | None = None,
+    *,
+    is_read: bool = False,
 ) -> Call:
     def work() -> Call:
         tool, limits = config.tools[tool_name], config.limits
         name, parameters = _match(tool, request)
         parsed = content.parse(request, parameters, limits.max_body_bytes, limits.max_nesting)
-        operation, terms = tool.operations.get(name or ""), tool.terms[name]
+        operation, terms = tool.operations.get(name or ""), tool.terms.get(name) or tool.terms[None]
         intent = None
-        if operation.is_effect if operation else request.method not in paths.READ_METHODS:
+        is_effect = operation.is_effect if operation else request.method not in paths.READ_METHODS
+        if is_effect and not is_read:
             alias = None
             if name and operation and operation.key:
                 key = keys.from_fields(name, operation.key, parsed)
@@ -125,7 +129,9 @@ async def differences(call: Call, effect: Effect, stored: bytes) -> list[str]:
     return await _aside_if_large(first if is_large(first) else call.request, work)
 
 
-def _match(tool: Tool, request: Request) -> tuple[str | None, dict[str, str]]:
+def _match(tool: BaseTool, request: Request) -> tuple[str | None, dict[str, str]]:
+    if isinstance(tool, McpTool):
+        return mcp.name_of(request), {}
     loosest = paths.loosest_segments(request.path)
     if not tool.routes:
         return None, {}
@@ -146,7 +152,9 @@ def _match(tool: Tool, request: Request) -> tuple[str | None, dict[str, str]]:
     return name, parameters
 
 
-def _first_match(tool: Tool, method: str, segments: list[str]) -> tuple[str | None, dict[str, str]]:
+def _first_match(
+    tool: BaseTool, method: str, segments: list[str]
+) -> tuple[str | None, dict[str, str]]:
     for name, route in tool.routes:
         if (parameters := route.match(method, segments)) is not None:
             return name, parameters
@@ -174,6 +182,10 @@ def is_large(request: Request) -> bool:
 
 
 async def _aside_if_large(request: Request, work: Callable[[], Result]) -> Result:
-    if not is_large(request):
+    return await aside(is_large(request), work)
+
+
+async def aside(is_slow: bool, work: Callable[[], Result]) -> Result:
+    if not is_slow:
         return work()
     return await asyncio.get_running_loop().run_in_executor(_PARSER, work)

@@ -22,12 +22,13 @@ from gateway.model.states import Grounds, State
 from gateway.store import effects
 from gateway.store.database import Database, StoreError
 from gateway.tools.http import HttpCarrier
+from gateway.tools.mcp.carrier import McpCarrier
 from gateway.tools.replies import Rest, Sent
 from gateway.tools.sql import SqlCarrier
 
 log = logging.getLogger(__name__)
 
-Carrier = HttpCarrier | SqlCarrier
+Carrier = HttpCarrier | McpCarrier | SqlCarrier
 
 _NOT_SENT = Outcome(State.RELEASED, Grounds.NOT_SENT, note="The gateway could not send it in time.")
 _LOOK_AGAIN_SECONDS = 0.25
@@ -95,8 +96,12 @@ class Dispatcher:
             # An attempt with little of its time left would only end in doubt.
             elif deadline - time.monotonic() < claimed.terms.timeout_seconds / 2:
                 sent = Sent(_NOT_SENT)
-            elif isinstance(carrier, HttpCarrier):
-                send: Callable[..., Awaitable[Sent]] = partial(carrier.send, tap=call.tap)
+            elif not isinstance(carrier, SqlCarrier):
+                send: Callable[..., Awaitable[Sent]]
+                if isinstance(carrier, McpCarrier):
+                    send = (carrier := carrier.serving(call.peer)).send
+                else:
+                    send = partial(carrier.send, tap=call.tap)
                 if claimed.terms.recovery is Recovery.RECEIVER:
                     send = partial(self._ticketing.send, carrier)
                 sent = await send(

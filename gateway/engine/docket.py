@@ -108,7 +108,9 @@ class Docket:
             return Ruling(Problem(Code.UNAVAILABLE, detail, told))
 
         # A re-send uses the reservation that it has, for as long as that grant lives.
-        paid = effect is not None and effect.doubt and is_live(effect.grant_id, self._grants(ask))
+        paid = (
+            effect is not None and effect.is_begun and is_live(effect.grant_id, self._grants(ask))
+        )
         if grant is not None and grant.budgets and not paid:
             purse = self._purse or await self._open_purse(asks)
             if key in self._taken:

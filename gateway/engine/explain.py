@@ -1,6 +1,7 @@
 """What the policy would say to a made-up call. Nothing is written, and no tool is called."""
 
 import asyncio
+import re
 import string
 from dataclasses import dataclass
 from datetime import datetime
@@ -96,7 +97,7 @@ async def _call(office: Office, trial: Trial, identity: Identity) -> Call:
     if method not in METHODS:
         raise invalid(f"The method {shown(trial.method)} is not one of {', '.join(METHODS)}.")
     target = urlsplit(quote(trial.target, safe=string.punctuation))
-    path = target.path[1:].removeprefix("tools/") if target.path[:1] == "/" else target.path
+    path = re.sub(r"^/(tools/|mcp/)?", "", target.path)
     tool, slash, path = path.partition("/")
     office.check_tool(tool)
     headers = tuple((name.strip().lower(), value.strip()) for name, value in trial.headers)

@@ -3,9 +3,10 @@
 from psycopg.pq import DiagnosticField
 
 from gateway.config import tls
+from gateway.config.mcp import McpTool
 from gateway.config.settings import Config
 from gateway.config.statement import statement
-from gateway.config.tools import HttpTool, SqlTool
+from gateway.config.tools import HttpTool, RemoteTool, SqlTool
 from gateway.engine import business_keys
 from gateway.engine.office import Office
 from gateway.model.errors import GatewayError
@@ -15,6 +16,9 @@ def actions(config: Config) -> list[tuple[str, str, str, str | None]]:
     """Each action with what it matches, where its key comes from, and its recovery."""
     rows: list[tuple[str, str, str, str | None]] = []
     for name, tool in config.tools.items():
+        if isinstance(tool, McpTool):
+            rows += _mcp_actions(name, tool)
+            continue
         for action, operation in tool.operations.items():
             key = ", ".join(operation.key) or "Idempotency-Key"
             recovery = tool.terms[action].recovery if operation.is_effect else None
@@ -28,9 +32,22 @@ def actions(config: Config) -> list[tuple[str, str, str, str | None]]:
     return rows
 
 
+def _mcp_actions(name: str, tool: McpTool) -> list[tuple[str, str, str, str | None]]:
+    rows: list[tuple[str, str, str, str | None]] = []
+    for action, operation in tool.operations.items():
+        key = ", ".join(operation.key) or "the client's"
+        if operation.window_seconds is not None:
+            key = f"equal arguments within {operation.window_seconds:g} s"
+        recovery = tool.terms[action].recovery if operation.is_effect else None
+        rows.append(
+            (f"{name}.{action}", "tools/call", key if recovery else "none: a read", recovery)
+        )
+    return [*rows, (f"{name}.NAME", "any other tool", "the client's", tool.terms[None].recovery)]
+
+
 def check_files(config: Config) -> None:
     tools = config.tools.items()
-    files = {f"tools.{name}": tool.ca_file for name, tool in tools if isinstance(tool, HttpTool)}
+    files = {f"tools.{name}": tool.ca_file for name, tool in tools if isinstance(tool, RemoteTool)}
     files |= {f"oidc.{name}": issuer.ca_file for name, issuer in config.oidc.items()}
     files["policy.opa"] = config.policy.opa.ca_file if config.policy.opa else None
     for section, ca_file in files.items():

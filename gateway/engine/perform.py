@@ -17,7 +17,7 @@ from gateway.engine.rulings import Ask, Verdict
 from gateway.model.call import Call
 from gateway.model.effect import Effect, Recovery
 from gateway.model.messages import Answer
-from gateway.model.states import State
+from gateway.model.states import REPLAYED, State
 from gateway.tools.http import HttpCarrier
 from gateway.tools.replies import Rest
 
@@ -111,7 +111,7 @@ class Performer:
     async def _second_hand(self, effect: Effect, room: Room | None) -> Reply:
         """Answer from the record."""
         stored = None
-        if effect.state in (State.SUCCEEDED, State.FAILED, State.IN_DOUBT):
+        if effect.state in REPLAYED or effect.state is State.IN_DOUBT:
             stored = await self._payloads.read(effect.id, effect.answer_revision)
         if room is not None and stored:
             room.hold(len(stored))

@@ -5,7 +5,7 @@ from effect_client.tickets import BadTicket, Purpose, Ticket
 from gateway.authority.engines import Deferred
 from gateway.authority.judge import Judge
 from gateway.config.settings import Config
-from gateway.config.tools import HttpTool
+from gateway.config.tools import RemoteTool
 from gateway.engine import calls, transact
 from gateway.engine.lanes import Lanes
 from gateway.engine.payloads import Payloads
@@ -48,7 +48,7 @@ class Permitter:
         ticket, claimed = await self._claims.submit(token)
         stored = await self._payloads.read(claimed.id, claimed.request_revision)
         tool = self._config.tools.get(claimed.tool)
-        if stored is None or not isinstance(tool, HttpTool):
+        if stored is None or not isinstance(tool, RemoteTool):
             raise Problem(Code.CONFLICT, "This replica lacks the effect's request or its tool.")
         call = await calls.recall(claimed, stored)
         assert claimed.deadline is not None

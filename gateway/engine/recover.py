@@ -25,6 +25,8 @@ from gateway.model.states import Grounds, State
 from gateway.store import effects, scans
 from gateway.store.database import Database, StoreError
 from gateway.tools.http import HttpCarrier
+from gateway.tools.mcp.carrier import McpCarrier
+from gateway.tools.sql import SqlCarrier
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +114,7 @@ class Recoverer:
     def _has_moved(self, effect: Effect) -> bool:
         """Another address may be another system, which knows nothing of earlier attempts."""
         carrier = self._carriers[effect.tool]
-        now = carrier.tool.terms[None].destination if isinstance(carrier, HttpCarrier) else None
+        now = None if isinstance(carrier, SqlCarrier) else carrier.tool.terms[None].destination
         return effect.terms.destination != now
 
     async def _attempt(self, effect: Effect, call: Call) -> None:
@@ -129,10 +131,11 @@ class Recoverer:
     async def _probe(self, effect: Effect, call: Call, asked_after: datetime) -> None:
         carrier, probe = self._carriers[effect.tool], effect.terms.probe
         assert probe is not None
-        answer = None
+        answer, request = None, probes.of_attempt(call, effect)
         if isinstance(carrier, HttpCarrier):
-            request = probes.of_attempt(call, effect)
             answer = await carrier.look_up(request, effect.terms.timeout_seconds)
+        elif isinstance(carrier, McpCarrier):
+            answer = await carrier.look_up(effect.caller, request, effect.terms.timeout_seconds)
         found = await asyncio.to_thread(probes.found, probe, answer) if answer else None
         if answer is not None and found is None:
             log.warning(
@@ -149,7 +152,7 @@ class Recoverer:
 
     async def _fence(self, effect: Effect, now: datetime) -> None:
         carrier, outcome = self._carriers[effect.tool], None
-        if isinstance(carrier, HttpCarrier):
+        if not isinstance(carrier, SqlCarrier):
             outcome = await self._ticketing.probe(carrier, effect, now)
         async with self._database.transaction() as tx:
             if outcome is None:

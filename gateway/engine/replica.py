@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from gateway.authority.judge import Judge
+from gateway.config.mcp import McpTool
 from gateway.config.settings import Config
 from gateway.config.tools import HttpTool
 from gateway.engine import workers
@@ -16,6 +17,8 @@ from gateway.engine.capacity import Capacity
 from gateway.engine.dispatch import Carrier, Dispatcher
 from gateway.engine.identify import Identifier
 from gateway.engine.lease import RENEWALS_PER_LEASE, Lease
+from gateway.engine.mcp_desk import McpDesk
+from gateway.engine.mcp_sessions import Sessions
 from gateway.engine.office import Office
 from gateway.engine.payloads import Payloads
 from gateway.engine.perform import Performer
@@ -28,7 +31,9 @@ from gateway.engine.ticket_keys import TicketSigner
 from gateway.engine.ticketing import Ticketing
 from gateway.store import authority
 from gateway.store.database import Database, Endpoint
+from gateway.store.mailbox import Mailbox
 from gateway.tools.http import HttpCarrier
+from gateway.tools.mcp.carrier import McpCarrier
 from gateway.tools.sql import SqlCarrier
 
 log = logging.getLogger(__name__)
@@ -55,12 +60,15 @@ class Replica:
         self.office = Office(config, Database(endpoint, _API_CONNECTIONS))
         self.scribe = Scribe(self.office, endpoint)
         self._databases = [database, background, self.office.database, *self.scribe.databases]
-        self._carriers: dict[str, Carrier] = {
-            name: HttpCarrier(name, tool, config.limits.max_answer_bytes)
-            if isinstance(tool, HttpTool)
-            else SqlCarrier(name, tool, endpoint)
-            for name, tool in config.tools.items()
-        }
+        self._carriers: dict[str, Carrier] = {}
+        for name, tool in config.tools.items():
+            if isinstance(tool, HttpTool):
+                self._carriers[name] = HttpCarrier(name, tool, config.limits.max_answer_bytes)
+            elif isinstance(tool, McpTool):
+                limit = config.limits.max_answer_bytes
+                self._carriers[name] = McpCarrier(name, tool, limit, Mailbox(database))
+            else:
+                self._carriers[name] = SqlCarrier(name, tool, endpoint)
         of_tools = [
             each.database for each in self._carriers.values() if isinstance(each, SqlCarrier)
         ]
@@ -95,6 +103,14 @@ class Replica:
         )
         self.performer = Performer(
             server, self._carriers, self._admitter, self._watcher, payloads, lambda: self._closing
+        )
+        self.mcp = McpDesk(
+            config,
+            {name: each for name, each in self._carriers.items() if isinstance(each, McpCarrier)},
+            database,
+            self.judge,
+            self.performer,
+            Sessions(database, self._watcher),
         )
         self._recoverer = Recoverer(
             self._carriers,
@@ -143,6 +159,7 @@ class Replica:
         async with AsyncExitStack() as stack:
             for part in (*self._databases, *self._carriers.values(), self.judge, self.identifier):
                 stack.push_async_callback(part.close)
+            stack.push_async_callback(self.mcp.sessions.close)
             stack.push_async_callback(self.scribe.close)
             await self.scribe.start()
             stack.push_async_callback(self._lease.hand_back)

@@ -72,6 +72,8 @@ def question(ask: Ask, effect: Effect | None, spent: frozenset[str]) -> Question
         return Question(Phase.ADMIT, ask.call, ask.stored.approval, spent)
     if effect is None or effect.state is State.RELEASED:
         return Question(Phase.ADMIT, ask.call, None, spent)
+    if _resumes(ask.call, effect):
+        return Question(Phase.ADMIT, ask.call, effect.approval, spent)
     return Question(Phase.REPLAY, ask.call, effect.approval)
 
 
@@ -81,6 +83,8 @@ def starts(ask: Ask, effect: Effect | None, decision: Decision) -> bool:
         return False
     if ask.stored is not None:
         return not decision.approval_required or ask.stored.approval is not None
+    if effect is not None and _resumes(ask.call, effect):
+        return not decision.approval_required or effect.approval is not None
     return not decision.approval_required and _is_open(ask.call, effect)
 
 
@@ -93,6 +97,8 @@ def parks(ask: Ask, effect: Effect | None, decision: Decision) -> bool:
 def start(ask: Ask, effect: Effect | None, warrant: claims.Warrant) -> Ruling:
     if ask.stored is not None and effect is not None:
         change = claims.again(effect, warrant)
+    elif effect is not None and effect.state is State.SUSPENDED:
+        change = claims.resume(effect, ask.call, warrant)
     else:
         change = claims.first(effect, ask.call, warrant)
     return Ruling(Verdict.STARTED, change.after, change)
@@ -106,8 +112,11 @@ def without_start(
     approval_wait_seconds: float,
 ) -> Ruling:
     call, now = ask.call, warrant.now
-    if decision.allow and decision.approval_required and (ask.stored or call.intent is None):
-        reason = "This call needs approval, which a read or a re-send cannot wait for."
+    cannot_wait = ask.stored or call.intent is None or (effect and _resumes(call, effect))
+    if decision.allow and decision.approval_required and cannot_wait:
+        reason = (
+            "This call needs approval, which a read, a re-send or a later round cannot wait for."
+        )
         decision = deny(Rule.APPROVAL, reason)
     if not decision.allow:
         return refuse(ask, effect, decisions.problem(decision, effect), decision.rule, warrant)
@@ -159,6 +168,12 @@ def _is_open(call: Call, effect: Effect | None) -> bool:
     if effect is None:
         return True
     return effect.state is State.RELEASED and _fits(call, effect)
+
+
+def _resumes(call: Call, effect: Effect) -> bool:
+    """Whether this call answers the question that the effect is suspended on."""
+    asked = effect.state is State.SUSPENDED and call.resumes == effect.attempt
+    return asked and _fits(call, effect)
 
 
 def _fits(call: Call, effect: Effect) -> bool:

@@ -14,6 +14,7 @@ from gateway.model.outcomes import Outcome
 from gateway.model.states import Grounds, State
 from gateway.tools import receiver
 from gateway.tools.http import HttpCarrier
+from gateway.tools.mcp.carrier import McpCarrier
 from gateway.tools.replies import Sent
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class Ticketing:
 
     async def send(
         self,
-        carrier: HttpCarrier,
+        carrier: HttpCarrier | McpCarrier,
         request: Request,
         effect: Effect,
         deadline: float,
@@ -47,11 +48,13 @@ class Ticketing:
         sent = await carrier.send(receiver.with_ticket(request, token), effect, deadline, may_send)
         return receiver.read(sent)
 
-    async def probe(self, carrier: HttpCarrier, effect: Effect, now: datetime) -> Outcome | None:
+    async def probe(
+        self, carrier: HttpCarrier | McpCarrier, effect: Effect, now: datetime
+    ) -> Outcome | None:
         """Whether the latest attempt committed, which is final. None where the tool did not say."""
         sent = await self.send(
             carrier,
-            receiver.PROBE,
+            receiver.probe_of(carrier.tool),
             effect,
             time.monotonic() + _PROBE_SECONDS,
             lambda: True,

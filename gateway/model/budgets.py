@@ -15,7 +15,7 @@ CALLS = "calls"
 EXACT = decimal.Context(prec=decimal.MAX_PREC)
 
 # An effect uses its budgets for as long as it may have happened.
-_HOLDING = frozenset({State.RUNNING, State.IN_DOUBT, State.SUCCEEDED})
+_HOLDING = frozenset({State.RUNNING, State.SUSPENDED, State.IN_DOUBT, State.SUCCEEDED})
 
 
 class Window(StrEnum):

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from gateway.model.content import Content
 from gateway.model.effect import Terms
+from gateway.model.mcp import Peer
 from gateway.model.messages import Request, Tap
 
 
@@ -44,6 +45,8 @@ class Call(Struct, frozen=True):
     intent: Intent | None  # None for a read
     trace_id: str | None
     tap: Tap | None = None
+    peer: Peer | None = None  # the MCP client that waits for it
+    resumes: int | None = None  # the attempt whose question it answers
 
     @property
     def action(self) -> str:

@@ -36,6 +36,19 @@ def again(current: Effect, warrant: Warrant) -> Change:
     return _start(current, current, warrant)
 
 
+def resume(suspended: Effect, call: Call, warrant: Warrant) -> Change:
+    """Claim the attempt that answers the tool's question. It keeps its terms and any approval."""
+    request = call.request.pack()
+    effect = replace(
+        suspended,
+        credential_id=call.identity.credential_id,
+        claims=call.identity.claims,
+        request_revision=next_revision(suspended),
+        tries=0,
+    )
+    return _start(suspended, effect, warrant, request, **digests(effect, request))
+
+
 def renew(current: Effect, identity: Identity, now: datetime) -> Change:
     """Let the gateway go on under the credential of a caller that has asked again."""
     after = replace(current, credential_id=identity.credential_id, claims=identity.claims)
@@ -113,7 +126,7 @@ def _start(
     after = replace(
         effect,
         state=State.RUNNING,
-        grounds=None,
+        grounds=Grounds.CONTINUED if effect.state is State.SUSPENDED else None,
         attempt=attempt,
         tries=effect.tries + 1,
         first_attempt=effect.first_attempt if effect.doubt else attempt,
@@ -122,7 +135,7 @@ def _start(
         deadline=deadline,
         due_at=None,
         grant_id=warrant.grant_id,
-        charges=(effect.charges if effect.doubt else ()) + warrant.charges,
+        charges=(effect.charges if effect.is_begun else ()) + warrant.charges,
     )
     return change(
         current,

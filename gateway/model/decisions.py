@@ -15,6 +15,7 @@ class Phase(StrEnum):
     COMMIT = "commit"  # a SQL tool's transaction is about to commit
     REPLAY = "replay"  # the key is in use, and its caller asks what became of it
     READ = "read"
+    LIST = "list"  # whether to show the caller an MCP tool; there are no arguments yet
 
 
 class Question(Struct, frozen=True):

@@ -40,6 +40,7 @@ class Probe(Struct, frozen=True, omit_defaults=True):
 
     request: str
     found: str | None = None
+    arguments: str | None = None  # as JSON, where `request` names an MCP tool
 
 
 class Terms(Struct, frozen=True, omit_defaults=True):
@@ -116,7 +117,13 @@ class Effect(Struct, frozen=True, kw_only=True):
     @property
     def operation(self) -> str | None:
         """The operation's name, where one matched."""
-        return self.action.partition(".")[2] if self.action and self.terms.match else None
+        named = self.terms.match is not None
+        return self.action.partition(".")[2] if self.action and named else None
+
+    @property
+    def is_begun(self) -> bool:
+        """Whether its next attempt goes on from earlier ones, and keeps what they reserved."""
+        return self.doubt or self.state is State.SUSPENDED
 
     @property
     def permitted(self) -> bool:

@@ -14,7 +14,7 @@ from gateway.model.fields import field
 from gateway.model.problems import invalid, shown
 
 _CALLER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,127}")
-_ACTION_GLOB = re.compile(r"[A-Za-z0-9_.*-]{1,200}")
+_ACTION_GLOB = re.compile(r"[A-Za-z0-9_./*-]{1,200}")
 _AMOUNT = re.compile(r"[0-9]{1,30}(\.[0-9]{1,30})?")
 _DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([smhdw])")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}

@@ -48,7 +48,11 @@ def cancel(
     current: Effect | None, caller: str, tool: str, key: Key, act: Act, now: datetime
 ) -> Change | None:
     """Void a key under which nothing has happened. None where that is too late, or done."""
-    if current is not None and current.state not in (State.RELEASED, State.PENDING):
+    if current is not None and current.state not in (
+        State.RELEASED,
+        State.PENDING,
+        State.SUSPENDED,
+    ):
         return None
     effect = current or Effect(
         id=new_id(now),

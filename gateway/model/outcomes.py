@@ -11,7 +11,7 @@ from gateway.model.change import Change, change, next_revision
 from gateway.model.effect import Effect, Recovery
 from gateway.model.messages import Answer
 from gateway.model.receipts import Type, salted
-from gateway.model.states import Grounds, State
+from gateway.model.states import REPLAYED, Grounds, State
 
 EVIDENCE_BYTES = 4096
 _NEVER_LEFT = (Grounds.NO_CONNECTION, Grounds.NOT_SENT)
@@ -70,8 +70,12 @@ def settle(current: Effect, claimed: Effect, outcome: Outcome, now: datetime) ->
 
 
 def weigh(current: Effect, claimed: Effect, outcome: Outcome) -> Outcome:
-    """What a receiver tool's attempt showed, given whether it had a permit."""
+    """What an attempt showed, given what came before it and whether it had a permit."""
     if claimed.terms.recovery is not Recovery.RECEIVER or current.id != claimed.id:
+        if claimed.grounds is Grounds.CONTINUED and outcome.state is State.RELEASED:
+            # The earlier rounds did run, so their question stands.
+            note = outcome.note or "The tool turned the answer to its question away."
+            return Outcome(State.SUSPENDED, outcome.grounds, note=note)
         return outcome
     if current.permit == claimed.attempt:
         return outcome if outcome.committed else replace(outcome, state=State.IN_DOUBT)
@@ -135,7 +139,7 @@ def keep(
     """Store what an outcome showed, whatever it did to the state."""
     answer, payload = outcome.answer, None
     if answer is not None:
-        replayable = answer.whole and outcome.state in (State.SUCCEEDED, State.FAILED)
+        replayable = answer.whole and outcome.state in REPLAYED
         if not current.erased:
             payload = (answer if replayable else answer.start(EVIDENCE_BYTES)).pack()
         facts |= {"status": answer.status, "answer_digest": salted(current.salt, payload)}

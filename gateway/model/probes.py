@@ -1,6 +1,8 @@
 """Look-ups that tell whether an effect in doubt happened."""
 
+import json
 import re
+from typing import Any
 from urllib.parse import quote
 
 from gateway.model import exact_json, paths
@@ -21,6 +23,10 @@ def fields_used(template: str) -> list[str]:
     """Check a probe's `request`, and list the fields in it. Raises ValueError."""
     if not re.fullmatch(r"GET /[!-~]*", _PLACEHOLDER.sub("x", template)) or "#" in template:
         raise ValueError('write GET and a path, such as "GET /refunds?reference={upstream_key}"')
+    return named_fields(template)
+
+
+def named_fields(template: str) -> list[str]:
     names = _PLACEHOLDER.findall(template)
     if not names:
         raise ValueError("it must name the effect by {upstream_key} or a field such as {body.id}")
@@ -33,17 +39,28 @@ def fields_used(template: str) -> list[str]:
 def request(probe: Probe, content: Content, upstream_key: str, headers: Headers = ()) -> Request:
     """The look-up for one effect. Its values stay values, whatever characters they hold."""
 
-    def fill(placeholder: re.Match[str]) -> str:
+    def value_of(placeholder: re.Match[str]) -> Any:
         name = placeholder[1]
-        value = upstream_key if name == _UPSTREAM_KEY else as_text(field(name).value(content))
-        if not value:
+        value = upstream_key if name == _UPSTREAM_KEY else field(name).value(content)
+        if not as_text(value):
             raise invalid(
                 f"This call needs {name} as a string or number: after a lost answer, the "
                 "gateway looks the effect up by it."
             )
-        return quote(value, safe="")
+        return value
 
-    target = _PLACEHOLDER.sub(fill, probe.request.removeprefix("GET "))
+    def text_of(placeholder: re.Match[str]) -> str:
+        return as_text(value_of(placeholder)) or ""
+
+    if probe.arguments is not None:
+        arguments = json.loads(probe.arguments)
+        for name, given in arguments.items():
+            if isinstance(given, str):  # a field that stands alone keeps its type
+                alone = _PLACEHOLDER.fullmatch(given)
+                arguments[name] = value_of(alone) if alone else _PLACEHOLDER.sub(text_of, given)
+        return Request("POST", f"/{probe.request}", "", headers, exact_json.canonical(arguments))
+    template = probe.request.removeprefix("GET ")
+    target = _PLACEHOLDER.sub(lambda placeholder: quote(text_of(placeholder), safe=""), template)
     if len(target) > _MAX_TARGET_LENGTH:
         raise invalid("The fields that this effect would be looked up by are too long for a URL.")
     path, _, query = target.partition("?")

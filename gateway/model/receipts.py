@@ -20,6 +20,7 @@ class Type(StrEnum):
     REJECTED = "rejected"
     ADMITTED = "admitted"
     PERMITTED = "permitted"
+    SUSPENDED = "suspended"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     RELEASED = "released"

@@ -6,6 +6,7 @@ from enum import StrEnum
 class State(StrEnum):
     PENDING = "pending"  # waits for approval
     RUNNING = "running"  # one owner is carrying it out
+    SUSPENDED = "suspended"  # the tool has asked its caller for more
     SUCCEEDED = "succeeded"  # it happened
     FAILED = "failed"  # the tool refused it
     RELEASED = "released"  # it did not happen, and may be tried again
@@ -18,8 +19,13 @@ class State(StrEnum):
 MOVES: dict[State | None, frozenset[State]] = {
     None: frozenset({State.RUNNING, State.PENDING, State.CANCELLED}),
     State.PENDING: frozenset({State.RUNNING, State.RELEASED, State.CANCELLED, State.SUCCEEDED}),
-    State.RUNNING: frozenset({State.SUCCEEDED, State.FAILED, State.RELEASED, State.IN_DOUBT}),
-    State.IN_DOUBT: frozenset({State.RUNNING, State.SUCCEEDED, State.FAILED, State.RELEASED}),
+    State.RUNNING: frozenset(
+        {State.SUCCEEDED, State.FAILED, State.RELEASED, State.IN_DOUBT, State.SUSPENDED}
+    ),
+    State.SUSPENDED: frozenset({State.RUNNING, State.CANCELLED, State.SUCCEEDED}),
+    State.IN_DOUBT: frozenset(
+        {State.RUNNING, State.SUCCEEDED, State.FAILED, State.RELEASED, State.SUSPENDED}
+    ),
     State.RELEASED: frozenset({State.RUNNING, State.PENDING, State.CANCELLED, State.SUCCEEDED}),
     State.FAILED: frozenset({State.RELEASED, State.SUCCEEDED}),
     State.SUCCEEDED: frozenset(),
@@ -28,6 +34,8 @@ MOVES: dict[State | None, frozenset[State]] = {
 
 # An effect in one of these states needs nothing more, so what it retains may expire.
 RESOLVED = frozenset({State.SUCCEEDED, State.FAILED, State.RELEASED, State.CANCELLED})
+# In these states, the same call again gets the stored answer.
+REPLAYED = frozenset({State.SUCCEEDED, State.FAILED, State.SUSPENDED})
 
 
 class Grounds(StrEnum):
@@ -50,3 +58,4 @@ class Grounds(StrEnum):
     REJECTED = "rejected"
     LAPSED = "lapsed"
     RESTORED = "restored"
+    CONTINUED = "continued"  # it runs with its caller's answer to the tool's question

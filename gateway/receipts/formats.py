@@ -91,6 +91,7 @@ _STATUS_OF_STATE = {
     "in_doubt": _UNKNOWN,
     "running": _OTHER,
     "pending": _OTHER,
+    "suspended": _OTHER,
 }
 _STATUS_NAMES = {_UNKNOWN: "Unknown", _SUCCESS: "Success", _FAILURE: "Failure"}
 _REFUSALS = ("denied", "payload_mismatch")

@@ -23,6 +23,10 @@ async def gateway_name(tx: Transaction) -> str:
     return str((await tx.run(select(gateway.c.name)))[0]["name"])
 
 
+async def session_secret(tx: Transaction) -> bytes:
+    return bytes((await tx.run(select(gateway.c.session_secret)))[0]["session_secret"])
+
+
 async def raise_version(tx: Transaction) -> None:
     await tx.run(update(gateway).values(authority_version=gateway.c.authority_version + 1))
 

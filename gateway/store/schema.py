@@ -53,6 +53,7 @@ gateway = Table(
     _required("name", Text),  # used where gateway.toml gives none
     _required("authority_version", BigInteger),
     Column("policy_digest", Text, ForeignKey(policies.c.digest)),  # null for the default policy
+    _required("session_secret", LargeBinary),  # signs the ids of MCP sessions
     CheckConstraint("singleton", name="gateway_has_one_row"),
 )
 
@@ -188,8 +189,8 @@ effects = Table(
     Column("step", Text),
     UniqueConstraint("key_digest", name="effects_one_per_key"),
     CheckConstraint(
-        "state IN ('pending', 'running', 'succeeded', 'failed', 'released', 'in_doubt', "
-        "'cancelled')",
+        "state IN ('pending', 'running', 'suspended', 'succeeded', 'failed', 'released', "
+        "'in_doubt', 'cancelled')",
         name="effects_state",
     ),
     # Recovery finds a running effect by its owner and its deadline.
@@ -242,4 +243,13 @@ receipts = Table(
     Column("tool", Text),
     _required("facts", JSONB),
     Index("receipts_by_effect", "effect_id", postgresql_where=text("effect_id IS NOT NULL")),
+)
+
+# See gateway.store.mailbox.
+mailbox = Table(
+    "mailbox",
+    metadata,
+    Column("address", LargeBinary, primary_key=True),
+    _required("asked_at", _TIME),
+    Column("message", LargeBinary),
 )

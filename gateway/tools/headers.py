@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from urllib.parse import quote
 
-from gateway.config.tools import HttpTool, Tool
+from gateway.config.tools import BaseTool, RemoteTool
 from gateway.model.messages import Answer, Headers
 from gateway.model.problems import invalid, shown
 
@@ -55,9 +55,9 @@ _NAMES_REMEMBERED = 128
 RawHeaders = Iterable[tuple[bytes, bytes]]
 
 
-def for_tool(raw: RawHeaders, tool: Tool, token: str) -> Headers:
+def for_tool(raw: RawHeaders, tool: BaseTool, token: str) -> Headers:
     """The caller's headers that are passed on and stored. ASGI gives names in lower case."""
-    own = (tool.key_header, *tool.headers) if isinstance(tool, HttpTool) else ()
+    own = (tool.key_header, *tool.headers) if isinstance(tool, RemoteTool) else ()
     bound = tool.terms[None].binding.headers
     kept, dropped = [], set[str]()
     for raw_name, raw_value in raw:

@@ -58,7 +58,7 @@ class HttpCarrier:
             return Sent(Outcome(State.RELEASED, Grounds.NOT_SENT, note=note))
         except transport.FAULTS as error:
             seen = None if response is None else self._redacted(_answer(response, chunks, False))
-            return Sent(replace(self._lost(error, passage), answer=seen))
+            return Sent(replace(lost(self._name, error, passage), answer=seen))
         state = self._states.get(answer.status, State.IN_DOUBT)
         if answer.status >= 300 or state is not State.SUCCEEDED:
             answer = self._redacted(answer)
@@ -83,7 +83,7 @@ class HttpCarrier:
                     response, _ERROR_PAGE_BYTES if failed else -1, []
                 )
         except transport.FAULTS as error:
-            detail = f"{self._lost(error, passage).note} Try again."
+            detail = f"{lost(self._name, error, passage).note} Try again."
             raise Problem(Code.TOOL_UNREACHABLE, detail) from None
         if not 200 <= answer.status < 600:
             response.close()
@@ -104,7 +104,7 @@ class HttpCarrier:
                 response = await self._line.open(request, (_PLAIN,), passage)
                 answer, rest = await self._receive(response, self._max_answer_bytes, [])
         except transport.FAULTS as error:
-            self._lost(error, passage)
+            lost(self._name, error, passage)
             return None
         if rest is not None:
             rest.close()
@@ -135,19 +135,22 @@ class HttpCarrier:
             answer = plain if plain.whole else answer
         return headers.redacted(answer, self._secrets)
 
-    def _lost(self, error: BaseException, passage: transport.Passage) -> Outcome:
-        # Once connected, aiohttp's messages can quote the request's headers: they are not shown.
-        if not passage.connected:
-            cause = _connection_fault(error)
-            log.warning("no connection to tool %s: %s", self._name, cause)
-            note = f"The gateway could not connect to the tool {self._name}: {cause}."
-            return Outcome(State.RELEASED, Grounds.NO_CONNECTION, note=note)
-        log.warning("no answer from tool %s: %s", self._name, type(error).__name__)
-        if isinstance(error, TimeoutError):
-            note = f"The tool {self._name} did not answer in time."
-            return Outcome(State.IN_DOUBT, Grounds.TIMEOUT, note=note)
-        note = f"The connection to the tool {self._name} was lost."
-        return Outcome(State.IN_DOUBT, Grounds.CONNECTION_LOST, note=note)
+
+def lost(name: str, error: BaseException, passage: transport.Passage) -> Outcome:
+    # Once connected, aiohttp's messages can quote the request's headers: they are not shown.
+    if not passage.connected:
+        cause = _connection_fault(error)
+        log.warning("no connection to tool %s: %s", name, cause)
+        note = f"The gateway could not connect to the tool {name}: {cause}."
+        return Outcome(State.RELEASED, Grounds.NO_CONNECTION, note=note)
+    log.warning("no answer from tool %s: %s", name, type(error).__name__)
+    if isinstance(error, TimeoutError):
+        note = f"The tool {name} did not answer in time."
+        return Outcome(State.IN_DOUBT, Grounds.TIMEOUT, note=note)
+    note = f"The connection to the tool {name} was lost."
+    if isinstance(error, transport.Unusable):
+        note = f"The tool {name} gave no usable answer: {error}."
+    return Outcome(State.IN_DOUBT, Grounds.CONNECTION_LOST, note=note)
 
 
 def _states(tool: HttpTool) -> dict[int, State]:
@@ -169,6 +172,8 @@ def _answer(response: transport.Response, chunks: list[bytes], whole: bool) -> A
 
 
 def _connection_fault(error: BaseException) -> str:
+    if isinstance(error, transport.Unusable):
+        return str(error)
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         reason = getattr(error.certificate_error, "verify_message", "refused")
         return f"its TLS certificate is not trusted ({reason}); for a private CA, set ca_file"

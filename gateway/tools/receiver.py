@@ -8,9 +8,10 @@ from urllib.parse import unquote
 import msgspec
 from msgspec.structs import replace
 
-from effect_client import tickets
+from effect_client import meta, tickets
 from effect_client.tickets import Mark, Purpose, Ticket
-from gateway.config.tools import HttpTool
+from gateway.config.mcp import McpTool
+from gateway.config.tools import RemoteTool
 from gateway.model.effect import Effect
 from gateway.model.messages import Request, header
 from gateway.model.outcomes import Outcome
@@ -18,7 +19,8 @@ from gateway.model.states import Grounds, State
 from gateway.tools.replies import Sent
 from gateway.tools.transport import path_at
 
-PROBE = Request("POST", tickets.PROBE_PATH, "", (), b"")
+_HTTP_PROBE = Request("POST", tickets.PROBE_PATH, "", (), b"")
+_MCP_PROBE = Request("POST", f"/{meta.PROBE_TOOL}", "", (), b"{}")
 
 # Besides the tool's `bind_headers`, these change how a body is read.
 _ALWAYS_BOUND = ("content-encoding", "content-type")
@@ -30,14 +32,18 @@ class _Refusal(msgspec.Struct):
     rule: str | None = None
 
 
+def probe_of(tool: RemoteTool) -> Request:
+    return _MCP_PROBE if isinstance(tool, McpTool) else _HTTP_PROBE
+
+
 def ticket(
-    gateway_name: str, tool: HttpTool, effect: Effect, request: Request, expires_at: datetime
+    gateway_name: str, tool: RemoteTool, effect: Effect, request: Request, expires_at: datetime
 ) -> Ticket:
     assert effect.action and effect.upstream_key and effect.fingerprint
-    is_probe = request is PROBE
+    is_probe = request is probe_of(tool)
     names = {*_ALWAYS_BOUND, *effect.terms.binding.headers} - tool.headers.keys()
     bound = [] if is_probe else sorted(names)
-    path = unquote(path_at(tool, request))
+    path = request.path if isinstance(tool, McpTool) else unquote(path_at(tool, request))
     values = [header(request.headers, name).encode() for name in bound]
     return Ticket(
         purpose=Purpose.PROBE if is_probe else Purpose.CALL,

@@ -18,7 +18,7 @@ from aiohttp.http import HttpProcessingError, RawResponseMessage
 from yarl import URL
 
 from gateway.config import tls
-from gateway.config.tools import HttpTool
+from gateway.config.tools import RemoteTool
 from gateway.model.messages import Headers, Request
 from gateway.model.paths import READ_METHODS
 
@@ -32,6 +32,10 @@ _NO_TIMEOUT = aiohttp.ClientTimeout()
 
 class Withheld(Exception):
     """The request was stopped with its connection open and nothing written."""
+
+
+class Unusable(ConnectionError):
+    """The tool cannot be talked to. The message quotes nothing of it, so it can be shown."""
 
 
 @dataclass(slots=True)
@@ -63,7 +67,7 @@ class Response:
 class Line:
     """The connections to one tool."""
 
-    def __init__(self, tool: HttpTool) -> None:
+    def __init__(self, tool: RemoteTool) -> None:
         keepalive: dict[str, Any] = {"force_close": True}
         if tool.keepalive_seconds:
             keepalive = {"keepalive_timeout": tool.keepalive_seconds}
@@ -129,7 +133,7 @@ class Line:
         return head.encode()
 
 
-def path_at(tool: HttpTool, request: Request) -> str:
+def path_at(tool: RemoteTool, request: Request) -> str:
     """The path that the tool sees, which is also the one that a ticket names."""
     root = urlsplit(tool.url).path
     return root.rstrip("/") + request.path if request.path else root or "/"

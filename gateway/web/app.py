@@ -14,6 +14,7 @@ from gateway.model.problems import Code, Problem, invalid
 from gateway.web import console, proxy
 from gateway.web.api import authority, effects, log, policy, receipts, runs, tickets
 from gateway.web.api.routing import problem_response
+from gateway.web.mcp import proxy as mcp_proxy
 
 
 def build(replica: Replica) -> ASGIApp:
@@ -52,10 +53,14 @@ def build(replica: Replica) -> ASGIApp:
             raise Problem(Code.UNAVAILABLE, f"This gateway {cause}.")
         return {"status": "ok"}
 
-    tools = proxy.Proxy(replica)
+    tools, servers = proxy.Proxy(replica), mcp_proxy.McpProxy(replica)
 
     async def application(scope: Scope, receive: Receive, send: Send) -> None:
-        handle = tools if scope["raw_path"].startswith(proxy.PREFIX) else api
+        handle: ASGIApp = api
+        if scope["raw_path"].startswith(proxy.PREFIX):
+            handle = tools
+        elif scope["raw_path"].startswith(mcp_proxy.PREFIX):
+            handle = servers
         try:
             await handle(scope, receive, send)
         except asyncio.CancelledError:
@@ -76,7 +81,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
     elif isinstance(error, HTTPException):
         error = Problem(
             Code.NOT_FOUND if error.status_code in (404, 405) else Code.REQUEST_INVALID,
-            f"{error.detail}. Tools are at /tools/TOOL/PATH; /docs lists the other routes. If a "
+            f"{error.detail}. Tools are at /tools/TOOL/PATH or /mcp/TOOL; /docs lists the other "
+            "routes. If a "
             "tool's redirect led here, the call before it was answered: do not repeat that one.",
         )
     return problem_response(error)

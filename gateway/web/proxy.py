@@ -36,6 +36,8 @@ class Proxy:
             if name not in self._config.tools:
                 async with self._replica.office.reading(identity, ANYONE):
                     self._replica.office.check_tool(name)
+            if name in self._replica.mcp.carriers:
+                raise Problem(Code.NOT_FOUND, f"{name} is an MCP server. It is at /mcp/{name}.")
             with self._replica.capacity.room(name, identity.caller) as room:
                 # No name holds the call here, so that the engine can let go of its parsed body.
                 reply = await self._replica.performer.perform(

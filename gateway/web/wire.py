@@ -33,7 +33,11 @@ def bearer_token(scope: Scope) -> str:
 
 
 def trace_id(scope: Scope) -> str | None:
-    for value in values(scope, b"traceparent"):
+    return trace_id_in(values(scope, b"traceparent"))
+
+
+def trace_id_in(traceparents: list[str]) -> str | None:
+    for value in traceparents:
         if parent := _TRACEPARENT.fullmatch(value):
             return parent[1]
     return None
@@ -77,8 +81,8 @@ async def send_whole(send: Send, answer: Answer, added: Headers = ()) -> None:
     bodiless = answer.status in _BODILESS
     if not bodiless and "content-length" not in dict(answer.headers):
         added = (*added, ("content-length", str(len(answer.body))))
-    await _start(send, answer, added)
-    await _send_body(send, b"" if bodiless else answer.body, more=False)
+    await send_head(send, answer, added)
+    await send_body(send, b"" if bodiless else answer.body, more=False)
 
 
 async def send_stream(
@@ -89,8 +93,8 @@ async def send_stream(
     async def pump() -> None:
         try:
             async with asyncio.timeout(idle_seconds) as idle:
-                await _start(send, answer, added)
-                await _send_body(send, answer.body, more=True)
+                await send_head(send, answer, added)
+                await send_body(send, answer.body, more=True)
                 async for chunk in rest.chunks:
                     idle.reschedule(asyncio.get_running_loop().time() + idle_seconds)
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
@@ -114,7 +118,7 @@ async def send_stream(
         rest.close()
 
 
-async def _send_body(send: Send, body: bytes, more: bool) -> None:
+async def send_body(send: Send, body: bytes, more: bool) -> None:
     """In pieces, so that what a client does not read stays with its request, and is counted."""
     for start in range(0, len(body) or 1, _PIECE_BYTES):
         end = start + _PIECE_BYTES
@@ -127,7 +131,7 @@ async def _send_body(send: Send, body: bytes, more: bool) -> None:
         )
 
 
-async def _start(send: Send, answer: Answer, added: Headers) -> None:
+async def send_head(send: Send, answer: Answer, added: Headers = ()) -> None:
     headers = [
         (name.encode(), value.encode("latin-1")) for name, value in (*answer.headers, *added)
     ]

@@ -71,7 +71,7 @@ def upgrade() -> None:
             "state = 'running' OR doubt = (state = 'in_doubt')", name="effects_doubt"
         ),
         sa.CheckConstraint(
-            "state IN ('pending', 'running', 'succeeded', 'failed', 'released', "
+            "state IN ('pending', 'running', 'suspended', 'succeeded', 'failed', 'released', "
             "'in_doubt', 'cancelled')",
             name="effects_state",
         ),

@@ -3,6 +3,10 @@ package gateway.grants
 
 decision := {"allow": true, "grant": unaided[0].id} if {
 	count(unaided) > 0
+} else := {"allow": true, "grant": matching[0].id} if {
+	# A listing has no arguments to hold to the limits.
+	input.phase == "list"
+	count(matching) > 0
 } else := needs_approval(covering[0]) if {
 	count(covering) > 0
 } else := {"allow": false, "rule": "limit", "reason": concat(" ", breaches)} if {

@@ -20,7 +20,7 @@ reason := concat("", [
 
 sends_mail if {
 	input.tool == "mail"
-	input.phase != "read"
+	not input.phase in {"read", "list"}
 }
 
 # It says what is allowed, so a recipient in a shape that nobody foresaw is refused.

@@ -23,6 +23,7 @@ decision := granted if {
 judged if {
 	granted.allow
 	input.operation == "refund"
+	input.phase != "list"
 }
 
 # Undefined unless it is sound. In Rego, null and a negative number are both below any ceiling.

@@ -109,8 +109,8 @@ class _Trial:
         return receiver.ticket(self._replica.name, self._carrier.tool, effect, request, expires_at)
 
     async def _probe(self, effect: Effect) -> tuple[Outcome, str | None]:
-        token = await self._signer.sign(self._ticket(effect, receiver.PROBE))
-        return await self._send(effect, receiver.PROBE, token)
+        token = await self._signer.sign(self._ticket(effect, receiver.probe_of(self._carrier.tool)))
+        return await self._send(effect, receiver.probe_of(self._carrier.tool), token)
 
     async def _send(
         self, effect: Effect, request: Request, token: str | None

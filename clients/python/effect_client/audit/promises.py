@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 MOVES = {
     "unused": {"running", "pending", "cancelled"},
     "pending": {"running", "released", "cancelled", "succeeded"},
-    "running": {"succeeded", "failed", "released", "in_doubt"},
-    "in_doubt": {"running", "succeeded", "failed", "released"},
+    "running": {"succeeded", "failed", "released", "in_doubt", "suspended"},
+    "suspended": {"running", "cancelled", "succeeded"},
+    "in_doubt": {"running", "succeeded", "failed", "released", "suspended"},
     "released": {"running", "pending", "cancelled", "succeeded"},
     "failed": {"released", "succeeded"},
     "succeeded": set(),

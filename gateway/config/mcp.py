@@ -1,0 +1,156 @@
+"""The `[tools.*]` sections of the kind "mcp"."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from gateway.config.tools import (
+    Found,
+    Operation,
+    RecoverySettings,
+    RemoteTool,
+    Url,
+)
+from gateway.config.values import Count, File, Mistake, Seconds, Section, checked_by
+from gateway.model import mcp, probes
+from gateway.model.effect import Probe
+from gateway.model.fields import field
+from gateway.model.paths import Route
+
+BY_ARGUMENTS = "arguments"
+
+
+def _check_name(name: str) -> None:
+    if not mcp.TOOL_NAME.fullmatch(name):
+        raise ValueError("the name of an MCP tool is 1 to 128 letters, digits and _ . -")
+
+
+_ToolName = Annotated[str, checked_by(_check_name)]
+
+
+class McpProbeSection(Section):
+    tool: _ToolName
+    arguments: dict[str, str | int | float | bool]
+    found: Found
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.found == "status":
+            raise Mistake("found", fix='a result has no status; write "body" or one of its fields')
+        try:
+            _only_arguments(probes.named_fields(" ".join(map(str, self.arguments.values()))))
+        except ValueError as error:
+            raise Mistake("arguments", fix=str(error)) from None
+        return self
+
+    def stored(self) -> Probe:
+        return Probe(self.tool, self.found, json.dumps(self.arguments))
+
+
+class McpOperation(Operation, RecoverySettings):
+    """Named after the MCP tool, whose arguments are `body`."""
+
+    probe: McpProbeSection | None = None  # type: ignore[assignment]
+    # Set exactly where the file says key = "arguments".
+    window_seconds: Seconds | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_key(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        if table.get("key") not in (BY_ARGUMENTS, [BY_ARGUMENTS]):
+            if "window_seconds" in table:
+                raise Mistake("window_seconds", fix=f'it goes with key = "{BY_ARGUMENTS}"')
+            return table
+        if "window_seconds" not in table:
+            fix = f'key = "{BY_ARGUMENTS}" needs the time for which equal calls are one effect'
+            raise Mistake("window_seconds", fix=fix)
+        return table | {"key": ()}
+
+    @property
+    def has_key(self) -> bool:
+        """Whether a call needs none from its client."""
+        return bool(self.key) or self.window_seconds is not None
+
+    @property
+    def is_effect(self) -> bool:
+        return self.effect is not False
+
+    @model_validator(mode="after")
+    def _check_arguments(self) -> Self:
+        subjects = [self.subject] if self.subject else []
+        for key, selectors in (("key", self.key), ("ignore", self.ignore), ("subject", subjects)):
+            try:
+                _only_arguments(selectors)
+            except ValueError as error:
+                raise Mistake(key, fix=str(error)) from None
+        if self.has_key and not self.is_effect:
+            raise Mistake("key", fix="a read has no key; take out the key or effect = false")
+        return self
+
+
+class McpTool(RemoteTool):
+    kind: Literal["mcp"]
+    url: Url = ""
+    command: tuple[Annotated[str, Field(pattern=r"^[^\x00]*$")], ...] = ()
+    env: dict[
+        Annotated[str, Field(pattern=r"^[^=\x00]+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]
+    ] = Field(default={}, repr=False)
+    cwd: File = Field(default=Path(), validate_default=True)
+    max_processes: Count = 32
+    idle_seconds: Seconds = 600
+    trust_read_only_hint: bool = False
+    error_result: Literal["failed", "in_doubt"] = "failed"
+    allowed_origins: tuple[str, ...] = ()
+    probe: McpProbeSection | None = None  # type: ignore[assignment]
+    operations: dict[_ToolName, McpOperation] = {}
+
+    @cached_property
+    def routes(self) -> list[tuple[str, Route]]:
+        return []
+
+    @cached_property
+    def _by_loose_name(self) -> dict[str, str]:
+        return {_loosely(name): name for name in self.operations}
+
+    def resembled(self, name: str) -> str | None:
+        """The operation that a lenient server could take this other name for."""
+        return None if name in self.operations else self._by_loose_name.get(_loosely(name))
+
+    @property
+    def _settings(self) -> dict[str, str]:
+        return self.headers | {name.lower(): value for name, value in self.env.items()}
+
+    @property
+    def _address(self) -> str:
+        # Not a command's arguments, which change with each version of the same server.
+        return super()._address if self.url else "stdio"
+
+    def _inherited(self, settings: type[Section], operation: Operation | None) -> dict[str, Any]:
+        return super()._inherited(settings, operation) | {"match": mcp.MATCH}
+
+    @model_validator(mode="after")
+    def _check_transport(self) -> Self:
+        if bool(self.url) == bool(self.command):
+            fix = 'give either a url or a command, such as ["npx", "-y", "some-server"]'
+            raise Mistake("url", fix=fix)
+        of_http = ("headers", "ca_file", "key_header", "bind_headers", "keepalive_seconds")
+        of_stdio = ("env", "cwd", "max_processes", "idle_seconds")
+        for key in self.model_fields_set.intersection(of_stdio if self.url else of_http):
+            raise Mistake(key, fix=f"it goes with {'command' if self.url else 'url'}")
+        return self
+
+
+def _only_arguments(selectors: Iterable[str]) -> None:
+    if any(field(selector).source != "body" for selector in selectors):
+        raise ValueError("a tool's arguments are `body`, as in body.order_id")
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[_.-]", "", name.lower())

@@ -1,0 +1,190 @@
+"""Carrying a call to an MCP server: in its client's session, or alone where no client waits."""
+
+import asyncio
+import copy
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
+from typing import Self
+
+from aiohttp import ClientConnectorError
+from msgspec.structs import replace
+
+from effect_client import meta, tickets
+from effect_client.tickets import Mark
+from gateway.config.mcp import McpTool
+from gateway.model import jsonrpc, mcp
+from gateway.model.call import Call
+from gateway.model.effect import Effect
+from gateway.model.jsonrpc import Members, Message
+from gateway.model.mcp import Envelope, Peer
+from gateway.model.messages import JSON_HEADERS, Answer, Headers, Request, header
+from gateway.model.outcomes import Outcome
+from gateway.model.problems import Code, Problem
+from gateway.model.states import Grounds, State
+from gateway.store.mailbox import Mailbox
+from gateway.tools import headers, transport
+from gateway.tools.http import lost
+from gateway.tools.mcp import link, readings
+from gateway.tools.mcp.link import Heard, Link
+from gateway.tools.replies import Rest, Sent
+from gateway.tools.transport import Passage, Unusable
+
+# A result must be read whole to know what it says, even where it is too large to store.
+_UNSTORED_FACTOR = 4
+_MAX_PAGES = 100
+
+
+class McpCarrier:
+    def __init__(
+        self, name: str, tool: McpTool, max_answer_bytes: int, mailbox: Mailbox | None = None
+    ) -> None:
+        self._name, self.tool, self._max_answer_bytes = name, tool, max_answer_bytes
+        self._secrets = headers.spellings(tool.secrets)
+        self._peer: Peer | None = None
+        self.link: Link
+        # Each takes long to import.
+        if tool.command:
+            from gateway.tools.mcp.stdio import StdioLink
+
+            self.link = StdioLink(name, tool, mailbox)
+        else:
+            from gateway.tools.mcp.streamable import StreamableLink
+
+            self.link = StreamableLink(tool, _UNSTORED_FACTOR * max_answer_bytes)
+
+    async def close(self) -> None:
+        await self.link.close()
+
+    def serving(self, peer: Peer | None) -> Self:
+        """The same carrier, for the call of a client that is waiting."""
+        bound = copy.copy(self)
+        bound._peer = peer
+        return bound
+
+    async def send(
+        self, request: Request, effect: Effect, deadline: float, may_send: Callable[[], bool]
+    ) -> Sent:
+        """Make one attempt, which ends by `deadline` on the monotonic clock."""
+        assert effect.upstream_key is not None
+        marks = {meta.KEY: effect.upstream_key, meta.EFFECT_ID: effect.id}
+        if ticket := header(request.headers, tickets.TICKET_HEADER):
+            marks |= {meta.TICKET: ticket, meta.ARGUMENTS: request.body.decode()}
+        added = ((self.tool.key_header, effect.upstream_key), ("effect-id", effect.id))
+        passage = Passage(lambda: time.monotonic() < deadline and may_send())
+        try:
+            async with transport.until(deadline):
+                heard = await self._call(effect.caller, request, passage, marks, added)
+        except transport.Withheld:
+            note = "The gateway could not send it in time."
+            return Sent(Outcome(State.RELEASED, Grounds.NOT_SENT, note=note))
+        except transport.FAULTS as error:
+            return Sent(lost(self._name, error, passage))
+
+        result = heard.result
+        mark = readings.mark(result) if ticket else None
+        if mark == Mark.REFUSED and result and "structuredContent" in result:
+            refusal = Answer(403, JSON_HEADERS, bytes(result["structuredContent"]))
+            return Sent(Outcome(State.RELEASED, Grounds.TOOL_ANSWERED, refusal), mark=mark)
+        state = readings.state(heard, State(self.tool.error_result))
+        answer = readings.answer(heard)
+        if state is not State.SUCCEEDED:
+            answer = headers.redacted(answer, self._secrets)
+        kept = answer.start(self._max_answer_bytes)
+        rest = None if kept.whole else Rest(_once(answer.body[len(kept.body) :]), lambda: None)
+        return Sent(Outcome(state, Grounds.TOOL_ANSWERED, kept), rest, mark)
+
+    async def read(self, call: Call) -> Answer:
+        assert call.peer is not None
+        envelope = Envelope.of(call.request)
+        assert envelope is not None
+        assert call.peer.request_id is not None
+        message = jsonrpc.request(
+            call.peer.request_id, envelope.method, envelope.params_of(call.request)
+        )
+        passed = _passed(call.request.headers)
+        return await self.relay(message, call.peer, passed, call.terms.timeout_seconds)
+
+    async def relay(self, request: Message, peer: Peer, passed: Headers, seconds: float) -> Answer:
+        """A request that is no effect. A session that the server opens is in the headers."""
+        async with self.reaching(None if request.method == "subscriptions/listen" else seconds):
+            heard = await self.link.ask(request, peer, Passage(lambda: True), passed)
+        answer = readings.answer(heard)
+        result = heard.result
+        if result is None or readings.is_error(result):
+            return headers.redacted(answer, self._secrets)
+        return replace(answer, headers=(("mcp-session-id", heard.session or ""),))
+
+    @asynccontextmanager
+    async def reaching(self, seconds: float | None) -> AsyncIterator[None]:
+        """For what can simply be tried again."""
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except transport.FAULTS as error:
+            connected = not isinstance(error, ClientConnectorError | Unusable)
+            note = lost(self._name, error, Passage(lambda: True, connected)).note
+            raise Problem(Code.TOOL_UNREACHABLE, f"{note} Try again.") from None
+
+    async def look_up(self, caller: str, request: Request, seconds: float) -> Answer | None:
+        passage = Passage(lambda: True)
+        try:
+            async with asyncio.timeout(seconds):
+                heard = await self._call(caller, request, passage, {})
+        except transport.FAULTS as error:
+            lost(self._name, error, passage)
+            return None
+        found = readings.document(heard.result)
+        return found and found.start(self._max_answer_bytes)
+
+    async def tools(self, caller: str) -> list[Members]:
+        """All that the server lists."""
+        found: list[Members] = []
+        cursor = None
+        async with (
+            self.reaching(self.tool.terms[None].timeout_seconds),
+            self.link.alone(caller, None) as peer,
+        ):
+            for _ in range(_MAX_PAGES):
+                params = _fitted(jsonrpc.raws({"cursor": cursor} if cursor else {}), peer, {})
+                request = jsonrpc.request(link.new_id(), "tools/list", params)
+                heard = await self.link.ask(request, peer, Passage(lambda: True))
+                result = heard.result
+                if (page := jsonrpc.member(result, "tools", list[Members])) is None:
+                    raise Unusable(f"it answered {heard.status} to tools/list, with no list")
+                found += page
+                if not (cursor := jsonrpc.member(result, "nextCursor", str)):
+                    break
+        return found
+
+    async def _call(
+        self,
+        caller: str,
+        request: Request,
+        passage: Passage,
+        marks: dict[str, str],
+        added: Headers = (),
+    ) -> Heard:
+        envelope = Envelope.of(request)
+        alone = self.link.alone(caller, envelope.version if envelope else None)
+        async with nullcontext(self._peer) if self._peer else alone as peer:
+            params = (envelope or Envelope(mcp.CALL, "", {})).params_of(request)
+            message = jsonrpc.request(link.new_id(), mcp.CALL, _fitted(params, peer, marks))
+            return await self.link.ask(message, peer, passage, (*_passed(request.headers), *added))
+
+
+def _fitted(params: Members, peer: Peer, marks: dict[str, str]) -> Members:
+    given = jsonrpc.inner(params, "_meta") | jsonrpc.raws(marks)
+    if mcp.is_stateless(peer.session.version):
+        required = {mcp.VERSION_META: peer.session.version, mcp.CAPABILITIES_META: {}}
+        given = jsonrpc.raws(required) | given
+    return params | {"_meta": jsonrpc.raw(given)}
+
+
+def _passed(stored: Headers) -> Headers:
+    own = (mcp.ENVELOPE_HEADER, tickets.TICKET_HEADER)
+    return tuple(pair for pair in stored if pair[0] not in own)
+
+
+async def _once(chunk: bytes) -> AsyncIterator[bytes]:
+    yield chunk

@@ -1,0 +1,214 @@
+"""One process of a server that speaks stdio. The official SDK starts it and ends it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import anyio
+from mcp.client.stdio import StdioServerParameters, stdio_client
+from mcp.shared.message import SessionMessage
+from mcp.types import JSONRPCNotification
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from gateway.config.mcp import McpTool
+from gateway.model import jsonrpc, mcp
+from gateway.model.jsonrpc import Members, Message
+from gateway.model.mcp import Peer
+from gateway.tools.mcp import link
+from gateway.tools.transport import Passage, Unusable, Withheld
+
+log = logging.getLogger(__name__)
+
+# Long enough for a package runner to fetch the server the first time.
+_START_SECONDS = 120
+_MAX_QUESTIONS = 32
+
+# Puts a server's request to one of these clients, and returns the response.
+Question = Callable[[Message, list[Peer]], Awaitable[Message]]
+
+
+class _Verbatim(JSONRPCNotification):
+    """The SDK would write its own reading of a message, in which long numbers are rounded."""
+
+    def model_dump_json(self, **options: Any) -> str:
+        return self.method
+
+
+class _Waiting(Struct):
+    peer: Peer
+    response: asyncio.Future[Message]
+    # Our names for the request and its progress, each with the client's. Clients' may collide.
+    names: dict[bytes, bytes]
+
+
+class Process:
+    def __init__(
+        self, name: str, tool: McpTool, greeting: Message | None, question: Question
+    ) -> None:
+        self.introduction: Members = {}  # its result of `initialize`
+        self.listeners: list[Peer] = []
+        self.users = 0
+        self._name, self._tool, self._question = name, tool, question
+        self.used_at = time.monotonic()
+        self._waiting: dict[jsonrpc.Id, _Waiting] = {}
+        self._questions: set[asyncio.Task[None]] = set()
+        self._ready, self._stopping = asyncio.Event(), asyncio.Event()
+        self._fault = "it ended while starting; its own messages are in the gateway's log"
+        self._writer: Any = None
+        self.task = asyncio.create_task(self._run(greeting))
+
+    @property
+    def ended(self) -> bool:
+        return self._stopping.is_set()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    async def until_ended(self) -> None:
+        await self._stopping.wait()
+
+    async def until_ready(self) -> None:
+        await self._ready.wait()
+        if self.ended:
+            raise Unusable(self._fault)
+
+    async def ask(self, request: Message, peer: Peer, passage: Passage) -> Message:
+        own_id, params = link.new_id(), request.params
+        names = {bytes(jsonrpc.raw(own_id)): bytes(jsonrpc.raw(request.id))}
+        if params and "progressToken" in (meta := jsonrpc.inner(params, "_meta")):
+            own_token = jsonrpc.raw(link.new_id())
+            names[bytes(own_token)] = bytes(Raw(meta["progressToken"]))
+            params = params | {"_meta": jsonrpc.raw(meta | {"progressToken": own_token})}
+        waiting = _Waiting(peer, asyncio.get_running_loop().create_future(), names)
+        if self.ended:
+            raise Unusable("it has just ended")
+        if not passage.may_send():
+            raise Withheld
+        passage.connected = True
+        self._waiting[own_id] = waiting
+        try:
+            await self.send(replace(request, id=own_id, params=params))
+            await asyncio.wait([waiting.response])
+            if waiting.response.cancelled():
+                raise ConnectionResetError
+            return replace(waiting.response.result(), id=request.id)
+        except asyncio.CancelledError:
+            if request.method != mcp.CALL:  # a tool is never stopped halfway
+                self._spawn(self._cancel(own_id))
+            raise
+        finally:
+            del self._waiting[own_id]
+
+    async def send(self, message: Message) -> None:
+        line = _Verbatim(jsonrpc="2.0", method=message.encode().decode())
+        try:
+            await self._writer.send(SessionMessage(line))
+        except (anyio.ClosedResourceError, anyio.BrokenResourceError):
+            raise ConnectionResetError from None
+
+    async def _run(self, greeting: Message | None) -> None:
+        program, *arguments = self._tool.command
+        server = StdioServerParameters(
+            command=program, args=arguments, env=self._tool.env, cwd=self._tool.cwd
+        )
+        try:
+            async with stdio_client(server) as (reader, self._writer):
+                self._spawn(self._greet(greeting))
+                self._spawn(self._stop_when_idle())
+                reading = asyncio.create_task(self._read(reader))
+                try:
+                    await self._stopping.wait()
+                finally:
+                    reading.cancel()
+                    self._let_go()
+        except OSError as error:
+            self._fault = f"its command cannot be started ({error.strerror})"
+        finally:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        self._stopping.set()
+        self._ready.set()
+        for waiting in self._waiting.values():
+            waiting.response.cancel()
+        for task in self._questions:
+            task.cancel()
+
+    async def _greet(self, greeting: Message | None) -> None:
+        if greeting is not None:
+            nobody = Peer("", mcp.Session(""))
+            try:
+                async with asyncio.timeout(_START_SECONDS):
+                    response = await self.ask(greeting, nobody, Passage(lambda: True))
+                    if response.result is None:
+                        raise Unusable
+                    await self.send(link.INITIALIZED)
+            except (TimeoutError, Unusable):
+                self._fault = "it did not accept initialize"
+                self.stop()
+                return
+            self.introduction = response.result
+        self._ready.set()
+
+    async def _stop_when_idle(self) -> None:
+        while (left := self.used_at + self._tool.idle_seconds - time.monotonic()) > 0 or (
+            self.users or self.listeners
+        ):
+            await asyncio.sleep(left if left > 0 else self._tool.idle_seconds)
+        self.stop()
+
+    async def _read(self, reader: Any) -> None:
+        try:
+            async for item in reader:
+                if isinstance(item, SessionMessage):
+                    self._route(item.message.model_dump_json(by_alias=True, exclude_unset=True))
+            log.warning("the process of tool %s has ended", self._name)
+        except anyio.ClosedResourceError:
+            log.warning("the process of tool %s has stopped reading", self._name)
+        finally:
+            self.stop()
+
+    def _route(self, text: str) -> None:
+        if (message := jsonrpc.from_server(text)) is None:
+            return
+        if message.is_response:
+            waiting = self._waiting.get(message.id) if isinstance(message.id, str) else None
+            if waiting is not None and not waiting.response.done():
+                waiting.response.set_result(message)
+            return
+        calling = [waiting.peer for waiting in reversed(self._waiting.values())]
+        if message.is_request:
+            if len(self._questions) < _MAX_QUESTIONS:
+                self._spawn(self._put(message, [*calling, *self.listeners]))
+            return
+        line = text.encode()
+        for waiting in self._waiting.values():
+            for own, theirs in waiting.names.items():
+                if own in line:
+                    waiting.peer.hear(line.replace(own, theirs))
+                    return
+        if message.method == "notifications/message":
+            any(peer.hear(line) for peer in (*calling, *self.listeners))
+        elif message.method != "notifications/progress":  # that would be of a finished request
+            for peer in self.listeners:
+                peer.hear(line)
+
+    async def _put(self, request: Message, peers: list[Peer]) -> None:
+        await self.send(await self._question(request, peers))
+
+    async def _cancel(self, own_id: str) -> None:
+        params = jsonrpc.raws({"requestId": own_id})
+        await self.send(Message("2.0", method="notifications/cancelled", params=params))
+
+    def _spawn(self, work: Awaitable[None]) -> None:
+        async def while_it_lives() -> None:
+            with suppress(ConnectionError):
+                await work
+
+        task = asyncio.create_task(while_it_lives())
+        self._questions.add(task)
+        task.add_done_callback(self._questions.discard)

@@ -1,0 +1,76 @@
+"""What an MCP server's answer to `tools/call` proves. No I/O."""
+
+from typing import Any
+
+from effect_client import meta
+from gateway.model import jsonrpc, mcp
+from gateway.model.jsonrpc import Members
+from gateway.model.messages import JSON_HEADERS, Answer
+from gateway.model.states import State
+from gateway.tools.mcp.link import Heard
+
+# With these the protocol asks for the call again, once something else is done.
+_NOT_YET = (
+    mcp.HEADER_MISMATCH,
+    mcp.MISSING_CAPABILITY,
+    mcp.UNSUPPORTED_VERSION,
+    mcp.URL_ELICITATION_REQUIRED,
+)
+_REFUSALS = (
+    jsonrpc.PARSE_ERROR,
+    jsonrpc.INVALID_REQUEST,
+    jsonrpc.METHOD_NOT_FOUND,
+    jsonrpc.INVALID_PARAMS,
+)
+# A transport turns a message away with these, before any tool sees it.
+_TURNED_AWAY = (301, 307, 308, 400, 401, 403, 404, 405, 406, 408, 413, 415, 421, 425, 429)
+
+
+def state(heard: Heard, error_result: State) -> State:
+    response = heard.response
+    code = response.error_code if response else None
+    # A stateless server gives a tool's own "method not found" the status 404.
+    if heard.status in _TURNED_AWAY and code != jsonrpc.METHOD_NOT_FOUND:
+        return State.RELEASED
+    if response is None or heard.status >= 500:
+        return State.IN_DOUBT
+    if response.result is None:
+        if code in _NOT_YET:
+            return State.RELEASED
+        return State.FAILED if code in _REFUSALS else State.IN_DOUBT
+    kind = jsonrpc.member(response.result, "resultType", str)
+    if kind == "input_required":
+        return State.SUSPENDED
+    if kind not in (None, "complete") or "task" in response.result:
+        return State.IN_DOUBT  # a task, which was not offered, or whatever else has not ended
+    return error_result if is_error(response.result) else State.SUCCEEDED
+
+
+def answer(heard: Heard) -> Answer:
+    if heard.response is None:
+        return Answer(heard.status, (), heard.body)
+    return mcp.stored(heard.response, heard.status)
+
+
+def mark(result: Members | None) -> str | None:
+    """What a receiver tool says of its result."""
+    return jsonrpc.member(jsonrpc.inner(result, "_meta"), meta.MARK, str)
+
+
+def is_error(result: Members) -> bool:
+    return bool(jsonrpc.member(result, "isError", bool))
+
+
+def document(result: Members | None) -> Answer | None:
+    """A look-up's result as JSON: its structured content, or else its one text."""
+    if result is None or is_error(result):
+        return None
+    if (structured := result.get("structuredContent")) and bytes(structured) != b"null":
+        return Answer(200, JSON_HEADERS, bytes(structured))
+    texts = texts_of(result)
+    return Answer(200, JSON_HEADERS, texts[0].encode()) if len(texts) == 1 else None
+
+
+def texts_of(result: Members | None) -> list[str]:
+    blocks = jsonrpc.member(result, "content", list[dict[str, Any]]) or []
+    return [block["text"] for block in blocks if isinstance(block.get("text"), str)]

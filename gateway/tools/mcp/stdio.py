@@ -1,0 +1,182 @@
+"""A server on stdio: which process serves whom, and when one is replaced.
+
+A process never serves two callers, since its state and its questions cannot be told apart by
+request. One that may put questions to its client serves a single session.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from msgspec.structs import replace
+
+from gateway.config.mcp import McpTool
+from gateway.model import jsonrpc, mcp
+from gateway.model.jsonrpc import Message
+from gateway.model.mcp import Peer, Session
+from gateway.model.messages import Headers
+from gateway.store.database import StoreError
+from gateway.store.mailbox import Mailbox
+from gateway.tools.mcp import link
+from gateway.tools.mcp.link import Heard
+from gateway.tools.mcp.process import Process
+from gateway.tools.transport import Passage, Unusable
+
+log = logging.getLogger(__name__)
+
+# A command that fails at once is not started again for each call.
+_RESTART_SECONDS = 1
+_PULSE_SECONDS = 10
+
+_Place = tuple[str, bool, str | None]  # the caller, whether stateless, and a session
+
+
+class StdioLink:
+    def __init__(self, name: str, tool: McpTool, mailbox: Mailbox | None) -> None:
+        self._name, self._tool, self._mailbox = name, tool, mailbox
+        self._processes: dict[_Place, Process] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._examined: set[Process] = set()
+        self._fault, self._failed_at = "", float("-inf")
+
+    async def close(self) -> None:
+        for process in self._processes.values():
+            process.stop()
+        await asyncio.gather(*self._tasks)
+
+    async def ask(
+        self, request: Message, peer: Peer, passage: Passage, headers: Headers = ()
+    ) -> Heard:
+        if request.method == "initialize":
+            return await self._introduce(request, peer)
+        async with self._using(peer) as process:
+            try:
+                response = await process.ask(request, peer, passage)
+            except asyncio.CancelledError:
+                self._examine(process)
+                raise
+        if request.method == "server/discover" and response.error and not process.users:
+            process.stop()  # its client will now ask for a session
+        return Heard(200, response)
+
+    async def tell(self, message: Message, peer: Peer, headers: Headers = ()) -> Heard:
+        # The gateway has greeted the process itself, and cancels what its clients abandon.
+        if message.is_response and self._mailbox is not None:
+            await self._mailbox.answer(self._address(peer, message.id), message.encode())
+        return Heard(202)
+
+    async def listen(self, peer: Peer, opened: Callable[[], None]) -> Heard:
+        async with self._using(peer) as process:
+            process.listeners.append(peer)
+        try:
+            opened()
+            await process.until_ended()
+        finally:
+            process.listeners.remove(peer)
+        return Heard()
+
+    async def end(self, peer: Peer) -> Heard:
+        process = self._processes.get(_place(peer))
+        if process is not None and peer.session.upstream and not process.users:
+            process.stop()
+        return Heard(405)  # a session is only a token, which goes on working
+
+    @asynccontextmanager
+    async def alone(self, caller: str, version: str | None) -> AsyncIterator[Peer]:
+        yield Peer(caller, Session(version or mcp.SESSION_VERSIONS[-1]))
+
+    async def _introduce(self, request: Message, peer: Peer) -> Heard:
+        own = secrets.token_hex(12) if peer.session.offers else None
+        session = Session(mcp.SESSION_VERSIONS[-1], own, peer.session.offers)
+        async with self._using(replace(peer, session=session)) as process:
+            result = process.introduction
+        spoken = (jsonrpc.member(each, "protocolVersion", str) for each in (request.params, result))
+        agreed = min(filter(mcp.SESSION_VERSIONS.__contains__, map(str, spoken)), default="")
+        result = result | jsonrpc.raws({"protocolVersion": agreed} if agreed else {})
+        return Heard(200, jsonrpc.result(request.id, result), session=own)
+
+    @asynccontextmanager
+    async def _using(self, peer: Peer) -> AsyncIterator[Process]:
+        process = self._processes.get(_place(peer))
+        if process is None or process.ended:
+            process = self._start(peer)
+        process.users += 1
+        try:
+            try:
+                await process.until_ready()
+            except Unusable as error:
+                self._fault, self._failed_at = str(error), time.monotonic()
+                raise
+            yield process
+        finally:
+            process.users -= 1
+            process.used_at = time.monotonic()
+
+    def _start(self, peer: Peer) -> Process:
+        if time.monotonic() - self._failed_at < _RESTART_SECONDS:
+            raise Unusable(self._fault)
+        self._processes = {at: each for at, each in self._processes.items() if not each.ended}
+        if len(self._processes) >= self._tool.max_processes:
+            idle = [each for each in self._processes.values() if not each.users]
+            if not idle:
+                raise Unusable(f"all {self._tool.max_processes} of its processes are busy")
+            min(idle, key=lambda each: each.used_at).stop()
+        greeting = None
+        if not mcp.is_stateless(peer.session.version):
+            greeting = link.greeting(mcp.SESSION_VERSIONS[-1], peer.session.offers)
+        process = Process(self._name, self._tool, greeting, self._put)
+        self._processes[_place(peer)] = process
+        self._keep(process.task)
+        return process
+
+    async def _put(self, request: Message, peers: list[Peer]) -> Message:
+        """The client's response may reach any replica, so it comes back through the database."""
+        wanted = str(request.method).partition("/")[0]
+        able = [peer for peer in peers if wanted in peer.session.offers]
+        if not able or self._mailbox is None:
+            return link.in_the_clients_absence(request)
+        relayed, answer = replace(request, id=link.new_id()), None
+        try:
+            async with self._mailbox.expecting(self._address(able[0], relayed.id)) as wait:
+                if any(peer.hear(relayed.encode()) for peer in able):
+                    answer = await wait(self._tool.idle_seconds)
+        except StoreError as error:
+            log.warning("a request of tool %s could not be passed on: %s", self._name, error)
+        response = jsonrpc.from_server(answer) if answer else None
+        return replace(response or link.in_the_clients_absence(request), id=request.id)
+
+    def _examine(self, process: Process) -> None:
+        """After a request that got no response: a process that answers nothing is replaced."""
+
+        async def take_pulse() -> None:
+            ping = jsonrpc.request(0, "ping")
+            # A server with one thread says nothing while its tool runs.
+            longest = max(terms.timeout_seconds for terms in self._tool.terms.values())
+            try:
+                async with asyncio.timeout(longest + _PULSE_SECONDS):
+                    await process.ask(ping, Peer("", Session("")), Passage(lambda: True))
+            except TimeoutError:
+                log.warning("the process of tool %s answers nothing, and is ended", self._name)
+                process.stop()
+            except ConnectionError:
+                pass
+            finally:
+                self._examined.discard(process)
+
+        if process not in self._examined:
+            self._examined.add(process)
+            self._keep(asyncio.create_task(take_pulse()))
+
+    def _keep(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _address(self, peer: Peer, request_id: object) -> str:
+        return f"{self._name} {peer.caller} {request_id!r}"
+
+
+def _place(peer: Peer) -> _Place:
+    return peer.caller, mcp.is_stateless(peer.session.version), peer.session.upstream

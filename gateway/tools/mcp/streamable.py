@@ -1,0 +1,220 @@
+"""A server on Streamable HTTP. A client's session is the server's own, so any replica serves it."""
+
+import asyncio
+import base64
+import re
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any
+
+import httpx2
+import msgspec
+
+from gateway.config.mcp import McpTool
+from gateway.model import jsonrpc, mcp
+from gateway.model.jsonrpc import Message
+from gateway.model.mcp import Peer, Session
+from gateway.model.messages import JSON_HEADERS, Headers, Request
+from gateway.model.outcomes import EVIDENCE_BYTES
+from gateway.tools import transport
+from gateway.tools.mcp import link
+from gateway.tools.mcp.link import Heard
+from gateway.tools.transport import Passage, Unusable
+
+_EVENTS = "text/event-stream"
+_ACCEPT: Headers = (("accept", f"application/json, {_EVENTS}"), ("accept-encoding", "identity"))
+_PLAIN_VALUE = re.compile(r"(?!=\?base64\?)[!-~]([ -~]*[!-~])?")
+_RESUME_SECONDS = 1.0
+_TIDY_SECONDS = 2
+
+
+class _Stream(msgspec.Struct):
+    """Where an event stream has got to."""
+
+    last_id: str = ""
+    pause_seconds: float = _RESUME_SECONDS
+
+
+class StreamableLink:
+    def __init__(self, tool: McpTool, max_message_bytes: int) -> None:
+        self._line, self._max_bytes = transport.Line(tool), max_message_bytes
+        self._tidying: set[asyncio.Task[None]] = set()
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._tidying)
+        await self._line.close()
+
+    async def ask(
+        self, request: Message, peer: Peer, passage: Passage, headers: Headers = ()
+    ) -> Heard:
+        response = await self._open("POST", peer, request, passage, headers)
+        if not _streams(response):
+            return await self._whole(response, request)
+        session, stream = response.head.headers.get("mcp-session-id"), _Stream()
+        while (found := await self._follow(response, peer, stream, request)) is None:
+            # A server may close a stream on purpose, for its client to come back to.
+            if not stream.last_id or mcp.is_stateless(peer.session.version):
+                raise ConnectionResetError
+            await asyncio.sleep(stream.pause_seconds)
+            response = await self._open("GET", peer, headers=(("last-event-id", stream.last_id),))
+            if not _streams(response):
+                response.close()
+                raise ConnectionResetError
+        return Heard(200, found, session=session)
+
+    async def tell(self, message: Message, peer: Peer, headers: Headers = ()) -> Heard:
+        return await self._whole(await self._open("POST", peer, message, headers=headers))
+
+    async def listen(self, peer: Peer, opened: Callable[[], None]) -> Heard:
+        response = await self._open("GET", peer)
+        if not _streams(response):
+            return await self._whole(response)
+        opened()
+        await self._follow(response, peer, _Stream())
+        return Heard()
+
+    async def end(self, peer: Peer) -> Heard:
+        return await self._whole(await self._open("DELETE", peer))
+
+    @asynccontextmanager
+    async def alone(self, caller: str, version: str | None) -> AsyncIterator[Peer]:
+        if version is not None and mcp.is_stateless(version):
+            yield Peer(caller, Session(version))
+            return
+        greeting = link.greeting(version or mcp.SESSION_VERSIONS[-1])
+        heard = await self.ask(greeting, Peer(caller, Session("")), Passage(lambda: True))
+        agreed = jsonrpc.member(heard.result, "protocolVersion", str) or ""
+        if agreed in mcp.SESSION_VERSIONS:
+            peer = Peer(caller, Session(agreed, heard.session))
+        elif version is None and heard.response is not None:
+            yield Peer(caller, Session(mcp.STATELESS_VERSION))  # it speaks MCP, but has no sessions
+            return
+        else:
+            raise Unusable(f"it answered {heard.status} to initialize, and opened no session")
+        try:
+            await self.tell(link.INITIALIZED, peer)
+            yield peer
+        finally:
+            if peer.session.upstream is not None:
+                self._tidy(self.end(peer))
+
+    async def _open(
+        self,
+        method: str,
+        peer: Peer,
+        message: Message | None = None,
+        passage: Passage | None = None,
+        headers: Headers = (),
+    ) -> transport.Response:
+        session = peer.session
+        added = [*_ACCEPT, *(JSON_HEADERS if message else ())]
+        if session.version:
+            added.append(("mcp-protocol-version", session.version))
+        if session.upstream is not None:
+            added.append(("mcp-session-id", session.upstream))
+        # Made from the body, so that nothing behind the gateway can be told two things.
+        if message and message.method and session.version and mcp.is_stateless(session.version):
+            added.append(("mcp-method", message.method))
+            if name := jsonrpc.member(message.params, mcp.NAMED_BY.get(message.method, ""), str):
+                added.append(("mcp-name", _header_value(name)))
+        request = Request(method, "", "", headers, message.encode() if message else b"")
+        return await self._line.open(request, tuple(added), passage or Passage(lambda: True))
+
+    async def _whole(self, response: transport.Response, request: Message | None = None) -> Heard:
+        body = bytearray()
+        try:
+            while chunk := await response.body.readany():
+                body += chunk
+                if len(body) > self._max_bytes:
+                    raise self._too_large()
+        finally:
+            response.close()
+        status, message = response.head.code, jsonrpc.from_server(bytes(body))
+        # A message that was turned away unread gets an error with no id, or with a made-up one.
+        if message and message.is_response and (status >= 400 or _answers(message, request)):
+            return Heard(status, message, session=response.head.headers.get("mcp-session-id"))
+        return Heard(status, body=bytes(body[: EVIDENCE_BYTES * 2]))
+
+    async def _follow(
+        self,
+        response: transport.Response,
+        peer: Peer,
+        stream: _Stream,
+        request: Message | None = None,
+    ) -> Message | None:
+        """Pass events on until the response to `request`. None where the stream ends first."""
+        try:
+            async with aclosing(aiter(self._events(response))) as events:
+                async for event in events:
+                    if event.id.isascii() and event.id.isprintable():
+                        stream.last_id = event.id
+                    if event.retry is not None:
+                        stream.pause_seconds = min(max(event.retry, 50), 60_000) / 1000
+                    message = jsonrpc.from_server(event.data) if event.event == "message" else None
+                    if message is None:
+                        continue
+                    if _answers(message, request):
+                        self._tidy(_read_to_the_end(response))
+                        return message
+                    if message.method and not peer.hear(message.encode()) and message.is_request:
+                        await self.tell(link.in_the_clients_absence(message), peer)
+        except httpx2.SSEError:
+            response.close()
+            raise self._too_large() from None
+        except TimeoutError:
+            response.close()
+            raise
+        except transport.FAULTS:
+            pass
+        except BaseException:
+            response.close()
+            raise
+        response.close()
+        return None
+
+    def _events(self, response: transport.Response) -> Any:
+        parsed = httpx2.Response(
+            200,
+            headers={"content-type": _EVENTS},
+            content=response.body.iter_any(),
+            request=httpx2.Request("GET", "/"),
+        )
+        return httpx2.EventSource(parsed, self._max_bytes)
+
+    def _too_large(self) -> Unusable:
+        return Unusable(f"it sent a message of over {self._max_bytes} bytes")
+
+    def _tidy(self, work: Coroutine[Any, Any, object]) -> None:
+        """No outcome waits for this, or depends on it."""
+
+        async def briefly() -> None:
+            with suppress(*transport.FAULTS):
+                await asyncio.wait_for(work, _TIDY_SECONDS)
+
+        task = asyncio.create_task(briefly())
+        self._tidying.add(task)
+        task.add_done_callback(self._tidying.discard)
+
+
+async def _read_to_the_end(response: transport.Response) -> None:
+    """So that its connection can be used again."""
+    try:
+        await response.body.wait_eof()
+        response.body.read_nowait()
+    finally:
+        response.close()
+
+
+def _streams(response: transport.Response) -> bool:
+    declared = response.head.headers.get("content-type", "")
+    return response.head.code == 200 and declared.lower().startswith(_EVENTS)
+
+
+def _answers(message: Message, request: Message | None) -> bool:
+    return request is not None and message.is_response and message.id == request.id
+
+
+def _header_value(text: str) -> str:
+    if _PLAIN_VALUE.fullmatch(text):
+        return text
+    return f"=?base64?{base64.b64encode(text.encode()).decode()}?="

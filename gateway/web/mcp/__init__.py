@@ -1,0 +1,1 @@
+"""The MCP proxy at /mcp/{tool}."""

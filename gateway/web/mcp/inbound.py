@@ -1,0 +1,189 @@
+"""What of a client's request goes on to the server. All else is refused or left out. No I/O."""
+
+import base64
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+from starlette.types import Scope
+
+from effect_client import meta
+from gateway.config.mcp import McpTool
+from gateway.model import exact_json, jsonrpc, mcp
+from gateway.model.fields import as_text
+from gateway.model.jsonrpc import Malformed, Members, Message
+from gateway.model.mcp import Envelope
+from gateway.model.messages import Headers, Request
+from gateway.model.problems import Code, Problem, invalid, shown
+from gateway.tools import headers
+from gateway.web import wire
+
+# They show nothing of what the server holds, so a live token is enough.
+CONNECTING = ("initialize", "server/discover", "ping", "logging/setLevel", "tools/list")
+# Each is authorized as the action `tool.METHOD`.
+READING = (
+    "completion/complete",
+    "prompts/get",
+    "prompts/list",
+    "resources/list",
+    "resources/read",
+    "resources/subscribe",
+    "resources/templates/list",
+    "resources/unsubscribe",
+)
+LISTEN = "subscriptions/listen"
+NOTIFYING = (
+    "notifications/cancelled",
+    "notifications/initialized",
+    "notifications/progress",
+    "notifications/roots/list_changed",
+)
+
+_PARAMETER_HEADER = "mcp-param-"
+_OWN_HEADERS = ("accept", "content-", "last-event-id", "mcp-", "origin")
+_ENCODED = re.compile(r"=\?base64\?(.*)\?=")
+_CONTINUING = ("inputResponses", "requestState")
+_ANY_NESTING = 210
+
+
+def check_origin(scope: Scope, tool: McpTool) -> None:
+    for origin in wire.values(scope, b"origin"):
+        if origin not in tool.allowed_origins:
+            detail = f"The origin {shown(origin)} is not in this tool's allowed_origins."
+            raise Problem(Code.DENIED, detail)
+
+
+def version(scope: Scope, message: Message | None, agreed: str | None) -> str:
+    """The revision that a request is in, once its headers are seen to agree with its body."""
+    declared = _one(scope, "mcp-protocol-version")
+    params = message.params if message else None
+    enveloped = jsonrpc.member(jsonrpc.inner(params, "_meta"), mcp.VERSION_META, str)
+    if enveloped is not None and enveloped != declared:
+        raise _mismatch("MCP-Protocol-Version")
+    if declared not in (None, *mcp.SESSION_VERSIONS, mcp.STATELESS_VERSION):
+        supported = [mcp.STATELESS_VERSION, *reversed(mcp.SESSION_VERSIONS)]
+        error = Malformed(mcp.UNSUPPORTED_VERSION, "The gateway does not know this revision.")
+        error.members = {"supported": supported, "requested": declared}
+        raise error
+    method = message.method if message else None
+    if _one(scope, "mcp-method") not in (None, method):
+        raise _mismatch("Mcp-Method")
+    named = _one(scope, "mcp-name")
+    if named is not None and _decoded(named) != jsonrpc.member(
+        params, mcp.NAMED_BY.get(method or "", ""), str
+    ):
+        raise _mismatch("Mcp-Name")
+    return declared or agreed or mcp.UNNAMED_VERSION
+
+
+def passed_headers(scope: Scope, tool: McpTool, token: str) -> Headers:
+    return tuple(
+        (name, value)
+        for name, value in headers.for_tool(scope["headers"], tool, token)
+        if name.startswith(_PARAMETER_HEADER) or not name.replace("_", "-").startswith(_OWN_HEADERS)
+    )
+
+
+def marks(scope: Scope, message: Message, name: str) -> list[str]:
+    """A header of the HTTP proxy, which `_meta` may give instead."""
+    given = jsonrpc.inner(message.params, "_meta").get(meta.PREFIX + name)
+    if given is None or (value := msgspec.json.decode(given)) is None:
+        return wire.values(scope, name.encode())
+    if type(value) not in (str, int):
+        raise Problem(Code.KEY_INVALID, f"_meta's {meta.PREFIX}{name} is one string.")
+    return [str(value)]
+
+
+def keys(scope: Scope, message: Message) -> list[str]:
+    found = marks(scope, message, "idempotency-key")
+    if found == wire.values(scope, b"idempotency-key"):
+        return found
+    return [json.dumps(found[0], ensure_ascii=False)]  # quoted, so that it is taken as it stands
+
+
+def cleaned(params: Members | None) -> Members | None:
+    """Without what only the gateway may say to a server, and without the offer of tasks."""
+    if not params:
+        return params
+    params = {name: value for name, value in params.items() if name != "task"}
+    if "capabilities" in params:
+        params["capabilities"] = without_tasks(jsonrpc.inner(params, "capabilities"))
+    if "_meta" in params:
+        kept = foreign(jsonrpc.inner(params, "_meta"))
+        if mcp.CAPABILITIES_META in kept:
+            kept[mcp.CAPABILITIES_META] = without_tasks(jsonrpc.inner(kept, mcp.CAPABILITIES_META))
+        params["_meta"] = jsonrpc.raw(kept)
+    return params
+
+
+def foreign(given: Members) -> Members:
+    return {name: value for name, value in given.items() if not name.startswith(meta.PREFIX)}
+
+
+def without_tasks(capabilities: Members) -> Raw:
+    """A task's handle is no finished effect, so neither side is told that the other has them."""
+    kept = {name: value for name, value in capabilities.items() if not name.endswith("tasks")}
+    for group in kept.keys() & {"extensions", "experimental"}:
+        kept[group] = without_tasks(jsonrpc.inner(kept, group))
+    return jsonrpc.raw(kept)
+
+
+def request(message: Message, tool: McpTool, spoken: str, passed: Headers) -> Request:
+    """The engine's form of a tool's call, or of a read."""
+    assert message.method is not None
+    params = cleaned(message.params) or {}
+    beside = {name: params.pop(name) for name in ("_meta", *_CONTINUING) if name in params}
+    envelope = Envelope(message.method, spoken, beside)
+    if message.method != mcp.CALL:
+        name = "resources/subscribe" if message.method == LISTEN else message.method
+        return envelope.around(name, msgspec.json.encode(params), passed)
+
+    name = jsonrpc.member(params, "name", str) or ""
+    if not mcp.TOOL_NAME.fullmatch(name):
+        detail = "params.name is a tool's name: 1 to 128 letters, digits and _ . -"
+        raise Malformed(jsonrpc.INVALID_PARAMS, detail)
+    if other := tool.resembled(name):
+        raise invalid(f"A server could take {name} for the tool {other}. Spell it that way.")
+    arguments = bytes(params.get("arguments", b"null"))
+    arguments = b"{}" if arguments == b"null" else arguments
+    if not arguments.startswith(b"{"):
+        raise Malformed(jsonrpc.INVALID_PARAMS, "params.arguments is an object.")
+    _check_parameters(passed, arguments)
+    return envelope.around(name, arguments, passed)
+
+
+def _check_parameters(passed: Headers, arguments: bytes) -> None:
+    """Only the server knows which argument a header repeats. Here it must repeat one of them."""
+    repeated = [(name, value) for name, value in passed if name.startswith(_PARAMETER_HEADER)]
+    given = set(_scalars(exact_json.parse(arguments, _ANY_NESTING))) if repeated else ()
+    for name, value in repeated:
+        text = _decoded(value) or ""
+        if text not in given and re.sub(r"(?<=\d)\.0+$", "", text) not in given:
+            raise _mismatch(name.title())
+
+
+def _scalars(members: dict[str, Any]) -> Iterator[str | None]:
+    for value in members.values():
+        yield from _scalars(value) if isinstance(value, dict) else [as_text(value)]
+
+
+def _one(scope: Scope, name: str) -> str | None:
+    given = set(wire.values(scope, name.encode()))
+    if len(given) > 1:
+        raise _mismatch(name.title())
+    return given.pop() if given else None
+
+
+def _decoded(value: str) -> str | None:
+    encoded = _ENCODED.fullmatch(value)
+    try:
+        return base64.b64decode(encoded[1], validate=True).decode() if encoded else value
+    except ValueError:
+        return "\0"
+
+
+def _mismatch(name: str) -> Malformed:
+    return Malformed(mcp.HEADER_MISMATCH, f"The header {shown(name)} disagrees with the body.")

@@ -1,0 +1,158 @@
+"""A server's responses and the gateway's verdicts, fitted to the client that asked. No I/O."""
+
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
+
+from effect_client import meta, verdicts
+from effect_client.problems import Next
+from gateway.model import jsonrpc, mcp
+from gateway.model.effect import Effect
+from gateway.model.jsonrpc import Id, Malformed, Members, Message
+from gateway.model.messages import JSON_HEADERS, Answer, Headers, header
+from gateway.model.problems import Code, Problem
+from gateway.model.states import State
+from gateway.web import problems
+from gateway.web.mcp import inbound
+
+_WAIT = (
+    "Not finished: this action may be under way. Do not start it anew, since that could do it "
+    "twice."
+)
+_REFUSED = "Refused: the tool turned down this action, or an earlier version of it."
+_ASK_AGAIN = "A call with the very same arguments is safe: it only asks what became of it."
+_WORDS = {
+    State.SUCCEEDED: verdicts.DONE,
+    State.FAILED: _REFUSED,
+    State.PENDING: verdicts.WAITING,
+    State.RUNNING: _WAIT,
+    State.SUSPENDED: _WAIT,
+    State.IN_DOUBT: verdicts.UNKNOWN,
+}
+# An older client ends its session at any other status, and a newer one hides the body.
+_KEEP_THEIR_STATUS = (Code.UNAUTHENTICATED, Code.NOT_FOUND)
+_BAD_REQUESTS = (400, 404, 405, 406, 413, 415)
+
+
+class Asker(msgspec.Struct):
+    """As much as is known of the request that is being answered."""
+
+    id: Id | UnsetType | None = UNSET
+    method: str | None = None
+    version: str = mcp.UNNAMED_VERSION
+    keyed_by_arguments: bool = False
+
+    def result(self, members: Members, status: int = 200, added: Headers = ()) -> Answer:
+        if mcp.is_stateless(self.version):
+            members = jsonrpc.raws({"resultType": "complete"}) | members
+        return _answer(jsonrpc.result(self.id, members), status, added)
+
+    def empty_list(self, name: str) -> Answer:
+        unshared = {"cacheScope": "private", "ttlMs": 0} if mcp.is_stateless(self.version) else {}
+        return self.result(jsonrpc.raws({name: [], **unshared}))
+
+    def passed_on(
+        self, answer: Answer, effect: Effect | None = None, replayed: bool = False
+    ) -> Answer:
+        """The server's response, under this request's id."""
+        if effect and (how := header(answer.headers, "effect-resolved-by")):
+            raise _resolved(effect, how, answer)
+        response = mcp.response_in(answer.body)
+        if response is None or answer.status not in (200, *_BAD_REQUESTS):
+            raise _turned_away(answer.status, effect)
+        marks, added = _marks(effect, replayed)
+        if response.result is None:
+            error = dict(response.error or {})
+            if marks and (bytes(error.get("data", b"{")).startswith(b"{")):
+                error["data"] = jsonrpc.raw(_marked(jsonrpc.inner(error, "data"), marks))
+            status = 200 if replayed else answer.status
+            return _answer(replace(response, id=self.id, error=error), status, added)
+        result = _marked(response.result, marks)
+        if "cacheScope" in result:  # another caller may not be allowed to see it
+            result["cacheScope"] = jsonrpc.raw("private")
+        if "capabilities" in result:
+            result["capabilities"] = inbound.without_tasks(jsonrpc.inner(result, "capabilities"))
+        if effect and effect.state is State.SUSPENDED and not mcp.is_stateless(self.version):
+            detail = (
+                f"It waits for an answer that only a client of {mcp.STATELESS_VERSION} can give."
+            )
+            raise Problem(Code.IN_PROGRESS, detail, effect)
+        return self.result(result, added=added)
+
+    def refused(self, problem: Problem) -> Answer:
+        plain = problems.answer(problem)
+        document = msgspec.json.decode(plain.body)
+        added = tuple(pair for pair in plain.headers if pair[0] != "content-type")
+        asked = isinstance(self.id, Id) and self.method is not None
+        status = 200 if asked and problem.code not in _KEEP_THEIR_STATUS else plain.status
+        if isinstance(problem, Malformed):
+            code = problem.error_code
+            status = status if code in (jsonrpc.INVALID_PARAMS, jsonrpc.METHOD_NOT_FOUND) else 400
+            if problem.code is Code.TOO_LARGE:
+                status = plain.status
+        elif self.method == mcp.CALL and status == 200:
+            marks, _ = _marks(problem.effect, problem.members.get("resolved_by") is not None)
+            text = {"type": "text", "text": self._words(problem)}
+            verdict = {
+                "content": [text],
+                "isError": True,
+                "_meta": marks | {meta.PROBLEM: document},
+            }
+            return self.result(jsonrpc.raws(verdict), added=added)
+        elif problem.code.next is Next.FIX_REQUEST:
+            code = jsonrpc.INVALID_REQUEST
+        else:
+            code = jsonrpc.INTERNAL_ERROR if plain.status >= 500 else plain.status
+        error = jsonrpc.error(self.id if asked else None, code, problem.detail, data=document)
+        return _answer(error, status, added)
+
+    def _words(self, problem: Problem) -> str:
+        """A model cannot choose its key, so whatever it repeats may be a new effect."""
+        effect = problem.effect
+        words = _WORDS.get(effect.state) if effect else None
+        if words is None and problem.code is Code.UNAVAILABLE and (not effect or effect.restarts):
+            words = _WAIT  # an earlier call under this key may have had its effect
+        parts = [words or verdicts.NOT_DONE, problem.detail]
+        if said := problem.members.get("tool_answer"):
+            parts.append(f"The tool's answer began: {said}")
+        if words and self.keyed_by_arguments and problem.code.next is not Next.STOP:
+            parts.append(_ASK_AGAIN)
+        return " ".join([*parts, f"(effect {effect.id})"] if effect else parts)
+
+
+def _resolved(effect: Effect, how: str, answer: Answer) -> Problem:
+    """It happened, and the tool's own result is lost. A client would reject any other as its."""
+    found = f" It found: {answer.body[:2000].decode(errors='replace')}" if how == "probe" else ""
+    who = "A look-up" if how == "probe" else "An operator"
+    detail = f"{who} confirmed that it happened.{found}"
+    return Problem(Code.RESULT_UNAVAILABLE, detail, effect, resolved_by=how)
+
+
+def _turned_away(status: int, effect: Effect | None) -> Problem:
+    if status == 404:
+        detail = "The server has no such session, or no endpoint at the tool's url."
+        return Problem(Code.NOT_FOUND, detail, effect)
+    hint = ""
+    if status in (401, 403):
+        hint = " An operator must check the tool's `headers`."
+    elif 300 <= status < 400:
+        hint = " Redirects are not followed: an operator must correct the tool's `url`."
+    return Problem(Code.TOOL_UNREACHABLE, f"The server answered with {status}.{hint}", effect)
+
+
+def _marks(effect: Effect | None, replayed: bool) -> tuple[dict[str, Any], Headers]:
+    added = (*problems.about(effect), *([("idempotent-replayed", "true")] if replayed else []))
+    marks: dict[str, Any] = {meta.EFFECT_ID: effect.id, meta.STATE: effect.state} if effect else {}
+    return marks | ({meta.REPLAYED: True} if replayed else {}), added
+
+
+def _marked(members: Members, marks: dict[str, Any]) -> Members:
+    """A server cannot forge the gateway's marks."""
+    merged = inbound.foreign(jsonrpc.inner(members, "_meta")) | jsonrpc.raws(marks)
+    return members | ({"_meta": jsonrpc.raw(merged)} if merged or "_meta" in members else {})
+
+
+def _answer(message: Message, status: int, added: Headers) -> Answer:
+    return Answer(status, (*JSON_HEADERS, *added), message.encode())

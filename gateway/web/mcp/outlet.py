@@ -1,0 +1,112 @@
+"""One answer on its way out: JSON, or an event stream once something comes before the response."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from starlette.types import Receive, Scope, Send
+
+from gateway.model.messages import Answer
+from gateway.web import wire
+
+_EVENTS = Answer(
+    200,
+    (
+        ("content-type", "text/event-stream"),
+        ("cache-control", "no-cache, no-transform"),
+        ("x-accel-buffering", "no"),
+    ),
+    b"",
+)
+# Below the idle timeout of common proxies.
+_PULSE_SECONDS = 15
+# What a client has not read, past which its notifications are dropped. Its tool never waits.
+_MAX_UNREAD_BYTES = 1024 * 1024
+
+
+class Outlet:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._receive, self._send = receive, send
+        self.may_stream = "text/event-stream" in ",".join(wire.values(scope, b"accept")).lower()
+        self._unread: deque[bytes] = deque()
+        self._unread_bytes = 0
+        self._stirred = asyncio.Event()
+        self._streaming = self._gone = False
+
+    def hear(self, message: bytes) -> bool:
+        return self._queue(_event(message))
+
+    def open(self) -> None:
+        """Begin the stream, though there is nothing to say yet."""
+        self._queue(b":\n\n")
+
+    def cut(self) -> None:
+        self._gone = True
+        self._stirred.set()
+
+    async def carry(
+        self,
+        work: Coroutine[Any, Any, Answer],
+        pulse: Callable[[], Awaitable[object]] | None = None,
+    ) -> Answer:
+        """Pass on what is heard during `work`. `pulse` is called now and then, and may raise.
+
+        A client that hangs up cancels the work. An attempt belongs to the engine, and goes on.
+        """
+        working, watching = asyncio.create_task(work), asyncio.create_task(self._watch())
+        working.add_done_callback(lambda _: self._stirred.set())
+        loop = asyncio.get_running_loop()
+        next_pulse = loop.time() + _PULSE_SECONDS
+        try:
+            while not self._gone:
+                if self._unread:
+                    self._unread_bytes -= len(self._unread[0])
+                    await self._write(self._unread.popleft(), more=True)
+                elif working.done():
+                    return working.result()
+                else:
+                    timer = loop.call_at(next_pulse, self._stirred.set)
+                    self._stirred.clear()
+                    await self._stirred.wait()
+                    timer.cancel()
+                if loop.time() >= next_pulse:
+                    next_pulse = loop.time() + _PULSE_SECONDS
+                    if pulse is not None:
+                        await pulse()
+                    self.open()
+            return Answer(503, (), b"")
+        finally:
+            self._gone = True
+            watching.cancel()
+            working.cancel()
+
+    async def finish(self, answer: Answer) -> None:
+        if self._streaming:
+            await self._write(_event(answer.body) if answer.body else b"", more=False)
+        else:
+            await wire.send_whole(self._send, answer)
+
+    def _queue(self, event: bytes) -> bool:
+        if self._gone or not self.may_stream or self._unread_bytes > _MAX_UNREAD_BYTES:
+            return False
+        self._unread.append(event)
+        self._unread_bytes += len(event)
+        self._stirred.set()
+        return True
+
+    async def _write(self, event: bytes, more: bool) -> None:
+        if not self._streaming:
+            self._streaming = True
+            await wire.send_head(self._send, _EVENTS)
+        await wire.send_body(self._send, event, more)
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.cut()
+
+
+def _event(message: bytes) -> bytes:
+    # With no id: to resume a stream would be a replay that no policy had allowed.
+    return b"event: message\ndata: %b\n\n" % message

@@ -1,0 +1,239 @@
+"""Where each MCP message goes: through the engine, straight to the server, or nowhere."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+from msgspec.structs import replace
+from starlette.types import Receive, Scope, Send
+
+from gateway.authority.judge import LARGE_BYTES
+from gateway.engine import calls
+from gateway.engine.capacity import Room
+from gateway.engine.office import ANYONE
+from gateway.engine.replica import Replica
+from gateway.model import jsonrpc, mcp
+from gateway.model.call import Identity
+from gateway.model.jsonrpc import Malformed, Members, Message
+from gateway.model.mcp import Peer, Session
+from gateway.model.messages import Answer, Headers, header
+from gateway.model.problems import Code, Problem, shown
+from gateway.tools.mcp.carrier import McpCarrier
+from gateway.web import problems, wire
+from gateway.web.mcp import inbound
+from gateway.web.mcp.outbound import Asker
+from gateway.web.mcp.outlet import Outlet
+
+PREFIX = b"/mcp/"
+
+# Clients ask for these as they connect, and some give up at an error.
+_LISTS = {
+    "prompts/list": "prompts",
+    "resources/list": "resources",
+    "resources/templates/list": "resourceTemplates",
+}
+_OFFERS = ("elicitation", "sampling")
+_NOT_ALLOWED = Answer(405, (("allow", "POST"),), b"")
+_DRAIN_POLL_SECONDS = 0.5
+
+
+class McpProxy:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        replica, outlet, asker = self._replica, Outlet(scope, receive, send), Asker()
+        name = scope["raw_path"][len(PREFIX) :].decode().removesuffix("/")
+        try:
+            token = wire.bearer_token(scope)
+            identity = await replica.identifier.identify(token)
+            if name not in replica.mcp.carriers:
+                async with replica.office.reading(identity, ANYONE):
+                    replica.office.check_tool(name)
+                raise Problem(Code.NOT_FOUND, f"{name} is no MCP server. It is at /tools/{name}.")
+            with replica.capacity.room(name, identity.caller) as room:
+                exchange = _Exchange(replica, scope, identity, name, token, room, outlet, asker)
+                await outlet.finish(await exchange.answer(receive))
+        except Exception as error:
+            await outlet.finish(asker.refused(problems.from_error(error)))
+
+
+class _Exchange:
+    """One HTTP request."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        scope: Scope,
+        identity: Identity,
+        tool: str,
+        token: str,
+        room: Room,
+        outlet: Outlet,
+        asker: Asker,
+    ) -> None:
+        self._replica, self._desk, self._scope = replica, replica.mcp, scope
+        self._identity, self._tool, self._room = identity, tool, room
+        self._outlet, self._asker = outlet, asker
+        self._carrier: McpCarrier = replica.mcp.carriers[tool]
+        self._seconds = self._carrier.tool.terms[None].timeout_seconds
+        inbound.check_origin(scope, self._carrier.tool)
+        self._passed: Headers = inbound.passed_headers(scope, self._carrier.tool, token)
+
+    async def answer(self, receive: Receive) -> Answer:
+        method = self._scope["method"]
+        message = await self._read(receive) if method == "POST" else None
+        peer = await self._peer(message)
+        self._room.arrive()
+        # A tool that is still running here may be waiting for a response.
+        if self._replica.draining and not (message and message.is_response):
+            raise Problem(
+                Code.UNAVAILABLE, "This gateway is shutting down. Retry with the same key."
+            )
+        if message is not None and message.is_request:
+            return await self._request(message, peer)
+        await self._check_credential()
+        if message is not None:
+            return await self._tell(message, peer)
+        if not wire.values(self._scope, b"mcp-session-id") or method not in ("GET", "DELETE"):
+            return _NOT_ALLOWED
+        if method == "DELETE":
+            return _bare(await self._desk.sessions.end(self._carrier, self._tool, peer))
+        return await self._stream(self._listen(peer))
+
+    async def _read(self, receive: Receive) -> Message:
+        limits = self._replica.config.limits
+        body = await wire.read_body(
+            self._scope, receive, limits.max_body_bytes, limits.request_seconds, self._room.hold
+        )
+        if large := len(body) > LARGE_BYTES:
+            await self._room.begin_parsing()
+        message = await calls.aside(large, lambda: jsonrpc.from_client(body, limits.max_nesting))
+        self._asker.id, self._asker.method = message.id, message.method
+        if message.method not in (mcp.CALL, *inbound.READING):
+            self._room.end_parsing()
+        return message
+
+    async def _peer(self, message: Message | None) -> Peer:
+        caller, session = self._identity.caller, None
+        greets = message is not None and message.method == "initialize"
+        if (tokens := wire.values(self._scope, b"mcp-session-id")) and not greets:
+            session = await self._desk.sessions.read(caller, self._tool, ",".join(tokens))
+        version = self._asker.version = inbound.version(
+            self._scope, message, session.version if session else None
+        )
+        if greets:
+            self._asker.version = mcp.UNNAMED_VERSION
+            offered = jsonrpc.inner(message.params if message else None, "capabilities")
+            session = Session("", None, tuple(name for name in _OFFERS if name in offered))
+        elif session is None or mcp.is_stateless(version):
+            session = Session(version)
+        asked = message.id if message and isinstance(message.id, jsonrpc.Id) else None
+        return Peer(caller, session, asked, self._outlet.hear)
+
+    async def _request(self, message: Message, peer: Peer) -> Answer:
+        method = message.method
+        if method == inbound.LISTEN:
+            watched = jsonrpc.inner(message.params, "notifications").get("resourceSubscriptions")
+            reads = watched is not None and bytes(watched) not in (b"null", b"[]")
+            return await self._stream((self._perform if reads else self._relay)(message, peer))
+        if method == mcp.CALL or method in inbound.READING:
+            return await self._outlet.carry(self._perform(message, peer))
+        if method not in inbound.CONNECTING:
+            detail = f"The gateway does not pass on the method {shown(str(method))}."
+            raise Malformed(jsonrpc.METHOD_NOT_FOUND, detail)
+        if method == "initialize":
+            self._outlet.may_stream = False  # the session's id goes in the answer's head
+        return await self._outlet.carry(self._relay(message, peer))
+
+    async def _perform(self, message: Message, peer: Peer) -> Answer:
+        settings = self._carrier.tool
+        request = inbound.request(message, settings, self._asker.version, self._passed)
+        operation = settings.operations.get(mcp.name_of(request))
+        self._asker.keyed_by_arguments = operation is not None and bool(operation.key)
+        parent = jsonrpc.member(jsonrpc.inner(message.params, "_meta"), "traceparent", str)
+        try:
+            reply = await self._desk.perform(
+                self._identity,
+                self._tool,
+                request,
+                inbound.keys(self._scope, message),
+                peer,
+                wire.trace_id_in([parent] if parent else wire.values(self._scope, b"traceparent")),
+                self._room,
+            )
+        except Problem as problem:
+            if problem.code is Code.DENIED and message.method in _LISTS:
+                return self._asker.empty_list(_LISTS[message.method])
+            raise
+        answer = reply.answer
+        if reply.rest is not None:
+            rest = [chunk async for chunk in reply.rest.chunks]
+            answer = replace(answer, body=b"".join([answer.body, *rest]))
+        return self._asker.passed_on(answer, reply.effect, reply.replayed)
+
+    async def _relay(self, message: Message, peer: Peer) -> Answer:
+        await self._check_credential()
+        message = replace(message, params=inbound.cleaned(message.params))
+        answer = await self._carrier.relay(message, peer, self._passed, self._seconds)
+        response = mcp.response_in(answer.body)
+        if response is None or response.result is None:
+            return self._asker.passed_on(answer)
+        result, added = response.result, Headers()
+        if message.method == "tools/list":
+            listed = jsonrpc.member(result, "tools", list[Members]) or []
+            allowed = await self._desk.callable(self._identity, self._tool, listed)
+            answer = mcp.stored(jsonrpc.result(None, result | {"tools": jsonrpc.raw(allowed)}))
+        elif message.method == "initialize":
+            upstream = header(answer.headers, "mcp-session-id") or None
+            agreed = jsonrpc.member(result, "protocolVersion", str)
+            if agreed not in mcp.SESSION_VERSIONS:
+                detail = "The server chose a revision that the gateway does not know."
+                raise Problem(Code.TOOL_UNREACHABLE, detail)
+            session = Session(str(agreed), upstream, peer.session.offers)
+            added = (
+                (
+                    "mcp-session-id",
+                    await self._desk.sessions.issue(peer.caller, self._tool, session),
+                ),
+            )
+        passed = self._asker.passed_on(answer)
+        return replace(passed, headers=(*passed.headers, *added))
+
+    async def _tell(self, message: Message, peer: Peer) -> Answer:
+        if message.method is not None and not message.method.startswith("notifications/"):
+            detail = f"{shown(message.method)} is no notification. A request needs an id."
+            raise Malformed(jsonrpc.INVALID_REQUEST, detail)
+        if message.is_response or message.method in inbound.NOTIFYING:
+            async with self._carrier.reaching(self._seconds):
+                heard = await self._carrier.link.tell(message, peer, self._passed)
+            if heard.status >= 300:
+                return _bare(heard.status)
+        return _bare(202)
+
+    async def _listen(self, peer: Peer) -> Answer:
+        async with self._carrier.reaching(None):
+            return _bare((await self._carrier.link.listen(peer, self._outlet.open)).status)
+
+    async def _stream(self, work: Coroutine[Any, Any, Answer]) -> Answer:
+        """One that has no end of its own. Its client opens another."""
+
+        async def cut_when_draining() -> None:
+            while not self._replica.draining:
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            self._outlet.cut()
+
+        cutter = asyncio.create_task(cut_when_draining())
+        try:
+            return await self._outlet.carry(work, self._check_credential)
+        finally:
+            cutter.cancel()
+
+    async def _check_credential(self) -> None:
+        async with self._replica.office.reading(self._identity, ANYONE):
+            pass
+
+
+def _bare(status: int) -> Answer:
+    """The server's status. Its 401 or its redirect would be taken for the gateway's."""
+    return Answer(status if status < 300 or status in (400, 404, 405, 409) else 502, (), b"")
