@@ -3,9 +3,11 @@
 import json
 import secrets
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
-from gateway.cli import common
+from gateway.cli import common, mcp_sections
+from gateway.cli.mcp_sections import quoted
 from gateway.engine import callers, grants
 from gateway.engine.office import Office
 from gateway.model.errors import GatewayError
@@ -20,6 +22,8 @@ listen = {listen}
 # Without database_url, a private PostgreSQL runs in .effect-gateway/ beside this file.
 # database_url = "postgresql://gateway@db.example.com/app"
 
+"""
+_HTTP_TOOL = """\
 {off}[tools.{tool}]  # served at /tools/{tool}/...
 {off}url = {url}
 # The tool's credential, from the environment. Agents never hold it.
@@ -35,16 +39,22 @@ listen = {listen}
 """
 
 
-def set_up(path: Path, upstream: str | None, tool: str, listen: str) -> None:
+def set_up(
+    path: Path,
+    upstream: str | None,
+    tool: str,
+    listen: str,
+    mcp: str | None = None,
+    headers: Sequence[str] = (),
+) -> None:
     if not tool.replace("-", "_").isidentifier():
         raise GatewayError("--tool: a name is letters, digits, _ and -, such as crm.")
-    text = _TEMPLATE.format(
-        name=_quoted(f"gateway-{secrets.token_hex(6)}"),
-        listen=_quoted(listen),
-        tool=tool,
-        url=_quoted((upstream or "https://api.example.com").strip()),
-        off="" if upstream else "# ",
-    )
+    text = _TEMPLATE.format(name=quoted(f"gateway-{secrets.token_hex(6)}"), listen=quoted(listen))
+    if mcp is None:
+        url = quoted((upstream or "https://api.example.com").strip())
+        text += _HTTP_TOOL.format(tool=tool, url=url, off="" if upstream else "# ")
+    elif not path.exists():
+        text += mcp_sections.sections(tool, mcp, headers)
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
@@ -64,6 +74,14 @@ def set_up(path: Path, upstream: str | None, tool: str, listen: str) -> None:
     curl = ["curl", "-i", "-H", f"Authorization: Bearer {token}"]
     common.say(f"Wrote {path}, and added the caller {_CALLER} with a grant for {tool}.*")
     common.say("Its token, in the line below, is shown only now. Start `effect-gateway serve`.")
+    if mcp is not None:
+        common.say(f"Choose each tool's key in {path}. Then give your MCP client this:\n")
+        server = {
+            "url": f"http://{listen}/mcp/{tool}",
+            "headers": {"Authorization": f"Bearer {token}"},
+        }
+        print(json.dumps({"mcpServers": {tool: {"type": "http", **server}}}))
+        return
     if upstream:
         common.say(
             "Then add a path of your API and send this twice: the second answer is a replay.\n"
@@ -88,7 +106,3 @@ async def _first_caller(office: Office, tool: str) -> str:
     token = (await callers.add(office, act, _CALLER)).token
     await grants.add(office, act, _CALLER, f"{tool}.*")
     return token
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -16,13 +16,22 @@ Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Instead o
 @app.command()
 def init(
     upstream: Annotated[str | None, typer.Option(metavar="URL", help="Your API.")] = None,
+    mcp: Annotated[
+        str | None, typer.Option(metavar="URL", help="Your MCP server, or its command in quotes.")
+    ] = None,
+    header: Annotated[
+        list[str] | None,
+        typer.Option(metavar="'NAME: VALUE'", help="For --mcp. A value may hold ${VARIABLE}."),
+    ] = None,
     tool: Annotated[str, typer.Option(help="The name to serve it under.")] = "api",
     listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = "127.0.0.1:8470",
 ) -> None:
     """Write gateway.toml, make a first caller and grant, and print a call to try."""
     from gateway.cli import first_run
 
-    first_run.set_up(common.config_path(), upstream, tool, listen)
+    if (mcp and upstream) or (header and not mcp):
+        raise typer.BadParameter("Give either --upstream, or --mcp with any --header.")
+    first_run.set_up(common.config_path(), upstream, tool, listen, mcp, header or ())
 
 
 @app.command()

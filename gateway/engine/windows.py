@@ -25,15 +25,12 @@ async def keyed(database: Database, call: Call, window_seconds: float) -> Call:
     key = Key((arguments,), call.operation)
     chain = digest = key.digest(*scope)
     async with database.transaction() as tx:
-        before = None
-        # More than two turns only where a restore has left effects without their alias.
-        while found := await search.find_effects(tx, search.Filter(), 1, [chain, digest]):
-            if (latest := found[0]).id == before:
-                break
-            if not _has_passed(latest, tx.now, window_seconds):
+        # The first turn finds the newest by its alias, unless a restore has lost that.
+        while found := await search.find_effects(tx, search.Filter(), 1, [digest]):
+            if not _has_passed(latest := found[0], tx.now, window_seconds):
                 digest, key = latest.key_digest, Key((latest.key or key.text,))
                 break
-            before, key = latest.id, Key((arguments, latest.id), call.operation)
+            key = Key((arguments, latest.id), call.operation)
             digest = key.digest(*scope)
     return replace(call, intent=replace(call.intent, key=key.text, key_digest=digest, alias=chain))
 

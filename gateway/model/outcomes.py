@@ -72,8 +72,9 @@ def settle(current: Effect, claimed: Effect, outcome: Outcome, now: datetime) ->
 def weigh(current: Effect, claimed: Effect, outcome: Outcome) -> Outcome:
     """What an attempt showed, given what came before it and whether it had a permit."""
     if claimed.terms.recovery is not Recovery.RECEIVER or current.id != claimed.id:
-        if claimed.grounds is Grounds.CONTINUED and outcome.state is State.RELEASED:
-            # The earlier rounds did run, so their question stands.
+        continued = claimed.grounds is Grounds.CONTINUED and outcome.state is State.RELEASED
+        if continued and outcome.grounds is not Grounds.LAPSED:
+            # The earlier rounds did run, and the tool still wants an answer to their question.
             note = outcome.note or "The tool turned the answer to its question away."
             return Outcome(State.SUSPENDED, outcome.grounds, note=note)
         return outcome

@@ -8,6 +8,7 @@ import uuid
 from collections import Counter
 from contextlib import suppress
 
+from tests.chaos import mcp
 from tests.chaos.deployment import NO_ANSWER
 from tests.chaos.plan import APPROVE_OVER, MAX_AMOUNT, declined
 from tests.chaos.records import Call, Intent
@@ -108,13 +109,20 @@ class Callers:
             # This one has a business key, and is called as by an SDK that makes up its own.
             path, key = f"customers/{intent.ref}/callbacks", str(uuid.uuid4())
         self._unanswered[replica] += 1
+        headers = {"authorization": f"Bearer {caller.token}"}
+        if is_mcp := intent.tool.startswith("mcp-"):
+            payload, more = mcp.call(payload, key, len(intent.calls))
+            url = f"{replica.url}/mcp/{intent.tool}"
+        else:
+            url, more = f"{replica.url}/tools/{intent.tool}/{path}", {"idempotency-key": key}
         with suppress(*NO_ANSWER):
             async with self._deployment.http.post(
-                f"{replica.url}/tools/{intent.tool}/{path}",
-                json=payload,
-                headers={"authorization": f"Bearer {caller.token}", "idempotency-key": key},
+                url, json=payload, headers=headers | more
             ) as answer:
-                _note(call, answer, await answer.read())
+                if is_mcp:
+                    mcp.note(call, payload, await answer.read())
+                else:
+                    _note(call, answer, await answer.read())
         self._unanswered[replica] -= 1
         caller.exhausted |= call.problem == "budget_exhausted"
         return call

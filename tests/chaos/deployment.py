@@ -68,7 +68,13 @@ _RECOVERY = {
     "repeat": 'recovery = "repeat"',
     "receiver": 'recovery = "receiver"',
 }
+_MCP_RECOVERY = {
+    "mcp-resend": 'kind = "mcp"\nrecovery = "resend"\ndedup_window_seconds = 86400',
+    "mcp-probe": 'kind = "mcp"\nrecovery = "probe"\n'
+    'probe = { tool = "find", arguments = { key = "{upstream_key}" }, found = "body.id" }',
+}
 _CALLBACK = 'match = "POST /customers/{customer}/callbacks"\nkey = ["path.customer"]'
+_OPERATIONS = {"none": _CALLBACK, **dict.fromkeys(_MCP_RECOVERY, "")}
 
 
 def configuration(timing, tools_url):
@@ -79,9 +85,9 @@ def configuration(timing, tools_url):
             timing=timing,
             settle=0.2 if name == HASTY_PROBE else timing.settle,
             recovery=recovery,
-            operation=_CALLBACK if name == "none" else 'match = "POST /payments"',
+            operation=_OPERATIONS.get(name, 'match = "POST /payments"'),
         )
-        for name, recovery in _RECOVERY.items()
+        for name, recovery in (_RECOVERY | _MCP_RECOVERY).items()
     )
 
 

@@ -3,8 +3,8 @@
 import random
 from dataclasses import dataclass
 
-# Each HTTP tool is named after its recovery mode.
-TOOLS = ("sql", "none", "resend", "probe", "repeat", "receiver")
+# Each HTTP or MCP tool is named after its recovery mode.
+TOOLS = ("sql", "none", "resend", "probe", "repeat", "receiver", "mcp-resend", "mcp-probe")
 # A probe tool that allows almost no time to settle. Only one aimed fault calls it.
 HASTY_PROBE = "hasty"
 APPROVE_OVER = 900

@@ -1,4 +1,4 @@
-"""The HTTP tools. They keep their own ledger, and misbehave by script or by seeded chance."""
+"""The HTTP and MCP tools. They keep a ledger, and misbehave by script or by seeded chance."""
 
 import asyncio
 import random
@@ -9,6 +9,7 @@ from enum import Enum, auto
 
 from aiohttp import web
 
+from tests.chaos import mcp
 from tests.chaos.plan import declined
 from tests.chaos.receiver import ReceiverTool
 from tests.chaos.records import Landing
@@ -57,6 +58,7 @@ class Tools:
         app.router.add_post("/{tool}/customers/{customer}/callbacks", self._serve)
         app.router.add_get("/{tool}/payments/{key}", self._look_up)
         app.router.add_post("/receiver/_effects/probe", self.receiver.probe)
+        app.router.add_route("*", "/{tool:mcp-.*}", self._serve_mcp)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=2048).start()
@@ -76,6 +78,18 @@ class Tools:
             payload = await request.json()
         except ConnectionError:
             return web.Response(status=400)  # its sender was killed in mid-request
+        return await self._act(request, payload)
+
+    async def _serve_mcp(self, request):
+        async def call(name, arguments):
+            if name == "act":
+                return await self._act(request, arguments)
+            landing = self._by_upstream_key.get(arguments["key"])
+            return web.json_response({"id": landing and landing.id})
+
+        return await mcp.serve(request, call)
+
+    async def _act(self, request, payload):
         ref = payload["ref"]
         self.arrivals[ref] += 1
         script = self._script_for(ref)
@@ -124,7 +138,7 @@ class Tools:
     def _commit(self, request, ref, amount):
         tool, key = request.match_info["tool"], request.headers["idempotency-key"]
         # Only this tool looks at the key. In the others, every second request shows.
-        if tool == "resend" and key in self._by_upstream_key:
+        if tool.endswith("resend") and key in self._by_upstream_key:
             return _answer(self._by_upstream_key[key], {"idempotent-replayed": "true"})
         landing = None
         if tool == "repeat" or not declined(amount):

@@ -1,5 +1,6 @@
 """Keys for LangGraph's nodes and tools."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from langgraph.checkpoint.memory import InMemorySaver
@@ -8,6 +9,7 @@ from langgraph.prebuilt import ToolRuntime
 
 from effect_client.errors import NoStableKey
 from effect_client.guards import Function, argument, guard
+from effect_client.hooks import mcp
 from effect_client.keys import Part, derive_key
 
 
@@ -22,6 +24,12 @@ def key(label: Part, runtime: ToolRuntime[Any, Any] | None = None) -> str:
 def guarded(function: Function) -> Function:
     """For a tool: calls inside get keys, and an `EffectError` reaches the model as words."""
     return guard(function, lambda given: _step(argument(ToolRuntime, given)))
+
+
+async def mcp_interceptor(request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+    """For `tool_interceptors` in langchain-mcp-adapters, which can set headers but not `_meta`."""
+    headers = mcp.step_headers(lambda: _step(request.runtime), request.name, request.args)
+    return await handler(request.override(headers=(request.headers or {}) | headers))
 
 
 def _step(runtime: ToolRuntime[Any, Any] | None) -> list[str]:

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from agents import RunContextWrapper
+from agents import ModelBehaviorError, RunContextWrapper
 from agents.tool_context import ToolContext
 
+from effect_client import verdicts
 from effect_client.errors import NoStableKey
 from effect_client.guards import Function, argument, guard
+from effect_client.hooks import mcp
 from effect_client.keys import Part, derive_key
 
 # A run has no id of its own, so the call's must be unique. Some providers only count: call_0.
@@ -21,6 +23,19 @@ def key(label: Part, context: RunContextWrapper[Any]) -> str:
 def guarded(function: Function) -> Function:
     """Beneath `@function_tool`, which would show the model any error as a generic one."""
     return guard(function, lambda given: _step(argument(ToolContext, given)), invites_retry=True)
+
+
+def mcp_meta(call: Any) -> dict[str, Any]:
+    """An MCP server's `tool_meta_resolver`."""
+    headers = mcp.step_headers(lambda: _step(call.run_context), call.tool_name, call.arguments)
+    return mcp.as_meta(headers)
+
+
+def mcp_failure(context: RunContextWrapper[Any], error: Exception) -> str:
+    """Its `failure_error_function`. The default tells the model to try a lost call again."""
+    if isinstance(error, ModelBehaviorError):  # its arguments were not JSON
+        return f"{verdicts.NOT_DONE} {error}"
+    return verdicts.UNKNOWN
 
 
 def _step(context: RunContextWrapper[Any] | None) -> list[str]:

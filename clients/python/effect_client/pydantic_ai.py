@@ -1,11 +1,14 @@
 """Keys for Pydantic AI's tools."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from pydantic_ai import ModelResponse, RunContext
+from pydantic_ai import ModelResponse, ModelRetry, RunContext
 
+from effect_client import verdicts
 from effect_client.errors import NoStableKey
 from effect_client.guards import Function, argument, guard
+from effect_client.hooks import mcp
 from effect_client.keys import Part, derive_key
 
 
@@ -17,6 +20,24 @@ def key(label: Part, context: RunContext[Any]) -> str:
 def guarded(function: Function) -> Function:
     """Beneath `@agent.tool`. An error is the tool's result: `ModelRetry` would make a new key."""
     return guard(function, lambda given: _step(argument(RunContext, given)))
+
+
+async def process_tool_call(
+    context: RunContext[Any],
+    call_tool: Callable[..., Awaitable[Any]],
+    name: str,
+    arguments: dict[str, Any],
+) -> Any:
+    """For an `MCPToolset`. A call that may have happened gives words, and never `ModelRetry`."""
+    headers = mcp.step_headers(lambda: _step(context), name, arguments)
+    try:
+        return await call_tool(name, arguments, metadata=mcp.as_meta(headers))
+    except ModelRetry as retry:
+        if retry.message.startswith(verdicts.NO_REPEAT):
+            return retry.message
+        if retry.__cause__ is not None:  # a protocol's error, such as a lost connection
+            return verdicts.UNKNOWN
+        raise
 
 
 def _step(context: RunContext[Any] | None) -> list[str]:

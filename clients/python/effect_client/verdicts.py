@@ -16,10 +16,17 @@ UNKNOWN = (
     "Outcome unknown: this action may or may not have happened. Do not repeat it, since that "
     "could do it twice. Tell the user that it must be checked."
 )
+UNFINISHED = (
+    "Not finished: this action may be under way. Do not start it anew, since that could do it "
+    "twice."
+)
+REFUSED = "Refused: the tool turned down this action, or an earlier version of it."
 NOT_DONE = "Not done:"
+
+NO_REPEAT = (DONE, PARTLY_DONE, WAITING, UNKNOWN, UNFINISHED)
 
 
 def from_failure(message: str) -> str:
     """For a step that failed. One that timed out or died may have had its effect too."""
-    ours = message.startswith((DONE, PARTLY_DONE, WAITING, UNKNOWN, NOT_DONE))
+    ours = message.startswith((*NO_REPEAT, NOT_DONE))
     return message if ours else UNKNOWN

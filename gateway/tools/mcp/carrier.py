@@ -92,7 +92,10 @@ class McpCarrier:
             answer = headers.redacted(answer, self._secrets)
         kept = answer.start(self._max_answer_bytes)
         rest = None if kept.whole else Rest(_once(answer.body[len(kept.body) :]), lambda: None)
-        return Sent(Outcome(state, Grounds.TOOL_ANSWERED, kept), rest, mark)
+        grounds = Grounds.TOOL_ANSWERED
+        if state is State.RELEASED and readings.has_forgotten(heard):
+            grounds = Grounds.LAPSED
+        return Sent(Outcome(state, grounds, kept), rest, mark)
 
     async def read(self, call: Call) -> Answer:
         assert call.peer is not None

@@ -35,7 +35,7 @@ def state(heard: Heard, error_result: State) -> State:
     if response is None or heard.status >= 500:
         return State.IN_DOUBT
     if response.result is None:
-        if code in _NOT_YET:
+        if code in _NOT_YET or has_forgotten(heard):
             return State.RELEASED
         return State.FAILED if code in _REFUSALS else State.IN_DOUBT
     kind = jsonrpc.member(response.result, "resultType", str)
@@ -44,6 +44,12 @@ def state(heard: Heard, error_result: State) -> State:
     if kind not in (None, "complete") or "task" in response.result:
         return State.IN_DOUBT  # a task, which was not offered, or whatever else has not ended
     return error_result if is_error(response.result) else State.SUCCEEDED
+
+
+def has_forgotten(heard: Heard) -> bool:
+    """Whether it no longer knows the question that it asked, as the official SDKs say it."""
+    data = jsonrpc.inner(heard.response.error if heard.response else None, "data")
+    return jsonrpc.member(data, "reason", str) == "invalid_request_state"
 
 
 def answer(heard: Heard) -> Answer:

@@ -17,18 +17,13 @@ from gateway.model.states import State
 from gateway.web import problems
 from gateway.web.mcp import inbound
 
-_WAIT = (
-    "Not finished: this action may be under way. Do not start it anew, since that could do it "
-    "twice."
-)
-_REFUSED = "Refused: the tool turned down this action, or an earlier version of it."
 _ASK_AGAIN = "A call with the very same arguments is safe: it only asks what became of it."
 _WORDS = {
     State.SUCCEEDED: verdicts.DONE,
-    State.FAILED: _REFUSED,
+    State.FAILED: verdicts.REFUSED,
     State.PENDING: verdicts.WAITING,
-    State.RUNNING: _WAIT,
-    State.SUSPENDED: _WAIT,
+    State.RUNNING: verdicts.UNFINISHED,
+    State.SUSPENDED: verdicts.UNFINISHED,
     State.IN_DOUBT: verdicts.UNKNOWN,
 }
 # An older client ends its session at any other status, and a newer one hides the body.
@@ -113,7 +108,7 @@ class Asker(msgspec.Struct):
         effect = problem.effect
         words = _WORDS.get(effect.state) if effect else None
         if words is None and problem.code is Code.UNAVAILABLE and (not effect or effect.restarts):
-            words = _WAIT  # an earlier call under this key may have had its effect
+            words = verdicts.UNFINISHED  # an earlier call under this key may have had its effect
         parts = [words or verdicts.NOT_DONE, problem.detail]
         if said := problem.members.get("tool_answer"):
             parts.append(f"The tool's answer began: {said}")

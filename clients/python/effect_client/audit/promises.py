@@ -20,7 +20,14 @@ MOVES = {
     "cancelled": set(),
 }
 # These tell of the latest attempt only, so they cannot show that an earlier one did not land.
-_SILENT_ON_EARLIER_ATTEMPTS = {"tool_answered", "no_connection", "not_sent", "denied", "no_permit"}
+_SILENT_ON_EARLIER_ATTEMPTS = {
+    "tool_answered",
+    "no_connection",
+    "not_sent",
+    "lapsed",
+    "denied",
+    "no_permit",
+}
 # On these an attempt's owner has yet to be heard, and may still report that nothing happened.
 _UNHEARD = {"owner_dead", "deadline_passed"}
 # Nothing else can show that a receiver tool did not use its permit.

@@ -3,26 +3,20 @@
 A dependency never sees the answer, so a middleware holds that back until it is committed.
 """
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-import anyio
 import fastapi
-from sqlalchemy import Connection, Engine
-from sqlalchemy.orm import Session
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from effect_client import tickets
-from effect_client.receiver import core
+from effect_client.receiver.connections import Connections
 from effect_client.receiver.core import Effect, Receiver
 from effect_client.receiver.messages import Answer, Answered, Misuse, Request, refusal
 
 _SCOPE_KEY = "effect_client.receiver"
-# Calls beyond this wait without a thread. It exceeds SQLAlchemy's default pool.
-_MAX_TRANSACTIONS = 64
 
 
 @dataclass(slots=True)
@@ -46,12 +40,7 @@ class Effects:
 
     def __init__(self, app: fastapi.FastAPI, receiver: Receiver, database: Any) -> None:
         self._receiver = receiver
-        self._connect: Callable[[], Any] = getattr(database, "connect", database)
-        if not callable(self._connect):
-            raise Misuse("Give an engine or a sessionmaker, not a connection or a session.")
-        engine = getattr(database, "kw", {}).get("bind", database)
-        # SQLite has one writer, and its own way of waiting starves some and then fails them.
-        self._turns = anyio.Semaphore(1 if _is_sqlite(engine) else _MAX_TRANSACTIONS)
+        self._connections = Connections(database)
         app.add_middleware(_Middleware, effects=self)
         # Innermost: one between it and the route could let background tasks run before the commit.
         app.user_middleware.append(app.user_middleware.pop(0))
@@ -63,7 +52,7 @@ class Effects:
             self._receiver.read_ticket(_head(request.scope))  # which refuses: there is none
             raise Misuse("This route is not in the app that was given to Effects().")
         if call.effect is None:
-            call.database = await call.transaction.enter_async_context(self._open())
+            call.database = await call.transaction.enter_async_context(self._connections.open())
             call.effect = await call.transaction.enter_async_context(
                 self._receiver.effect_async(call.database, call.request)
             )
@@ -81,7 +70,7 @@ class Effects:
         except Answered as refused:
             return await _send(send, refused.answer)
         if is_probe:
-            async with self._open() as database:
+            async with self._connections.open() as database:
                 answer = await self._receiver.probe_async(database, request)
             return await _send(send, answer)
 
@@ -114,19 +103,6 @@ class Effects:
         except* _Withdrawn:
             pass
 
-    @asynccontextmanager
-    async def _open(self) -> AsyncIterator[Any]:
-        async with self._turns:
-            database = await core.aside(self._connect)
-            if not isinstance(database, Connection | Session):
-                async with database as opened:
-                    yield opened
-                return
-            try:
-                yield database
-            finally:
-                await core.run(database, lambda plain: plain.close())
-
 
 class _Middleware:
     def __init__(self, app: ASGIApp, effects: Effects) -> None:
@@ -137,11 +113,6 @@ class _Middleware:
             await self._effects._serve(self._app, scope, receive, send)
         else:
             await self._app(scope, receive, send)
-
-
-def _is_sqlite(engine: Any) -> bool:
-    engine = getattr(engine, "sync_engine", engine)
-    return isinstance(engine, Engine) and engine.dialect.name == "sqlite"
 
 
 def _head(scope: Scope) -> Request:

@@ -1,0 +1,117 @@
+"""The client library gives MCP clients their keys."""
+
+import pytest
+
+from effect_client import AsyncClient, keyed, verdicts
+from effect_client.hooks.mcp import Keys, call_meta
+from tests.over_mcp.support import asynchronous, connect, consent, verdict
+from tests.support.programs import framework
+
+
+def address(site, caller):
+    return f"{site.replicas[0].url}/mcp/json", {"Authorization": f"Bearer {caller.token}"}
+
+
+@asynchronous
+async def test_the_official_client_takes_its_key_from_the_context(site, caller, book, ref):
+    async with connect(site, caller, "json", middleware=[Keys()]) as client:
+        assert verdict(await client.call_tool("create", {"ref": ref})) == (None, "key_missing")
+        with keyed("order", 7):
+            first = await client.call_tool("create", {"ref": ref})
+            other = await client.call_tool("dotted.name", {"ref": ref})
+    async with connect(site, caller, "json") as plain:
+        with keyed("order", 7):
+            again = await plain.call_tool("create", {"ref": ref}, meta=call_meta("create"))
+    assert [verdict(each)[1] for each in (first, other, again)] == [False, False, True]
+    assert len(book[ref]) == 2
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+@asynchronous
+async def test_in_a_run_each_call_is_a_step_with_all_its_rounds(site, caller, book, ref, mode):
+    async def work():
+        options = {"middleware": [Keys()], "elicitation_callback": consent}
+        async with (
+            AsyncClient(site.replicas[0].url, caller.token) as gateway,
+            connect(site, caller, "events", mode, **options) as client,
+            gateway.run(ref),
+        ):
+            asking = "rounds" if mode == "auto" else "elicit"
+            results = [await client.call_tool("find", {"ref": ref})]
+            results += [await client.call_tool("create", {"ref": ref}) for _ in range(2)]
+            results.append(await client.call_tool(asking, {"ref": f"{ref}-asked"}))
+            return [each.structured_content for each in results]
+
+    first = await work()
+    assert first[:3] == [{"found": []}, {"ticket": 1}, {"ticket": 2}]
+    assert await work() == first
+    assert len(book[ref]) == 2
+    steps = [each["step"] for each in caller.get("/v1/effects", tool="events")["effects"]]
+    assert steps == ["4", "3", "2", "1"]
+
+
+@asynchronous
+async def test_openai_agents_resumes_a_call_under_its_key(site, caller, book, ref):
+    framework("agents")
+    from agents import Agent, RunConfig, Runner, RunState
+    from agents.mcp import MCPServerStreamableHttp
+    from agents.testing import ScriptedModel, assistant_message, function_call
+
+    from effect_client.openai_agents import mcp_failure, mcp_meta
+
+    url, headers = address(site, caller)
+    call = function_call("create", {"ref": ref}, call_id=f"call_{ref}")
+    model = ScriptedModel([[call], [assistant_message("Done.")], [assistant_message("Done.")]])
+    async with MCPServerStreamableHttp(
+        {"url": url, "headers": headers},
+        client_session_timeout_seconds=60,
+        require_approval="always",
+        tool_meta_resolver=mcp_meta,
+        failure_error_function=mcp_failure,
+    ) as server:
+        agent, config = (
+            Agent("a", model=model, mcp_servers=[server]),
+            RunConfig(tracing_disabled=True),
+        )
+        saved = (await Runner.run(agent, "Go.", run_config=config)).to_state().to_string()
+        for _ in range(2):
+            state = await RunState.from_string(agent, saved)
+            state.approve(state.get_interruptions()[0])
+            result = await Runner.run(agent, state, run_config=config)
+            assert "ticket" in str(result.to_input_list())
+    assert len(book[ref]) == 1
+
+
+@asynchronous
+async def test_pydantic_ai_resumes_a_call_and_is_not_asked_to_repeat_one_in_doubt(
+    site, caller, book, ref
+):
+    framework("pydantic_ai")
+    from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults
+    from pydantic_ai.mcp import MCPToolset
+    from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolReturnPart
+    from pydantic_ai.models.function import FunctionModel
+
+    from effect_client.pydantic_ai import process_tool_call
+
+    def respond(messages, _):
+        calls = [ToolCallPart("create", {"ref": ref, "then": then}) for then in ("", "error1")]
+        return ModelResponse(calls if len(messages) == 1 else [TextPart("Done.")])
+
+    url, headers = address(site, caller)
+    tools = MCPToolset(url, headers=headers, process_tool_call=process_tool_call, init_timeout=60)
+    agent = Agent(
+        FunctionModel(respond),
+        toolsets=[tools.approval_required()],
+        output_type=[str, DeferredToolRequests],
+    )
+    saved = (await agent.run("Go.")).all_messages()
+    for _ in range(2):
+        approved = DeferredToolResults(
+            approvals={call.tool_call_id: True for call in saved[-1].tool_calls}
+        )
+        result = await agent.run(message_history=list(saved), deferred_tool_results=approved)
+        done, unknown = result.new_messages()[0].parts
+        assert isinstance(unknown, ToolReturnPart) and unknown.content.startswith(verdicts.UNKNOWN)
+        assert "ticket" in done.content
+    assert len(book[ref]) == 2
