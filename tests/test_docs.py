@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from effect_client.problems import Code
-from gateway.config import settings, tools
+from gateway.config import mcp, settings, tools
 from gateway.config.load import load
 from gateway.model.states import MOVES, State
 
@@ -37,14 +37,14 @@ def test_every_key_of_the_configuration_is_documented():
     sections = [settings.Server, settings.Limits, settings.Approvals, tools.HttpTool, tools.SqlTool]
     keys = {
         key
-        for each in (*sections, tools.HttpOperation, tools.SqlOperation)
+        for each in (*sections, tools.HttpOperation, tools.SqlOperation, mcp.McpTool, mcp.McpOperation)
         for key in each.model_fields
     }
     text = "".join(page.read_text() for page in PAGES)
     assert {key for key in keys if f"`{key}`" not in text} == set()
 
 
-@pytest.mark.parametrize("page", ["configuration.md", "recovery.md", "database.md"])
+@pytest.mark.parametrize("page", ["configuration.md", "recovery.md", "database.md", "mcp.md"])
 def test_the_examples_of_configuration_load(page, tmp_path, monkeypatch):
     examples = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples
