@@ -9,6 +9,8 @@ from gateway.model.effect import Recovery
 TOOL = '[tools.crm]\nurl = "https://crm.example.com"\n'
 OPERATION = TOOL + '[tools.crm.operations.pay]\nmatch = "POST /pay/{id}"\n'
 SQL = '[tools.db]\nkind = "sql"\n[tools.db.operations.pay]\nmatch = "POST /pay"\n'
+MCP = '[tools.s]\nkind = "mcp"\nurl = "http://a/mcp"\n'
+MCP_OPERATION = MCP + '[tools.s.operations."a.b"]\n'
 
 
 def loaded(tmp_path, text, **options):
@@ -64,6 +66,15 @@ def loaded(tmp_path, text, **options):
             SQL + 'sql = "insert into t values (1); commit"',
             "tools.db.operations.pay.sql: write one statement",
         ),
+        ('[tools.s]\nkind = "mcp"', "tools.s.url: give either a url or a command"),
+        (MCP + 'command = ["x"]', "tools.s.url: give either a url or a command"),
+        ('[tools.s]\nkind = "mcp"\ncommand = "npx x"', "tools.s.command: write a list"),
+        (MCP + "max_processes = 2", "tools.s.max_processes: it goes with command"),
+        (MCP_OPERATION + 'key = "arguments"', "a.b.window_seconds: key = "),
+        (MCP_OPERATION + "window_seconds = 5", 'it goes with key = "arguments"'),
+        (MCP_OPERATION + 'key = ["path.id"]', "a.b.key: a tool's arguments are `body`"),
+        (MCP_OPERATION + 'key = "body.id"\neffect = false', "a.b.key: a read has no key"),
+        (MCP_OPERATION + 'recovery = "probe"', "probe = { tool = ..., arguments = ..."),
         (TOOL.encode("utf-16"), "is not UTF-8. Save it again as UTF-8."),
     ],
 )
