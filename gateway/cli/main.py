@@ -17,6 +17,7 @@ from gateway.cli import (
     policy,
     receipts,
     reconcile,
+    runs,
     tickets,
     tools,
     webhooks,
@@ -33,6 +34,7 @@ app.add_typer(tools.app, name="tools")
 app.add_typer(tickets.app, name="tickets")
 app.add_typer(policy.app, name="policy")
 app.add_typer(effects.app, name="effects")
+app.add_typer(runs.app, name="runs")
 app.add_typer(receipts.app, name="receipts")
 app.add_typer(reconcile.app)
 app.add_typer(webhooks.app, name="webhooks")

@@ -38,10 +38,17 @@ _PROFILES: dict[str, dict[str, Any]] = {
         "recovery": "resend",
         "dedup_window_seconds": 24 * 3600,
         "replay_header": "Idempotent-Replayed",
-    }
+    },
+    # The timeout is that of their SDKs. Each attempt is paid for, so there are few.
+    "openai": {"recovery": "repeat", "timeout_seconds": 600, "max_attempts": 3},
+    "anthropic": {"recovery": "repeat", "timeout_seconds": 600, "max_attempts": 3},
 }
 # These change what a request means, so a profile binds them whatever else the tool binds.
-_PROFILE_BINDS = {"stripe": ("stripe-account", "stripe-context", "stripe-version")}
+_PROFILE_BINDS = {
+    "stripe": ("stripe-account", "stripe-context", "stripe-version"),
+    "openai": ("openai-beta", "openai-organization", "openai-project"),
+    "anthropic": ("anthropic-beta", "anthropic-version"),
+}
 _CREDENTIAL = re.compile(r"auth|key|token|secret|password|cookie|signature|credential")
 
 
@@ -174,7 +181,7 @@ class HttpTool(BaseTool, RecoverySettings):
     kind: Literal["http"] = "http"
     url: Url
     headers: dict[HeaderName, HeaderValue] = Field(default={}, repr=False)
-    profile: Literal["stripe"] | None = None
+    profile: Literal["stripe", "openai", "anthropic"] | None = None
     ca_file: File | None = None
     key_header: HeaderName = "idempotency-key"
     replay_header: HeaderName | None = None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gateway.engine.office import Office
 from gateway.engine.views import Barrier, EffectView
-from gateway.model.effect import Effect, Recovery
+from gateway.model.effect import RUN_TOOL, Effect, Recovery
 from gateway.model.states import State
 from gateway.store import search
 
@@ -17,6 +17,8 @@ _CHECKED_TWICE = (Recovery.TRANSACTION, Recovery.RECEIVER)
 
 async def behind(office: Office, admitted: Sequence[Effect], wait: bool) -> Barrier:
     """With `wait`, return only when none of these attempts is running."""
+    # Neither a run nor a read has an effect of its own. A run's steps are here by themselves.
+    admitted = [each for each in admitted if each.tool != RUN_TOOL and not each.terms.read]
     attempts = {effect.id: effect.attempt for effect in admitted}
     running = [effect for effect in admitted if effect.state is State.RUNNING]
     in_doubt = [effect for effect in admitted if effect.state is State.IN_DOUBT]

@@ -14,15 +14,18 @@ from gateway.config.tools import SqlTool, Tool
 from gateway.model import content, fingerprint, keys, paths, probes
 from gateway.model.call import Call, Identity, Intent
 from gateway.model.content import Content
-from gateway.model.effect import Binding, Effect, Terms
+from gateway.model.effect import Binding, Effect, Recovery, Terms
 from gateway.model.fields import as_text, field
 from gateway.model.messages import Request
 from gateway.model.problems import Problem, invalid, shown
+from gateway.model.steps import Marks
 from gateway.tools import sql
 
 Result = TypeVar("Result")
 
 _MAX_SUBJECT_LENGTH = 255
+# Only its caller wants a read's answer, and asking again renews the attempts.
+_READ_ATTEMPTS = 3
 _SHED = object()
 # A stored request was within the limits of its day, whatever they are now.
 _ANY_SIZE, _ANY_NESTING = 2**30, 200
@@ -37,7 +40,11 @@ async def understand(
     request: Request,
     key_headers: Sequence[str],
     trace_id: str | None = None,
+    marks: Marks | None = None,
 ) -> Call:
+    if marks is not None and not key_headers:
+        key_headers = [marks.key.text]
+
     def work() -> Call:
         tool, limits = config.tools[tool_name], config.limits
         name, parameters = _match(tool, request)
@@ -62,11 +69,26 @@ async def understand(
             if terms.probe is not None:
                 probes.request(terms.probe, parsed, "key")  # refuses what could not be looked up
         call = Call(identity, tool_name, name, request, parsed, terms, intent, trace_id)
+        if marks is not None:
+            call = as_step(call, marks)
         if isinstance(tool, SqlTool):
             sql.bind(tool, call)
         return call
 
     return await _aside_if_large(request, work)
+
+
+def as_step(call: Call, marks: Marks) -> Call:
+    """In a run a read is recorded too, since what the run does next depends on its answer."""
+    if call.intent is not None:
+        return replace(call, marks=marks)
+    key, terms = marks.key, call.terms
+    recovery = terms.recovery if terms.recovery is Recovery.TRANSACTION else Recovery.REPEAT
+    tries = min(terms.max_attempts, _READ_ATTEMPTS)
+    terms = replace(terms, read=True, recovery=recovery, max_attempts=tries, probe=None)
+    printed = fingerprint.fingerprint(call.request, call.content, terms.binding)
+    intent = Intent(key.text, key.digest(call.identity.caller, call.tool), printed, None)
+    return replace(call, terms=terms, intent=intent, marks=marks)
 
 
 async def recall(effect: Effect, stored: bytes) -> Call:

@@ -9,6 +9,7 @@ from gateway.authority.engines import Deferred
 from gateway.authority.judge import Hearing
 from gateway.authority.purse import Purse
 from gateway.engine import rulings
+from gateway.engine.fence import Fence
 from gateway.engine.rulings import Ask, Ruling
 from gateway.model.claims import Warrant
 from gateway.model.decisions import Decision, Rule, deny
@@ -46,9 +47,12 @@ class Docket:
         self._effects = {effect.key_digest: effect for effect in standing.effects}
         self._taken: set[bytes] = set()  # keys that are changing, here or elsewhere
         self._purse: Purse | None = None
+        self._fence: Fence | None = None
 
     async def rule(self, asks: Sequence[Ask], patient: bool) -> list[Ruling | Deferred]:
         cases = []
+        if fence := await Fence.around(self._tx, asks):
+            self._fence, asks = fence, list(map(fence.place, asks))
         for ask in asks:
             effect = self._effects.get(ask.call.intent.key_digest) if ask.call.intent else None
             cases.append(_Case(ask, effect, rulings.early(ask, effect, self._tx.now)))
@@ -70,6 +74,8 @@ class Docket:
                 case.ruling = ruling = await self._rule(case, decision, asks)
                 if ruling is not None and ruling.change is not None:
                     self._taken.add(ruling.change.after.key_digest)
+        if fence is not None:
+            await _bind(fence, cases)
         return [case.ruling for case in cases if case.ruling is not None]
 
     async def _rule(self, case: _Case, decision: Decision, asks: Sequence[Ask]) -> Ruling | None:
@@ -77,6 +83,9 @@ class Docket:
         key = ask.call.intent and ask.call.intent.key_digest
         if key in self._taken:
             return rulings.AGAIN
+        fence = self._fence if decision.allow else None
+        if fence is not None and (stopped := await fence.refusal(ask.call, effect)):
+            return stopped
         if case.spent and (not decision.allow or decision.grant in (None, *case.spent)):
             # A budget that will have room again is the better news.
             refusal = max(case.spent.values(), key=lambda each: each.code is Code.BUDGET_EXHAUSTED)
@@ -109,7 +118,7 @@ class Docket:
 
         # A re-send uses the reservation that it has, for as long as that grant lives.
         paid = effect is not None and effect.doubt and is_live(effect.grant_id, self._grants(ask))
-        if grant is not None and grant.budgets and not paid:
+        if grant is not None and grant.budgets and not (paid or ask.call.is_read):
             purse = self._purse or await self._open_purse(asks)
             if key in self._taken:
                 return rulings.AGAIN
@@ -142,6 +151,14 @@ class Docket:
             return False
         approver = self._standing.holders[credential_id]
         return approver.caller_revoked or approver.credential_revoked
+
+
+async def _bind(fence: Fence, cases: list[_Case]) -> None:
+    ruled = [(case, case.ruling) for case in cases if isinstance(case.ruling, Ruling)]
+    bound = await fence.bind([(case.ask.call, ruling) for case, ruling in ruled])
+    for (case, _), stands in zip(ruled, bound, strict=True):
+        if not stands:
+            case.ruling = rulings.AGAIN
 
 
 def approver_credential(ask: Ask) -> str | None:

@@ -68,9 +68,11 @@ class Performer:
             if admission.verdict is Verdict.REBIND:
                 call = await calls.rebind(call, effect.terms.binding)
                 continue
-            if admission.verdict is Verdict.MISMATCH:
+            if admission.verdict in (Verdict.MISMATCH, Verdict.DIVERGED):
                 first = await self._payloads.read(effect.id, effect.request_revision)
                 fields = await calls.differences(call, effect, first) if first else []
+                if admission.verdict is Verdict.DIVERGED:
+                    raise refusals.diverged(call, effect, fields)
                 raise refusals.mismatch(effect, fields)
             call = calls.shed(call)
             if admission.attempt is not None:

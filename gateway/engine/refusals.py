@@ -1,11 +1,12 @@
 """What the gateway tells a caller about an effect when it has no answer to give."""
 
 from gateway.model import decisions
+from gateway.model.call import Call
 from gateway.model.decisions import Decision
 from gateway.model.effect import Effect
 from gateway.model.messages import Answer
 from gateway.model.outcomes import Outcome
-from gateway.model.problems import Code, Problem
+from gateway.model.problems import Code, Problem, shown
 from gateway.model.states import Grounds, State
 from gateway.tools.replies import readable
 
@@ -55,6 +56,23 @@ def mismatch(effect: Effect, fields: list[str]) -> Problem:
         "request was not sent. To retry that effect, send the first request unchanged.",
         effect,
         fields=fields,
+    )
+
+
+def diverged(call: Call, first: Effect, fields: list[str]) -> Problem:
+    assert call.marks is not None and call.intent is not None
+    if first.fingerprint == call.intent.fingerprint:
+        fields = ["key"] * (first.tool == call.tool)
+    fields = ["tool"] * (first.tool != call.tool) + fields
+    where = f" It differs in {', '.join(fields)}." if fields else ""
+    return Problem(
+        Code.PAYLOAD_MISMATCH,
+        f"Step {shown(call.marks.step)} of the run {shown(call.marks.run_id)} asks for something "
+        f"other than the call to {first.action} that was recorded there, and was not sent.{where} "
+        "The code between a run's steps must be deterministic.",
+        first,
+        fields=fields,
+        step=call.marks.step,
     )
 
 

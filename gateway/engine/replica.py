@@ -22,6 +22,7 @@ from gateway.engine.perform import Performer
 from gateway.engine.permit import Permitter
 from gateway.engine.recover import Recoverer
 from gateway.engine.retention import Retention
+from gateway.engine.runs import Runs
 from gateway.engine.scribe import Scribe
 from gateway.engine.settle import Settler
 from gateway.engine.ticket_keys import TicketSigner
@@ -106,6 +107,7 @@ class Replica:
             server.lease_seconds,
         )
         self._retention = Retention(config, background)
+        self.runs = Runs(self.office, background, self._watcher, self._lease)
 
     @property
     def ready(self) -> bool:
@@ -161,6 +163,7 @@ class Replica:
                 workers.repeat(
                     "retention", self._retention.run_once, self._retention.interval_seconds
                 ),
+                *self.runs.loops(),
                 *self.scribe.loops(),
             ):
                 stack.push_async_callback(_stop, asyncio.create_task(loop))

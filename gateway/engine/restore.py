@@ -17,7 +17,7 @@ from effect_client.audit import Checkpoint, VerifierKey, files, verify
 from effect_client.audit.exports import Progress
 from gateway.config.tools import SqlTool
 from gateway.engine.office import Office, record
-from gateway.model.effect import Effect, Recovery
+from gateway.model.effect import RUN_TOOL, Effect, Recovery
 from gateway.model.errors import GatewayError
 from gateway.model.interventions import Act
 from gateway.model.receipts import Type
@@ -177,7 +177,8 @@ class _Restorer:
         )
         # The backup may lack a permit that was given, so its absence proves nothing here.
         for effect in await search.unsettled(tx, search.Filter()):
-            if effect.state is State.RUNNING and effect.terms.recovery is Recovery.RECEIVER:
+            receiving = effect.state is State.RUNNING and effect.terms.recovery is Recovery.RECEIVER
+            if receiving or effect.tool == RUN_TOOL:
                 self._unfinished[effect.key_digest] = effect
         changes = [rebuild.conclude(each, tx.now) for each in self._unfinished.values()]
         await effects.write(tx, changes)

@@ -33,6 +33,7 @@ class Verdict(Enum):
     STARTED = auto()  # an attempt is ours
     FOUND = auto()  # the key is in use: its effect says what to answer
     MISMATCH = auto()
+    DIVERGED = auto()  # a run's step is bound to another request: the effect is that one's
     REBIND = auto()  # the key was bound under other settings; fingerprint the call by those
     AGAIN = auto()  # the row changed under us
 
@@ -66,7 +67,7 @@ def early(ask: Ask, effect: Effect | None, now: datetime) -> Ruling | None:
 
 
 def question(ask: Ask, effect: Effect | None, spent: frozenset[str]) -> Question:
-    if ask.call.intent is None:
+    if ask.call.is_read:
         return Question(Phase.READ, ask.call)
     if ask.stored is not None:
         return Question(Phase.ADMIT, ask.call, ask.stored.approval, spent)
@@ -86,7 +87,7 @@ def starts(ask: Ask, effect: Effect | None, decision: Decision) -> bool:
 
 def parks(ask: Ask, effect: Effect | None, decision: Decision) -> bool:
     """Whether the call is to wait for approval, if budgets allow."""
-    wanted = decision.allow and decision.approval_required and ask.call.intent is not None
+    wanted = decision.allow and decision.approval_required and not ask.call.is_read
     return wanted and ask.stored is None and _is_open(ask.call, effect)
 
 
@@ -106,7 +107,7 @@ def without_start(
     approval_wait_seconds: float,
 ) -> Ruling:
     call, now = ask.call, warrant.now
-    if decision.allow and decision.approval_required and (ask.stored or call.intent is None):
+    if decision.allow and decision.approval_required and (ask.stored or call.is_read):
         reason = "This call needs approval, which a read or a re-send cannot wait for."
         decision = deny(Rule.APPROVAL, reason)
     if not decision.allow:

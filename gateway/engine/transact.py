@@ -2,7 +2,6 @@
 commit as one transaction."""
 
 import time
-from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
 
@@ -16,7 +15,7 @@ from gateway.model.outcomes import Outcome
 from gateway.model.states import Grounds, State
 from gateway.store import effects, standing
 from gateway.store.database import Lock, StoreError
-from gateway.tools.replies import Rest, Sent
+from gateway.tools.replies import Rest, Sent, once
 from gateway.tools.sql import SqlCarrier, StatementFailed
 
 
@@ -52,11 +51,13 @@ async def _commit(
     max_answer_bytes: int,
 ) -> tuple[Sent, Effect]:
     async with carrier.database.transaction(by_index=False) as tx:
-        answer = await carrier.execute(tx, call, deadline - time.monotonic())
+        execute = carrier.execute_read_only if call.is_read else carrier.execute
+        answer = await execute(tx, call, deadline - time.monotonic())
         await tx.lock(Lock.SHARED)
         found = await standing.read(tx, None, [call.identity.credential_id])
         hearing = judge.hear(found, tx.now)
-        decision = await hearing.decide_one(Question(Phase.COMMIT, call, claimed.approval))
+        phase = Phase.READ if call.is_read else Phase.COMMIT
+        decision = await hearing.decide_one(Question(phase, call, claimed.approval))
         if decision.allow:
             decision = confirm(decision, claimed, found.holders[call.identity.credential_id].grants)
         facts = {"policy_digest": hearing.policy_digest}
@@ -77,7 +78,7 @@ async def _commit(
             note = "Another replica took the effect over, so this attempt was rolled back."
             raise StatementFailed(Outcome(State.RELEASED, Grounds.ROLLED_BACK, note=note))
     remainder = answer.body[max_answer_bytes:]
-    return Sent(outcome, Rest(_once(remainder), lambda: None) if remainder else None), change.after
+    return Sent(outcome, Rest(once(remainder), lambda: None) if remainder else None), change.after
 
 
 def confirm(decision: Decision, claimed: Effect, grants: list[Grant]) -> Decision:
@@ -90,7 +91,3 @@ def confirm(decision: Decision, claimed: Effect, grants: list[Grant]) -> Decisio
     if is_live(claimed.grant_id, grants):
         return replace(decision, grant=claimed.grant_id)
     return deny(Rule.BUDGET, "Its grant ended, and it has not been counted against another's.")
-
-
-async def _once(chunk: bytes) -> AsyncIterator[bytes]:
-    yield chunk

@@ -7,6 +7,7 @@ from msgspec import Struct
 from gateway.model.content import Content
 from gateway.model.effect import Terms
 from gateway.model.messages import Request, Tap
+from gateway.model.steps import Marks
 
 
 class Role(StrEnum):
@@ -44,6 +45,11 @@ class Call(Struct, frozen=True):
     intent: Intent | None  # None for a read
     trace_id: str | None
     tap: Tap | None = None
+    marks: Marks | None = None  # set for a step of a run
+
+    @property
+    def is_read(self) -> bool:
+        return self.intent is None or self.terms.read
 
     @property
     def action(self) -> str:

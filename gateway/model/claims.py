@@ -2,6 +2,7 @@
 
 import os
 from datetime import datetime, timedelta
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -28,7 +29,8 @@ class Warrant(Struct, frozen=True):
 def first(current: Effect | None, call: Call, warrant: Warrant) -> Change:
     """Claim a key under which nothing has happened: a new one, or a released one."""
     effect, request = accept(current, call, warrant), call.request.pack()
-    return _start(current, effect, warrant, request, **digests(effect, request))
+    facts = {**digests(effect, request), "run_attempt": call.marks and call.marks.run_attempt}
+    return _start(current, effect, warrant, request, **facts)
 
 
 def again(current: Effect, warrant: Warrant) -> Change:
@@ -96,6 +98,8 @@ def accept(current: Effect | None, call: Call, warrant: Warrant) -> Effect:
         terms=call.terms,
         request_revision=next_revision(current),
         trace_id=call.trace_id,
+        run=call.marks.run if call.marks else None,
+        step=call.marks.step if call.marks else None,
         created_at=current.created_at if current else now,
         updated_at=now,
     )
@@ -106,7 +110,7 @@ def _start(
     effect: Effect,
     warrant: Warrant,
     request: bytes | None = None,
-    **facts: str | None,
+    **facts: Any,
 ) -> Change:
     now, attempt = warrant.now, effect.attempt + 1
     deadline = now + timedelta(seconds=effect.terms.timeout_seconds)

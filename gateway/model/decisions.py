@@ -43,6 +43,8 @@ class Rule(StrEnum):
     TOOL_MOVED = "gateway.tool_moved"
     BUDGET = "gateway.budget"
     APPROVAL = "gateway.approval"
+    RUN_SUPERSEDED = "gateway.run_superseded"
+    RUN_RECORD = "gateway.run_record"
     UNDEFINED = "gateway.policy_undefined"
     POLICY_ERROR = "gateway.policy_error"
     POLICY_UNAVAILABLE = "gateway.policy_unavailable"

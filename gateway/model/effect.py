@@ -55,6 +55,7 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     backoff_seconds: float = 0.5
     probe: Probe | None = None
     destination: str | None = None  # a digest of where it goes, and of how its key is sent
+    read: bool = False  # it has no side effect, and is recorded only because it is a run's step
 
 
 class Approval(Struct, frozen=True):

@@ -50,6 +50,12 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
     return [name[:_MAX_NAME_LENGTH] for name in found[:_MAX_DIFFERENCES]] or ["body"]
 
 
+def differing(name: str, first: Any, second: Any) -> list[str]:
+    """The same for any two JSON values."""
+    found = islice(_differing(name, first, second), _MAX_DIFFERENCES)
+    return [each[:_MAX_NAME_LENGTH] for each in found] or [name]
+
+
 def _differing(name: str, first: Any, second: Any) -> Iterator[str]:
     # Python holds True equal to 1, so types are compared too.
     if type(first) is not type(second):

@@ -10,7 +10,15 @@ from msgspec.structs import replace
 
 from gateway.model.call import Identity
 from gateway.model.change import Change, change
-from gateway.model.effect import FINGERPRINT_VERSION, Binding, Effect, Recovery, Terms, new_id
+from gateway.model.effect import (
+    FINGERPRINT_VERSION,
+    RUN_TOOL,
+    Binding,
+    Effect,
+    Recovery,
+    Terms,
+    new_id,
+)
 from gateway.model.keys import Key
 from gateway.model.messages import JSON_HEADERS, Answer
 from gateway.model.outcomes import Outcome, conclude
@@ -116,6 +124,8 @@ def reopen(current: Effect, act: Act, now: datetime) -> Change:
     if current.state is not State.FAILED:
         raise conflict(current, f"It is {current.state}; only a failed effect is reopened.")
     after = replace(next_generation(current), state=State.RELEASED, grounds=Grounds.OPERATOR)
+    if current.tool == RUN_TOOL and current.action != RUN_TOOL and not current.erased:
+        after = replace(after, tries=0, due_at=now)  # a durable function: a worker picks it up
     return change(current, after, now, Type.REOPENED, None, **act.facts)
 
 
@@ -128,7 +138,7 @@ def erase(current: Effect, act: Act, now: datetime) -> Change | None:
     after = replace(
         current, erased=True, key=None, subject=None, claims=None, salt=None, due_at=None
     )
-    return change(current, after, now, Type.ERASED, None, **act.facts)
+    return change(current, replace(after, step=None), now, Type.ERASED, None, **act.facts)
 
 
 def next_generation(effect: Effect) -> Effect:

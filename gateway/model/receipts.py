@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from gateway.model.call import Call
-from gateway.model.effect import Effect
+from gateway.model.effect import RUN_TOOL, Effect
 from gateway.model.states import State
 
 FORMAT_VERSION = 1
@@ -84,6 +84,7 @@ def of_change(kind: Type, effect: Effect, facts: dict[str, Any]) -> Receipt:
         "grounds": effect.grounds,
         "needs_operator": (effect.state is State.IN_DOUBT and effect.due_at is None) or None,
         "trace_id": effect.trace_id,
+        "run": effect.id if effect.tool == RUN_TOOL else effect.run,
         **facts,
     }
     return Receipt(
@@ -107,6 +108,7 @@ def of_refusal(
         "action": call.action,
         "credential_id": call.identity.credential_id,
         "trace_id": call.trace_id,
+        "run": call.marks.run if call.marks else effect and effect.run,
     }
     effect_id = effect.id if effect else None
     return Receipt(kind, now, _present(facts), call.identity.caller, call.tool, effect_id)

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 
 from gateway.config.settings import Config
 from gateway.model import keys
+from gateway.model.effect import RUN_TOOL
 from gateway.model.keys import Key
 from gateway.model.problems import Code, Problem, invalid, shown
 from gateway.model.states import RESOLVED, State
@@ -123,7 +124,8 @@ async def reconcile(
             )
     callers = active if everyone else sorted(filter(None, named))
     async for effect in _effects(database, callers, scope):
-        if effect.id not in mentioned:
+        # A run's steps are its effects. The run itself is compared only where it is asked for.
+        if effect.id not in mentioned and (effect.tool != RUN_TOOL or RUN_TOOL in scope.tools):
             _add_unmentioned(result, effect, max_listed)
             if unseen and effect.key is not None:
                 _doubt_lookalikes(result, effect, effect.key, unseen)

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from gateway.model.effect import Effect
+from gateway.model.effect import RUN_TOOL, Effect
 from gateway.store import effects
 from gateway.store.database import Transaction
 
 _ABANDONED = f"""
 SELECT {effects.AS_JSON}::text FROM (
     SELECT * FROM effect_gateway.effects
-    WHERE state = 'running' AND (
+    WHERE state = 'running' AND tool <> '{RUN_TOOL}' AND (
         deadline < $1
         OR owner NOT IN (SELECT id FROM effect_gateway.owners WHERE ended_at IS NULL)
     )
@@ -39,19 +39,26 @@ UPDATE effect_gateway.effects SET due_at = $3 WHERE id = $1::uuid AND revision =
 
 _EXPIRE = """
 UPDATE effect_gateway.effects
-SET erased = true, key = NULL, subject = NULL, claims = NULL, salt = NULL,
+SET erased = true, key = NULL, subject = NULL, claims = NULL, salt = NULL, step = NULL,
     revision = revision + 1
 WHERE id = ANY(ARRAY(
-    SELECT id FROM effect_gateway.effects
+    SELECT id FROM effect_gateway.effects e
     WHERE tool = $1 AND updated_at < $2
       AND NOT erased AND state IN ('succeeded', 'failed', 'released', 'cancelled')
       AND NOT conflict AND due_at IS NULL
+      -- An unfinished run needs its steps' answers to resume.
+      AND (run IS NULL OR NOT coalesce((
+          SELECT state IN ('running', 'in_doubt') FROM effect_gateway.effects WHERE id = e.run
+      ), false))
     ORDER BY updated_at LIMIT $3 FOR UPDATE SKIP LOCKED
 ))
 RETURNING id::text
 """
 
-_DROP_PAYLOADS = "DELETE FROM effect_gateway.payloads WHERE effect_id = ANY($1::uuid[])"
+_DROP_PAYLOADS = """
+WITH steps AS (DELETE FROM effect_gateway.steps WHERE run = ANY($1::uuid[]))
+DELETE FROM effect_gateway.payloads WHERE effect_id = ANY($1::uuid[])
+"""
 
 
 async def abandoned(tx: Transaction, overdue_before: datetime | None, limit: int) -> list[Effect]:

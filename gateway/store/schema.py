@@ -206,6 +206,7 @@ effects = Table(
     Index("effects_due", "due_at", postgresql_where=text("due_at IS NOT NULL")),
     Index("effects_waiting", "id", postgresql_where=text("state IN ('pending', 'in_doubt')")),
     Index("effects_by_run", "run", "id", postgresql_where=text("run IS NOT NULL")),
+    Index("effects_runs", "id", postgresql_where=text("tool = '_run'")),
     Index("effects_in_conflict", "id", postgresql_where=text("conflict")),
     Index("effects_by_subject", "subject", "id", postgresql_where=text("subject IS NOT NULL")),
     Index(
@@ -216,6 +217,20 @@ effects = Table(
             "NOT erased AND state IN ('succeeded', 'failed', 'released', 'cancelled')"
         ),
     ),
+)
+
+# What a run has on record at each place. gateway.model.steps.Step explains it.
+steps = Table(
+    "steps",
+    metadata,
+    Column("run", _UUID, primary_key=True),
+    Column("step", Text, primary_key=True),
+    _required("position", BigInteger, Identity(always=True)),
+    Column("hint", Text),
+    Column("key_digest", LargeBinary),
+    Column("fingerprint", LargeBinary),
+    Column("note", Text),  # JSON that only workers read
+    CheckConstraint("key_digest IS NOT NULL OR note IS NOT NULL", name="steps_recorded"),
 )
 
 # Requests, answers and evidence, as bytes: jsonb would rewrite them and refuse NUL.

@@ -15,8 +15,8 @@ from gateway.model.messages import Answer, Request, Tap, header
 from gateway.model.outcomes import Outcome
 from gateway.model.problems import Code, Problem
 from gateway.model.states import Grounds, State
-from gateway.tools import headers, transport
-from gateway.tools.replies import Rest, Sent, is_gzip, readable
+from gateway.tools import headers, streams, transport
+from gateway.tools.replies import Rest, Sent, is_gzip, once, readable
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,10 @@ class HttpCarrier:
         try:
             async with transport.until(deadline):
                 response = await self._line.open(request, added, passage)
-                answer, rest = await self._receive(response, self._max_answer_bytes, chunks)
+                if streams.is_model(self.tool.profile):
+                    answer, rest = await self._receive_from_model(response, effect, tap, chunks)
+                else:
+                    answer, rest = await self._receive(response, self._max_answer_bytes, chunks)
         except transport.Withheld:
             note = "The gateway could not send it in time."
             return Sent(Outcome(State.RELEASED, Grounds.NOT_SENT, note=note))
@@ -128,6 +131,42 @@ class HttpCarrier:
         if whole:
             response.close()
         return answer, None if whole else Rest(response.body.iter_any(), response.close)
+
+    async def _receive_from_model(
+        self, response: transport.Response, effect: Effect, tap: Tap | None, chunks: list[bytes]
+    ) -> tuple[Answer, Rest | None]:
+        """A stream is read to its end, whatever its size, and counts only if that end came."""
+        head, max_bytes = _answer(response, [], False), self._max_answer_bytes
+        if not streams.is_stream(head.status, head.headers):
+            return await self._receive(response, max_bytes, chunks)
+        events, size = streams.Events(self.tool.profile), 0
+        if is_gzip(head):  # though it was not asked for
+            answer, rest = await self._receive(response, max_bytes, chunks)
+            if (plain := readable(answer, max_bytes)).whole:
+                events.feed(plain.body)
+                events.finish()
+            return answer, rest
+        marks = {"effect-id": effect.id, "effect-state": effect.state}
+        marked = (*head.headers, *marks.items(), ("effect-attempt", str(effect.attempt)))
+        try:
+            while chunk := await response.body.readany():
+                if size <= max_bytes:
+                    chunks.append(chunk)
+                size += len(chunk)
+                if (piece := events.feed(chunk)) and tap:
+                    tap(Answer(head.status, marked, piece, whole=False))
+                if len(events.held) > max_bytes:
+                    raise streams.Unfinished
+            events.finish()
+        except BaseException:
+            if tap and size > len(events.held):
+                tap(streams.BROKEN)
+            raise
+        finally:
+            response.close()
+        whole = size <= max_bytes
+        rest = None if whole else Rest(once(bytes(events.held)), lambda: None)
+        return _answer(response, chunks, whole), rest
 
     def _redacted(self, answer: Answer) -> Answer:
         if self._secrets and answer.whole and is_gzip(answer):

@@ -24,6 +24,10 @@ class Sent(Struct, frozen=True):
     mark: str | None = None  # the header Effect-Outcome, which a receiver tool sets
 
 
+async def once(chunk: bytes) -> AsyncIterator[bytes]:
+    yield chunk
+
+
 def is_gzip(answer: Answer) -> bool:
     return header(answer.headers, "content-encoding").lower() in ("gzip", "x-gzip")
 

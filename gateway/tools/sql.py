@@ -95,6 +95,13 @@ class SqlCarrier:
         body = _encode({"rows": [dict(zip(names, row, strict=True)) for row in rows]})
         return Answer(200, JSON_HEADERS, body)
 
+    async def execute_read_only(self, tx: Transaction, call: Call, seconds: float) -> Answer:
+        """For a read that is recorded, in a transaction that goes on to write."""
+        await tx.cursor.execute("SAVEPOINT read; SET TRANSACTION READ ONLY", prepare=False)
+        answer = await self.execute(tx, call, seconds)
+        await tx.cursor.execute("ROLLBACK TO read", prepare=False)
+        return answer
+
     async def read(self, call: Call) -> Answer:
         try:
             async with self.database.transaction(by_index=False) as tx:

@@ -20,7 +20,14 @@ _STRIPE_TYPES = {
     Code.UNAUTHENTICATED: "authentication_error",
     Code.BUDGET_EXHAUSTED: "rate_limit_error",
 }
-# The SDK retries within two seconds, which is no use to these.
+_MODEL_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+# An SDK retries within two seconds, which is no use to these.
 _NOT_SOON = (Code.APPROVAL_PENDING, Code.BUDGET_EXHAUSTED)
 
 
@@ -63,6 +70,13 @@ def answer(problem: Problem, profile: str | None = None) -> Answer:
         document["error"] = {"type": kind, "code": code, "message": problem.detail}
         retry = code.next is Next.RETRY_SAME_KEY and code not in _NOT_SOON
         headers.append(("stripe-should-retry", "true" if retry else "false"))
+    elif profile in ("openai", "anthropic"):
+        # Both SDKs read `error`.
+        kind = _MODEL_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+        document["error"] = {"type": kind, "code": code, "message": problem.detail, "param": None}
+        # Left to themselves they repeat any 409 or 5xx.
+        retry = code.next is Next.RETRY_SAME_KEY
+        headers.append(("x-should-retry", "true" if retry and code not in _NOT_SOON else "false"))
     return Answer(status, tuple(headers), msgspec.json.encode(document))
 
 

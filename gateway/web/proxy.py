@@ -1,17 +1,21 @@
 """The HTTP proxy at /tools/{tool}/{path}. Plain ASGI: a framework's routing costs a third more."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
+
 from starlette.types import Receive, Scope, Send
 
-from gateway.engine import calls
+from gateway.engine import calls, streaming
 from gateway.engine.capacity import Room
 from gateway.engine.office import ANYONE
 from gateway.engine.perform import Reply
 from gateway.engine.replica import Replica
+from gateway.model import steps
 from gateway.model.call import Call, Identity
 from gateway.model.messages import Headers, Request
 from gateway.model.paths import METHODS
 from gateway.model.problems import Code, Problem, invalid
-from gateway.tools import headers
+from gateway.tools import headers, streams
 from gateway.tools.replies import gunzipped, is_gzip
 from gateway.web import problems, wire
 
@@ -19,26 +23,33 @@ PREFIX = b"/tools/"
 
 _CLOSE: Headers = (("connection", "close"),)
 
+_Perform = Callable[[Call, Room], Awaitable[Reply]]
+
 
 class Proxy:
     def __init__(self, replica: Replica) -> None:
         self._replica, self._config = replica, replica.config
+        self._perform: _Perform = replica.performer.perform
+        self._stream: _Perform = partial(
+            streaming.perform, replica.performer, max_bytes=replica.config.limits.max_answer_bytes
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         name, slash, path = scope["raw_path"][len(PREFIX) :].decode().partition("/")
-        answering = False
+        answering, profile = False, getattr(self._config.tools.get(name), "profile", None)
         try:
             if self._replica.draining:
                 detail = "This gateway is shutting down. Retry with the same key."
                 raise Problem(Code.UNAVAILABLE, detail)
-            token = wire.bearer_token(scope)
+            token = _token(scope, profile)
             identity = await self._replica.identifier.identify(token)
             if name not in self._config.tools:
                 async with self._replica.office.reading(identity, ANYONE):
                     self._replica.office.check_tool(name)
             with self._replica.capacity.room(name, identity.caller) as room:
                 # No name holds the call here, so that the engine can let go of its parsed body.
-                reply = await self._replica.performer.perform(
+                perform = self._stream if streams.is_model(profile) else self._perform
+                reply = await perform(
                     await self._read(scope, receive, room, identity, token, name, slash + path),
                     room,
                 )
@@ -48,7 +59,6 @@ class Proxy:
             if answering:
                 raise
             problem = problems.from_error(error)
-            profile = getattr(self._config.tools.get(name), "profile", None)
             # After these, the rest of the request may never come.
             unfinished = problem.code is Code.REQUEST_TIMEOUT or wire.values(scope, b"expect")
             added = _CLOSE if unfinished or self._replica.draining else ()
@@ -76,8 +86,10 @@ class Proxy:
         if calls.is_large(request):
             await room.begin_parsing()
         keys = wire.values(scope, b"idempotency-key")
+        ours = [pair for pair in scope["headers"] if pair[0].startswith(b"effect-")]
+        marks = steps.marks(_single(ours)) if ours else None
         return await calls.understand(
-            self._config, identity, tool, request, keys, wire.trace_id(scope)
+            self._config, identity, tool, request, keys, wire.trace_id(scope), marks
         )
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send, reply: Reply) -> None:
@@ -94,3 +106,19 @@ class Proxy:
             await wire.send_whole(send, answer, added)
         else:
             await wire.send_stream(receive, send, answer, rest, added, reply.idle_seconds)
+
+
+def _token(scope: Scope, profile: str | None) -> str:
+    if profile == "anthropic" and not wire.values(scope, b"authorization"):
+        given = set(wire.values(scope, b"x-api-key"))
+        if len(given) == 1 and (token := given.pop()):
+            return token
+    return wire.bearer_token(scope)
+
+
+def _single(raw: list[tuple[bytes, bytes]]) -> dict[str, str]:
+    named = {name.decode(): value.decode("latin-1") for name, value in raw}
+    for name, value in raw:
+        if named[name.decode()] != value.decode("latin-1"):
+            raise invalid(f"The header {name.decode()} is given twice. Send it once.")
+    return named

@@ -19,3 +19,19 @@ def upgrade() -> None:
         schema=SCHEMA,
         postgresql_where=sa.text("run IS NOT NULL"),
     )
+    op.create_index(
+        "effects_runs", "effects", ["id"], schema=SCHEMA, postgresql_where=sa.text("tool = '_run'")
+    )
+    op.create_table(
+        "steps",
+        sa.Column("run", sa.Uuid(), nullable=False),
+        sa.Column("step", sa.Text(), nullable=False),
+        sa.Column("position", sa.BigInteger(), sa.Identity(always=True), nullable=False),
+        sa.Column("hint", sa.Text(), nullable=True),
+        sa.Column("key_digest", sa.LargeBinary(), nullable=True),
+        sa.Column("fingerprint", sa.LargeBinary(), nullable=True),
+        sa.Column("note", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("run", "step", name="steps_pkey"),
+        sa.CheckConstraint("key_digest IS NOT NULL OR note IS NOT NULL", name="steps_recorded"),
+        schema=SCHEMA,
+    )

@@ -8,6 +8,7 @@ from hashlib import sha256
 from urllib.parse import quote
 from uuid import UUID
 
+from effect_client import branches
 from effect_client.errors import KeyInvalid, NoStableKey
 
 Part = str | int | UUID
@@ -38,6 +39,16 @@ def keyed(*parts: Part) -> Iterator[None]:
     that of an enclosing block.
     """
     derive_key(*parts)
+    with _scoped(parts):
+        yield
+
+
+def unkeyed() -> AbstractContextManager[None]:
+    return _scoped(())
+
+
+@contextmanager
+def _scoped(parts: tuple[Part, ...]) -> Iterator[None]:
     token = _scope.set(parts)
     try:
         yield
@@ -46,10 +57,20 @@ def keyed(*parts: Part) -> Iterator[None]:
 
 
 def labelled(label: Part) -> AbstractContextManager[None]:
-    """Inside `keyed`, tell apart several effects on one path, such as those of a loop."""
-    if not (outer := _scope.get()):
-        raise NoStableKey("labelled() works inside keyed(), or inside a function that is guarded.")
-    return keyed(*outer, label)
+    """Inside `keyed`, tell apart several effects on one path, such as those of a loop.
+
+    Inside a run, it is `run.branch`.
+    """
+    if outer := _scope.get():
+        return keyed(*outer, label)
+    if branch := branches.current():
+        return branches.inside(branch.below(text_of(label)))
+    raise NoStableKey("labelled() works inside keyed(), a run, or a function that is guarded.")
+
+
+def step_key(run_id: str, step: str) -> str:
+    """The key of a step that has none of its own."""
+    return derive_key("_run", run_id, step)
 
 
 def current_key(*parts: Part) -> str | None:

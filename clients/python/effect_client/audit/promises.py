@@ -48,6 +48,7 @@ class Promises:
         self.conflicts: dict[str, int] = {}  # by effect, until an operator acknowledges it
         self._keys: dict[bytes, _Key] = {}
         self._permits: dict[str, int] = {}  # by effect, the index of one not yet accounted for
+        self._runs: dict[str, int] = {}  # by effect, the attempt of each run that a worker holds
         self._withdrawn: dict[tuple[str, str], int] = {}  # the index at which authority ended
         self._expiries: dict[str, datetime] = {}
 
@@ -63,7 +64,7 @@ class Promises:
         if "revision" not in receipt and receipt["type"] not in _CHANGES:
             self._note_authority(receipt)
             return []
-        broken = [*self._permit(receipt), *self._move(receipt)]
+        broken = [*self._permit(receipt), *self._move(receipt), *self._step(receipt)]
         # A change that names a policy records that the policy allowed it.
         if receipt["type"] == "admitted" or (
             "policy_digest" in receipt and receipt["type"] != "denied"
@@ -113,6 +114,18 @@ class Promises:
         if before.doubt and state == "released" and grounds in _SILENT_ON_EARLIER_ATTEMPTS:
             return [f"Effect {effect} was in doubt, and is released on the grounds {grounds}."]
         return []
+
+    def _step(self, receipt: Receipt) -> Iterator[str]:
+        effect, run = receipt["effect_id"], receipt.get("run", "")
+        if run == effect:
+            self._runs.pop(run, None)
+            if receipt["state"] == "running":
+                self._runs[run] = receipt["attempt"]
+        elif "run_attempt" in receipt and self._runs.get(run) != receipt["run_attempt"]:
+            yield (
+                f"Effect {effect} is admitted for attempt {receipt['run_attempt']} of the run "
+                f"{run}, which is over."
+            )
 
     def _unauthorized(self, receipt: Receipt) -> Iterator[str]:
         effect = receipt["effect_id"]

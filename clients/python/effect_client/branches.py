@@ -1,0 +1,52 @@
+"""Where in a run the running code is. The context carries it into tasks."""
+
+import asyncio
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from effect_client.journal import Journal
+
+
+def _strand() -> object:
+    try:
+        return asyncio.current_task() or threading.current_thread()
+    except RuntimeError:
+        return threading.current_thread()
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """A line of steps that is numbered by itself."""
+
+    journal: "Journal"
+    labels: tuple[str, ...] = ()
+    opener: object = field(default_factory=_strand)
+
+    @property
+    def in_order(self) -> bool:
+        """Whether this is the task or thread that opened it, whose calls cannot race each other."""
+        return _strand() is self.opener
+
+    def below(self, label: str) -> "Branch":
+        return Branch(self.journal, (*self.labels, label))
+
+
+_current: ContextVar[Branch | None] = ContextVar("effect_client.branch", default=None)
+
+
+def current() -> Branch | None:
+    return _current.get()
+
+
+@contextmanager
+def inside(branch: Branch) -> Iterator[None]:
+    token = _current.set(branch)
+    try:
+        yield
+    finally:
+        _current.reset(token)

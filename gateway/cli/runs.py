@@ -1,0 +1,72 @@
+"""effect-gateway runs"""
+
+from typing import Annotated
+
+import typer
+
+from gateway.cli import common
+from gateway.cli.common import AsJson, plain, run
+from gateway.model.states import State
+
+app = common.group("Look runs up, with their steps.")
+
+
+@app.command("list")
+def list_runs(
+    state: Annotated[State | None, typer.Option(case_sensitive=False)] = None,
+    caller: str | None = None,
+    before: Annotated[str | None, typer.Option(metavar="ID", help="The next page.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=100_000)] = 100,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, newest first."""
+    from gateway.engine import run_lookups
+    from gateway.store.search import Filter
+
+    where = Filter(caller, state=state, before=before)
+    page = run(lambda office: run_lookups.find(office, None, where, limit))
+    if as_json:
+        common.print_json(page.runs)
+    else:
+        rows = [
+            (e.effect_id, e.state, e.caller, e.function, e.attempt, e.updated_at, e.id)
+            for e in page.runs
+        ]
+        heads = ("effect", "state", "caller", "function", "attempt", "updated", "id")
+        common.print_table(heads, rows)
+    if page.next is not None:
+        common.say(f"There are more: add --before {page.next}")
+
+
+@app.command()
+def show(
+    run_id: Annotated[str, typer.Argument(metavar="ID", help="The run's, or its effect's.")],
+    caller: Annotated[str | None, typer.Option(help="Where several have used this id.")] = None,
+    after: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="The next page.")] = 0,
+    limit: Annotated[int, typer.Option(min=1, max=100_000)] = 1000,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run with its input, its result or latest error, and its steps in order."""
+    from gateway.engine import run_lookups
+
+    story = run(lambda office: run_lookups.show(office, None, run_id, caller, after, limit))
+    if as_json:
+        common.print_json(story)
+        return
+    for name, value in story:
+        if value and value != "null" and name not in ("steps", "next"):
+            print(f"{name:<12}{plain(value)}")
+    print()
+    rows = [
+        (
+            each.step,
+            "noted" if each.noted else each.effect and each.effect.state,
+            each.effect and each.effect.action,
+            each.effect and each.effect.attempt,
+            each.effect and each.effect.id,
+        )
+        for each in story.steps
+    ]
+    common.print_table(("step", "state", "action", "attempt", "effect"), rows)
+    if story.next is not None:
+        common.say(f"There are more: add --after {story.next}")

@@ -1,0 +1,271 @@
+"""The transactions of a run's workers: claim, pick up, heartbeat, note and end.
+
+A run needs no grant, since it has no effect but through its steps. It needs a live credential.
+"""
+
+import logging
+from collections.abc import Coroutine, Iterator
+from datetime import timedelta
+from typing import NoReturn
+
+from pydantic import BaseModel, Field
+
+from gateway.engine import refusals, workers
+from gateway.engine.attach import Watcher
+from gateway.engine.lease import Lease
+from gateway.engine.office import ANYONE, Office
+from gateway.model import exact_json, fingerprint, runs, steps
+from gateway.model.call import Identity
+from gateway.model.effect import RUN_TOOL, Effect, Recovery
+from gateway.model.interventions import Act
+from gateway.model.messages import Answer, Request
+from gateway.model.problems import Code, Problem, shown
+from gateway.model.runs import Ending, Task
+from gateway.model.states import Grounds, State
+from gateway.model.steps import Marks, Step
+from gateway.store import effects, scans, standing
+from gateway.store import runs as store
+from gateway.store.batcher import Batcher
+from gateway.store.database import Database, Transaction
+
+log = logging.getLogger(__name__)
+
+# Each takeover is handed all of a run's notes.
+MAX_NOTED_BYTES = 4 * 1024 * 1024
+_LOT = 256
+_SCAN_SECONDS, _EXPIRY_SECONDS = 1, 60
+
+_Beat = tuple[Identity, str, str]  # with the run's id and the worker's
+
+
+class Recorded(BaseModel):
+    step: str
+    hint: str | None
+    note: str | None = Field(description="What a worker recorded in place of a tool's answer.")
+    released: bool = Field(description="Its effect did not happen.")
+
+
+class Claim(BaseModel):
+    """A run as its worker gets it."""
+
+    id: str
+    effect_id: str
+    state: State = Field(description="`running`: the worker holds it. Otherwise it is over.")
+    attempt: int
+    lease_seconds: float
+    trace_id: str | None
+    function: str | None
+    input: str | None = Field(description="JSON, as it was first given.")
+    result: str | None = Field(description="JSON: its result or error. Null if none is kept.")
+    steps: list[Recorded]
+
+
+class Runs:
+    def __init__(
+        self, office: Office, background: Database, watcher: Watcher, lease: Lease
+    ) -> None:
+        self._office, self._background = office, background
+        self._watcher, self._lease = watcher, lease
+        self._config, self._terms = office.config, office.config.runs.terms
+        # Heartbeats never wait for the authority lock, nor behind what does.
+        self._beats: Batcher[_Beat, None] = Batcher(
+            self._renew, timeout_seconds=office.config.server.database_timeout_seconds
+        )
+
+    async def claim(
+        self,
+        identity: Identity,
+        run_id: str,
+        worker: str,
+        task: Task,
+        trace_id: str | None,
+        wait_seconds: float,
+    ) -> Claim:
+        """Start the run, take it over, or find it finished. Safe to repeat for one worker."""
+        digest, worker = steps.run_digest(identity.caller, run_id), steps.worker_id(worker)
+        async with self._office.acting(_act(identity), ANYONE) as (tx, _):
+            # Those who only wait take no lock, which would hold up the run's steps.
+            run = (await effects.by_key(tx, [digest])).get(digest)
+            if run is None:
+                begun = runs.begin(run_id, task, identity, worker, self._terms, trace_id, tx.now)
+                run = begun.after if await effects.write(tx, [begun]) == [True] else None
+            if run is None or run.state in (State.IN_DOUBT, State.RELEASED):
+                run = await store.take(tx, digest)
+            assert run is not None
+            refusal = await self._obstacle(tx, run, task)
+            if refusal is None and run.state in (State.IN_DOUBT, State.RELEASED):
+                run = await self._take_over(tx, run, identity, worker)
+        if refusal is not None:
+            raise refusal
+        if run.state is State.RUNNING and run.owner != worker:
+            # It is not claimed after the wait, since by then the worker that asked may be gone.
+            await self._watcher.wait(run, min(wait_seconds, self._config.server.attach_seconds))
+            detail = f"Another worker held the run {shown(run_id)}. Ask again."
+            raise Problem(Code.IN_PROGRESS, detail, run)
+        return await self._handed_over(run, run_id)
+
+    async def pick_up(self, identity: Identity, worker: str, functions: list[str]) -> Claim | None:
+        """Take over one run that was left unfinished. Safe to repeat for one worker."""
+        actions, worker = list(map(runs.action, functions)), steps.worker_id(worker)
+        async with self._office.acting(_act(identity), ANYONE) as (tx, _):
+            run = await store.held_by(tx, identity.caller, worker)
+            if run is None and (due := await store.take_due(tx, identity.caller, actions)):
+                run = await self._take_over(tx, due, identity, worker)
+        return None if run is None else await self._handed_over(run, run.key or "")
+
+    async def heartbeat(self, identity: Identity, run_id: str, worker: str) -> None:
+        await self._beats.submit((identity, steps.run_key(run_id).text, steps.worker_id(worker)))
+
+    async def note(self, identity: Identity, marks: Marks, text: str) -> str:
+        """Close a step with what the worker saw there, so that later attempts see the same."""
+        runs.parsed("note", text, self._config.limits.max_nesting)
+        async with self._office.acting(_act(identity), ANYONE) as (tx, _):
+            run = await _take(tx, identity, marks.run_id)
+            if not runs.is_held_by(run, marks.worker):
+                raise runs.superseded(run)
+            for step in await store.steps(tx, [(run.id, marks.step)]):
+                await _check_passable(tx, step)
+            noted = await store.note(tx, run.id, marks.step, marks.hint, text)
+            if await store.noted_bytes(tx, run.id) > MAX_NOTED_BYTES:
+                detail = f"A run's notes are at most {MAX_NOTED_BYTES} bytes in all."
+                raise Problem(Code.TOO_LARGE, detail)
+        return noted
+
+    async def end(
+        self, identity: Identity, run_id: str, worker: str, ending: Ending, result: str
+    ) -> Effect:
+        worker, document = steps.worker_id(worker), result.encode()
+        runs.parsed("result", result, self._config.limits.max_nesting)
+        async with self._office.acting(_act(identity), ANYONE) as (tx, _):
+            run = await _take(tx, identity, run_id)
+            if runs.is_held_by(run, worker):
+                change = runs.end(run, ending, document, tx.now)
+                await effects.write(tx, [change])
+                run = change.after
+            elif (run.owner, run.heard) != (worker, run.attempt):  # else it has said so before
+                raise runs.superseded(run)
+        self._watcher.notice(run.id, run.revision)
+        return run
+
+    def loops(self) -> Iterator[Coroutine[None, None, NoReturn]]:
+        seconds = min(_SCAN_SECONDS, self._terms.timeout_seconds / 5)
+        yield workers.repeat("the watch on runs", self.declare_the_silent_dead, seconds)
+        days = self._config.runs.retention_days or self._config.server.retention_days
+        if days != "forever":
+            period = timedelta(days=days)
+            seconds = max(0.1, min(_EXPIRY_SECONDS, period.total_seconds() / 2))
+            yield workers.repeat("the retention of runs", lambda: self.expire(period), seconds)
+
+    async def expire(self, period: timedelta) -> bool:
+        """Whether more are waiting."""
+        async with self._background.transaction() as tx:
+            return await scans.expire(tx, RUN_TOOL, tx.now - period, _LOT) == _LOT
+
+    async def declare_the_silent_dead(self) -> bool:
+        """Whether more are waiting."""
+        if not self._lease.steady:
+            return False  # their heartbeats may have been lost with the database
+        async with self._background.transaction() as tx:
+            silent = await store.take_silent(tx, _LOT)
+            await effects.write(tx, [runs.declare_dead(run, tx.now) for run in silent])
+        for run in silent:
+            log.warning("run %s: the worker of attempt %d fell silent", run.id, run.attempt)
+        return len(silent) == _LOT
+
+    async def _take_over(
+        self, tx: Transaction, run: Effect, identity: Identity, worker: str
+    ) -> Effect:
+        change = runs.take_over(run, identity, worker, self._terms, tx.now)
+        await effects.write(tx, [change])  # it takes hold, since the row is locked
+        return change.after
+
+    async def _obstacle(self, tx: Transaction, run: Effect, task: Task) -> Problem | None:
+        if run.state is State.CANCELLED:
+            return refusals.about(run, None)
+        if run.erased:
+            detail = f"This run's record is no longer kept. Its id stays spent: it is {run.state}."
+            return Problem(Code.RESULT_UNAVAILABLE, detail, run)
+        replays = task.function is None and run.state is State.SUCCEEDED
+        if run.fingerprint == task.fingerprint or replays:
+            return None
+        fields = ["function"]
+        if run.action == runs.action(task.function):
+            (stored,) = await effects.payloads(tx, [(run.id, run.request_revision)])
+            nesting = self._config.limits.max_nesting
+            first = exact_json.parse(Request.unpack(stored).body, nesting) if stored else None
+            fields = fingerprint.differing("input", first, exact_json.parse(task.input, nesting))
+        return Problem(
+            Code.PAYLOAD_MISMATCH,
+            f"This run's id belongs to another task, which differs in {', '.join(fields)}. That "
+            f"run is {run.state}. Give each task an id of its own.",
+            run,
+            fields=fields,
+        )
+
+    async def _handed_over(self, run: Effect, run_id: str) -> Claim:
+        # An operator's resolution is no result of the function.
+        answered = run.state is not State.RUNNING and run.grounds is Grounds.CALLER
+        async with self._office.database.transaction() as tx:
+            places = [run.request_revision, run.answer_revision if answered else None]
+            request, answer = await effects.payloads(tx, [(run.id, each) for each in places])
+            record = await store.record(tx, run.id)
+        return Claim(
+            id=run_id,
+            effect_id=run.id,
+            state=run.state,
+            attempt=run.attempt,
+            lease_seconds=run.terms.timeout_seconds,
+            trace_id=run.trace_id,
+            function=runs.function_of(run),
+            input=Request.unpack(request).body.decode() if request else None,
+            result=Answer.unpack(answer).body.decode() if answer else None,
+            steps=[
+                Recorded(step=step, hint=hint, note=note, released=released)
+                for step, hint, note, released in record
+            ],
+        )
+
+    async def _renew(self, beats: list[_Beat]) -> list[Problem | None]:
+        digests = [steps.run_digest(identity.caller, run_id) for identity, run_id, _ in beats]
+        credentials = {identity.credential_id for identity, _, _ in beats}
+        results: list[Problem | None] = []
+        leases = []
+        async with self._background.transaction() as tx:
+            found = await standing.read(tx, None, credentials, digests)
+            known = {run.key_digest: run for run in found.effects}
+            for (identity, run_id, worker), digest in zip(beats, digests, strict=True):
+                holder, run = found.holders.get(identity.credential_id), known.get(digest)
+                if holder is None or holder.caller_revoked or holder.credential_revoked:
+                    detail = "This token, or its caller, is revoked."
+                    results.append(Problem(Code.UNAUTHENTICATED, detail))
+                elif run is None or not runs.is_held_by(run, worker):
+                    results.append(runs.superseded(run) if run else runs.unknown(run_id))
+                else:
+                    results.append(None)
+                    leases.append((run, tx.now + timedelta(seconds=run.terms.timeout_seconds)))
+            await store.renew(tx, leases)
+        return results
+
+
+def _act(identity: Identity) -> Act:
+    return Act(identity.caller, None, identity)
+
+
+async def _take(tx: Transaction, identity: Identity, run_id: str) -> Effect:
+    run = await store.take(tx, steps.run_digest(identity.caller, run_id))
+    if run is None:
+        raise runs.unknown(run_id)
+    return run
+
+
+async def _check_passable(tx: Transaction, step: Step) -> None:
+    """A run does not go on as if a step had failed while that step may have had its effect."""
+    if step.noted or step.key_digest is None:
+        return
+    effect = (await effects.by_key(tx, [step.key_digest])).get(step.key_digest)
+    if effect is None or effect.fingerprint not in (None, step.fingerprint):
+        return  # another request won the key
+    undone = effect.state in (State.RELEASED, State.CANCELLED) and not effect.restarts
+    if effect.conflict or not (undone or effect.terms.recovery is Recovery.REPEAT):
+        detail = f"Step {shown(step.step)} is {effect.state}, so the run needs its answer to go on."
+        raise Problem(Code.CONFLICT, detail, effect)
