@@ -22,7 +22,10 @@ from effect_client.errors import (
     RequestInvalid,
     RequestTimeout,
     ResultUnavailable,
+    RunDiverged,
+    RunFailed,
     RunSuperseded,
+    StreamCut,
     TooLarge,
     ToolUnreachable,
     Unauthenticated,
@@ -34,6 +37,7 @@ __all__ = [
     "Answer",
     "ApprovalPending",
     "AsyncClient",
+    "AsyncRun",
     "BudgetExhausted",
     "Cancelled",
     "Client",
@@ -55,7 +59,11 @@ __all__ = [
     "RequestInvalid",
     "RequestTimeout",
     "ResultUnavailable",
+    "Run",
+    "RunDiverged",
+    "RunFailed",
     "RunSuperseded",
+    "StreamCut",
     "TooLarge",
     "ToolUnreachable",
     "Unauthenticated",
@@ -70,10 +78,12 @@ __all__ = [
 _HOMES = {
     "Answer": "messages",
     "AsyncClient": "async_client",
+    "AsyncRun": "runs",
     "Client": "client",
     "Effect": "records",
     "Receipt": "receipts",
     "Reconciliation": "records",
+    "Run": "runs",
 }
 
 if TYPE_CHECKING:
@@ -82,6 +92,7 @@ if TYPE_CHECKING:
     from effect_client.messages import Answer
     from effect_client.receipts import Receipt
     from effect_client.records import Effect, Reconciliation
+    from effect_client.runs import AsyncRun, Run
 else:
 
     def __getattr__(name):

@@ -2,17 +2,22 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import aclosing, closing
 from datetime import datetime
-from typing import Any, Self, Unpack
+from typing import Any, Concatenate, ParamSpec, Self, Unpack
 
 import httpx
 
-from effect_client import core, records
+from effect_client import core, durable, records
 from effect_client.errors import EffectError
+from effect_client.keys import Part
 from effect_client.messages import Answer, Plan, Result, Send, Silence
 from effect_client.receipts import Receipt
 from effect_client.records import Effect, Key, Reconciliation, Record
+from effect_client.runs import AsyncRun
+
+Given = ParamSpec("Given")
 
 
 class AsyncClient(core.Core):
@@ -47,6 +52,18 @@ class AsyncClient(core.Core):
 
     async def wait(self, error: EffectError, deadline_seconds: float = math.inf) -> Answer:
         return await self._run(self._wait(error, deadline_seconds))
+
+    def run(self, run_id: Part, *, wait_seconds: float = math.inf) -> AsyncRun:
+        return AsyncRun(self, *self._claim(run_id, wait_seconds))
+
+    def durable(
+        self, function: Callable[Concatenate[AsyncRun, Given], Awaitable[Result]]
+    ) -> Callable[Concatenate[Part, Given], Coroutine[Any, Any, Result]]:
+        return durable.awaiting(self, function)
+
+    async def work(self, *, concurrency: int = 4) -> None:
+        """It goes on until it is cancelled, and then hands its runs back."""
+        await durable.await_work(self, concurrency)
 
     async def effect(self, effect_id: str) -> Effect:
         return Effect.of(await self._run(self._ask(records.by_id(effect_id))))
@@ -90,25 +107,31 @@ class AsyncClient(core.Core):
 
     async def _run(self, plan: Plan[Result]) -> Result:
         reply = None
-        while True:
-            try:
-                step = plan.send(reply)
-            except StopIteration as end:
-                result: Result = end.value
-                return result
-            except EffectError as error:
-                error._wait = self.wait
-                raise
-            if isinstance(step, Send):
-                reply = await self._send(step)
-            else:
-                await asyncio.sleep(step.seconds)
+        with closing(plan):
+            while True:
+                try:
+                    step = plan.send(reply)
+                except StopIteration as end:
+                    result: Result = end.value
+                    return result
+                except EffectError as error:
+                    error._wait = self.wait
+                    raise
+                if isinstance(step, Send):
+                    reply = await self._send(step)
+                else:
+                    await asyncio.sleep(step.seconds)
 
     async def _send(self, step: Send) -> Answer | Silence:
         outgoing = self._outgoing(step)
         try:
             async with asyncio.timeout(step.timeout_seconds):
-                response = await self._http.request(**outgoing)
+                request = self._http.build_request(**outgoing)
+                response = await self._http.send(request, stream=True, follow_redirects=False)
+                if head := core.arriving(step, response):
+                    return head
+                async with aclosing(response):
+                    await response.aread()
         except (httpx.RequestError, TimeoutError) as error:
             return core.silence(error)
         return core.answer(response, response.content)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from effect_client import guards, keys, retries
@@ -19,6 +19,9 @@ from effect_client.errors import (
 from effect_client.messages import Answer, Plan, Request, Silence
 from effect_client.problems import Next
 from effect_client.retries import Gateways, Heard, Then
+
+if TYPE_CHECKING:
+    from effect_client.journal import Step
 
 _READ_METHODS = ("GET", "HEAD", "OPTIONS")
 _FINAL = ("succeeded", "failed", "cancelled")
@@ -38,6 +41,7 @@ class Progress:
     stray: bool = False
     # The gateway failed without a word on the key. Its next word on the key outweighs that.
     unsaid: bool = False
+    step: "Step | None" = None
 
     @property
     def in_doubt(self) -> bool:

@@ -1,18 +1,24 @@
 """The client for ordinary code."""
 
 import math
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from datetime import datetime
-from typing import Any, Self, Unpack
+from typing import Any, Concatenate, ParamSpec, Self, Unpack
 
 import httpx
 
-from effect_client import core, records
+from effect_client import core, durable, records
 from effect_client.errors import EffectError
+from effect_client.keys import Part
 from effect_client.messages import Answer, Plan, Result, Send, Silence
 from effect_client.receipts import Receipt
 from effect_client.records import Effect, Key, Reconciliation, Record
+from effect_client.runs import Run
+
+Given = ParamSpec("Given")
 
 
 class Client(core.Core):
@@ -56,6 +62,24 @@ class Client(core.Core):
         An effect that proves not to have happened is then authorized afresh and carried out.
         """
         return self._run(self._wait(error, deadline_seconds))
+
+    def run(self, run_id: Part, *, wait_seconds: float = math.inf) -> Run:
+        """A block whose calls are recorded, so that entering it again resumes it.
+
+        Entering waits while another worker holds the run, and after `wait_seconds` raises
+        `InProgress`.
+        """
+        return Run(self, *self._claim(run_id, wait_seconds))
+
+    def durable(
+        self, function: Callable[Concatenate[Run, Given], Result]
+    ) -> Callable[Concatenate[Part, Given], Result]:
+        """Make a function a run. It is called with a run's id, and is given the `Run` for that."""
+        return durable.blocking(self, function)
+
+    def work(self, *, concurrency: int = 4, stop: threading.Event | None = None) -> None:
+        """Finish this caller's unfinished runs of our durable functions, until `stop` is set."""
+        durable.work(self, concurrency, stop or threading.Event())
 
     def effect(self, effect_id: str) -> Effect:
         """An effect, with its receipts among its `fields`."""
@@ -104,21 +128,26 @@ class Client(core.Core):
 
     def _run(self, plan: Plan[Result]) -> Result:
         reply = None
-        while True:
-            try:
-                step = plan.send(reply)
-            except StopIteration as end:
-                result: Result = end.value
-                return result
-            if isinstance(step, Send):
-                reply = self._send(step)
-            else:
-                time.sleep(step.seconds)
+        with closing(plan):  # so that a run learns of a step that was broken off
+            while True:
+                try:
+                    step = plan.send(reply)
+                except StopIteration as end:
+                    result: Result = end.value
+                    return result
+                if isinstance(step, Send):
+                    reply = self._send(step)
+                else:
+                    time.sleep(step.seconds)
 
     def _send(self, step: Send) -> Answer | Silence:
         outgoing, give_up = self._outgoing(step), time.monotonic() + step.timeout_seconds
         try:
-            with self._http.stream(**outgoing) as response:
+            request = self._http.build_request(**outgoing)
+            response = self._http.send(request, stream=True, follow_redirects=False)
+            if head := core.arriving(step, response):
+                return head
+            with closing(response):
                 chunks = []
                 # httpx times each read, so an answer that trickles would outlast the deadline.
                 for chunk in response.iter_bytes():

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypedDict
 
 import httpx
 
-from effect_client import calls, receipts
+from effect_client import attempts, branches, calls, keys, receipts
+from effect_client.calls import Progress
 from effect_client.errors import EffectError
 from effect_client.keys import Part
 from effect_client.messages import Answer, Plan, Request, Send, Silence
@@ -44,19 +46,48 @@ class Core:
         self._deadline_seconds = positive("deadline_seconds", deadline_seconds)
         self._follow_seconds = min(_FOLLOW_SECONDS, try_seconds / 2, deadline_seconds / 2)
         self._token = token
+        self._durable: dict[str, Callable[..., Any]] = {}
         if not callable(token):
             _bearer(token)
 
     def _call(self, tool: str, method: str, path: str, options: CallOptions) -> Plan[Answer]:
+        return self._begin(tool, method, path, options)[1]
+
+    def _begin(
+        self, tool: str, method: str, path: str, options: CallOptions, streamed: bool = False
+    ) -> tuple[Progress, Plan[Answer]]:
         if unknown := options.keys() - CallOptions.__optional_keys__:
             known = ", ".join(CallOptions.__annotations__)
             raise TypeError(f"call() takes no {', '.join(unknown)}. It takes {known}.")
         rest: dict[str, Any] = {"key": None, "params": None, **options}
         seconds = rest.pop("deadline_seconds", self._deadline_seconds)
-        return calls.carry_out(self._gateways, calls.prepare(tool, method, path, **rest), seconds)
+        call = calls.prepare(tool, method, path, **rest)
+        call.request = replace(call.request, streamed=streamed)
+        if branch := branches.current():
+            own_key = rest["key"] is not None or keys.current_key() is not None
+            positive("deadline_seconds", seconds)  # before the call takes a place
+            return call, branch.journal.call(branch, self._gateways, call, seconds, own_key)
+        return call, calls.carry_out(self._gateways, call, seconds)
 
     def _wait(self, error: EffectError, seconds: float) -> Plan[Answer]:
-        return calls.carry_out(self._gateways, calls.resume(error), seconds, patient=True)
+        return self._again(calls.resume(error), seconds, patient=True)
+
+    def _again(
+        self, call: Progress, seconds: float | None = None, patient: bool = False
+    ) -> Plan[Answer]:
+        """Go on with a call, for its whole answer."""
+        call.request = replace(call.request, streamed=False)
+        seconds = self._deadline_seconds if seconds is None else seconds
+        plan = calls.carry_out(self._gateways, call, seconds, patient=patient)
+        return plan if call.step is None else call.step.journal.watch(call.step, plan)
+
+    def _claim(
+        self, run_id: Part, wait_seconds: float, task: Mapping[str, str] | None = None
+    ) -> tuple[str, Plan[attempts.Claim]]:
+        worker = attempts.new_worker()
+        asking = {"id": attempts.checked_id(run_id), "worker": worker, **(task or {})}
+        seconds = self._deadline_seconds, wait_seconds, self._follow_seconds
+        return worker, attempts.claim(self._gateways, asking, *seconds)
 
     def _ask(self, request: Request) -> Plan[Any]:
         return self._gateways.ask(request, self._deadline_seconds)
@@ -83,7 +114,6 @@ class Core:
             "content": request.body,
             # Connecting must time out first, since only then is it known that nothing left.
             "timeout": httpx.Timeout(seconds, connect=min(_CONNECT_SECONDS, seconds / 2)),
-            "follow_redirects": False,
         }
 
 
@@ -95,6 +125,14 @@ def answer(response: httpx.Response, content: bytes) -> Answer:
         if headers.get("content-encoding", "").lower() in ("gzip", "deflate"):
             del headers["content-encoding"]
     return Answer(response.status_code, headers, content)
+
+
+def arriving(step: Send, response: httpx.Response) -> Answer | None:
+    """The head of a model's stream, which the gateway passes on before its effect has settled."""
+    live = response.status_code == 200 and response.headers.get("effect-state") == "running"
+    if not (live and step.request.streamed):
+        return None
+    return Answer(response.status_code, response.headers.copy(), b"", arriving=response)
 
 
 def silence(error: httpx.RequestError | TimeoutError) -> Silence:

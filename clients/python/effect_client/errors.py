@@ -155,6 +155,20 @@ class PayloadMismatch(EffectError, code=Code.PAYLOAD_MISMATCH):
     """The key belongs to another request. `state` and `happened` are about that one."""
 
 
+class RunDiverged(PayloadMismatch):
+    """A step asks for something other than what its run has on record. The run is stopped."""
+
+
+class RunFailed(EffectError):
+    """The run is stopped, and no worker will pick it up. Raise it in a run to stop that run."""
+
+
+class StreamCut(EffectError):
+    """What was read of a model's stream is not the recorded answer. The same call gives that."""
+
+    next = Next.RETRY_SAME_KEY.value
+
+
 class BudgetExhausted(EffectError, code=Code.BUDGET_EXHAUSTED):
     """A grant's budget has no room in this period."""
 

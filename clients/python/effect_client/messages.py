@@ -22,6 +22,7 @@ class Request:
     target: str  # from the gateway's address on
     headers: httpx.Headers = field(default_factory=httpx.Headers, repr=False)
     body: bytes = field(default=b"", repr=False)
+    streamed: bool = False  # its sender can take a model's answer as it arrives
 
     @classmethod
     def encode(
@@ -48,6 +49,8 @@ class Answer:
     headers: httpx.Headers = field(repr=False)
     content: bytes = field(repr=False)
     key: str | None = None  # as it was sent
+    # For a hook: the open response that `content` has yet to be read from.
+    arriving: httpx.Response | None = field(default=None, repr=False)
 
     @property
     def ok(self) -> bool:

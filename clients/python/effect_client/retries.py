@@ -68,9 +68,14 @@ class Gateways:
             log.info("asking again in %.1f s after %s: %s", pause, address, describe(heard))
             yield Sleep(min(pause, spare))
 
-    def ask(self, request: Request, deadline_seconds: float) -> Plan[Any]:
+    def ask(
+        self,
+        request: Request,
+        deadline_seconds: float,
+        judge: Callable[[Heard], Then] | None = None,
+    ) -> Plan[Any]:
         """The JSON from one of the gateway's own routes, all of which are safe to repeat."""
-        heard = yield from self.persist(request, deadline_seconds, usual)
+        heard = yield from self.persist(request, deadline_seconds, judge or usual)
         if isinstance(heard, EffectError):
             raise heard
         if isinstance(heard, Answer) and heard.status_code == 200:

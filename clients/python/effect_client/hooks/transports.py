@@ -4,28 +4,37 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from effect_client.async_client import AsyncClient
+from effect_client.calls import Progress
 from effect_client.client import Client
-from effect_client.hooks.routes import Routed, Routes
-from effect_client.messages import Answer
+from effect_client.core import Core
+from effect_client.hooks.routes import Routes
+from effect_client.messages import Answer, Plan
 
 
 class _Hook:
     _response: ClassVar[Callable[..., Any]]
     _stream: ClassVar[Callable[..., Any]]
+    _pieces: ClassVar[Callable[..., Any]]
+    _client: Core
 
     def __init__(self, tools: Mapping[str, str]) -> None:
         self._routes = Routes(tools)
 
-    def _route(self, request: Any, body: bytes) -> Routed:
-        return self._routes.route(request.method, str(request.url), request.headers.raw, body)
+    def _plan(self, request: Any, body: bytes) -> tuple[Progress, Plan[Answer]]:
+        routed = self._routes.route(request.method, str(request.url), request.headers.raw, body)
+        return self._client._begin(*routed.where, routed.options, streamed=True)
 
-    def _respond(self, answer: Answer) -> Any:
+    def _respond(self, call: Progress, answer: Answer) -> Any:
         kind = type(self)
         stream = kind._stream(answer.content)
+        if answer.arriving is not None:
+            stream = kind._pieces(self._client, call, answer.arriving)
         return kind._response(answer.status_code, headers=answer.headers.raw, stream=stream)
 
 
 class Blocking(_Hook):
+    _client: Client
+
     def __init__(self, client: Client, tools: Mapping[str, str]) -> None:
         if not isinstance(client, Client):
             raise TypeError("Transport takes a Client. For an AsyncClient, use AsyncTransport.")
@@ -33,11 +42,13 @@ class Blocking(_Hook):
         self._client = client
 
     def handle_request(self, request: Any) -> Any:
-        routed = self._route(request, request.read())
-        return self._respond(self._client.call(*routed.where, **routed.options))
+        call, plan = self._plan(request, request.read())
+        return self._respond(call, self._client._run(plan))
 
 
 class Awaiting(_Hook):
+    _client: AsyncClient
+
     def __init__(self, client: AsyncClient, tools: Mapping[str, str]) -> None:
         if not isinstance(client, AsyncClient):
             raise TypeError("AsyncTransport takes an AsyncClient. For a Client, use Transport.")
@@ -45,5 +56,5 @@ class Awaiting(_Hook):
         self._client = client
 
     async def handle_async_request(self, request: Any) -> Any:
-        routed = self._route(request, await request.aread())
-        return self._respond(await self._client.call(*routed.where, **routed.options))
+        call, plan = self._plan(request, await request.aread())
+        return self._respond(call, await self._client._run(plan))

@@ -1,0 +1,243 @@
+"""One attempt at a run: its calls become steps. No I/O.
+
+An attempt goes on only from what a later attempt will see too. A tool's answer is on record. A
+refusal is not, so before the next step it is noted, which the gateway allows only if the refused
+step can have had no effect. Otherwise the attempt stops, even where its code caught the error.
+"""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+from effect_client import branches, calls, guards, keys, notes
+from effect_client.branches import Branch
+from effect_client.calls import Progress
+from effect_client.errors import (
+    Conflict,
+    EffectError,
+    NoAnswer,
+    PayloadMismatch,
+    RunDiverged,
+    RunSuperseded,
+)
+from effect_client.messages import Answer, Plan, Request, Sleep
+from effect_client.places import Place, Places
+from effect_client.retries import Gateways
+
+# How long a new step waits, with no other step under way, for recorded ones to be asked for.
+RETRACE_SECONDS = 10.0
+
+_LOOK_AGAIN_SECONDS = 0.02
+_REMEMBER = "remember()"
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    journal: "Journal"
+    place: Place
+    labels: tuple[str, ...]
+    asked: str  # for people, and to hold a note to its call
+    digest: str
+
+
+def marks(*parts: keys.Part, content: bytes = b"") -> dict[str, str]:
+    """The headers that give a call its key and, in a run, make it the run's next step.
+
+    It is for a hook that does not send the call through a client. `parts` name the call inside
+    `keyed`, and `content` is what it asks for. Call it once for each call, and not for each try.
+    """
+    key = keys.current_key(*parts)
+    headers = {} if key is None else {"idempotency-key": keys.spelled(key)}
+    if branch := branches.current():
+        return branch.journal.unwatched(branch, " ".join(map(str, parts)), content) | headers
+    return headers
+
+
+class Journal:
+    def __init__(self, claim: Mapping[str, Any], worker: str) -> None:
+        self.id: str = claim["id"]
+        self.worker = worker if claim["state"] == "running" else None  # None to replay
+        parent = claim["effect_id"].replace("-", "")[-16:]
+        self.traceparent = f"00-{claim['trace_id']}-{parent}-01"
+        self.stopped: EffectError | None = None
+        self._places = Places(claim["steps"])
+        self._refused: dict[str, tuple[Step, Answer | EffectError]] = {}  # and not yet noted
+        self._under_way: set[str] = set()
+        self._moved_at = time.monotonic()
+
+    def call(
+        self, branch: Branch, gateways: Gateways, call: Progress, seconds: float, own_key: bool
+    ) -> Plan[Answer]:
+        request = call.request
+        asked = f"{request.method} {request.target.partition('?')[0]}"
+        digest = _digest(f"{request.method} {request.target}", request.body)
+        step = self._retried(branch, digest)
+        if step is None:
+            step = yield from self._next(branch, gateways, asked, digest, seconds)
+        if step.place.note is not None:
+            return _refused_again(call, notes.refusal(step.place.note))
+        headers = self._headers(step.place)
+        if own_key:
+            del headers["idempotency-key"]
+        else:
+            call.key = headers["idempotency-key"]
+        if request.headers.get("traceparent", "")[:35] == self.traceparent[:35]:
+            del headers["traceparent"]  # it names a span of the same trace
+        request.headers.update(headers)
+        call.step, call.is_effect = step, True
+        return (yield from self.watch(step, calls.carry_out(gateways, call, seconds)))
+
+    def remember(self, branch: Branch, gateways: Gateways, value: Any, seconds: float) -> Plan[Any]:
+        fresh = notes.of_value(_REMEMBER, value)
+        step = yield from self._next(branch, gateways, _REMEMBER, _digest(_REMEMBER), seconds)
+        if step.place.note is not None:
+            return notes.value(step.place.note)
+        if step.place.recorded or self.worker is None:
+            raise self._diverge(step, "a call" if step.place.recorded else "nothing")
+        try:
+            return notes.value((yield from self._note(gateways, step, fresh, seconds)))
+        except EffectError as error:
+            raise self.stop(error) from None
+
+    def unwatched(self, branch: Branch, asked: str, content: bytes) -> dict[str, str]:
+        for _, refusal in list(self._refused.values()):
+            self.stop(_as_error(refusal))  # there is no way to note it from here
+        self._check()
+        digest = _digest(asked, content)
+        place = self._places.insist(branch, digest, watched=False)
+        if place.note is not None:
+            raise self._diverge(Step(self, place, (), asked, digest), notes.asked(place.note))
+        return self._headers(place)
+
+    def watch(self, step: Step, plan: Plan[Answer]) -> Plan[Answer]:
+        """Carry a step out, and keep track of how it ended."""
+        self._check()
+        name = step.place.name
+        self._refused.pop(name, None)
+        self._under_way.add(name)
+        try:
+            answer = yield from plan
+        except EffectError as error:
+            self.fail(step, error)
+            self._check()
+            raise
+        except BaseException:
+            self.fail(step, NoAnswer("The call was broken off before its answer came."))
+            raise
+        finally:
+            self._under_way.discard(name)
+            self._moved_at = time.monotonic()
+        if answer.state == "released":
+            self._refused[name] = step, answer
+        return answer
+
+    def fail(self, step: Step, error: EffectError) -> None:
+        for heard in (error, error.__cause__):
+            if isinstance(heard, RunSuperseded):
+                self.stop(heard)
+            elif isinstance(heard, PayloadMismatch) and "step" in heard.members:
+                diverged = RunDiverged(heard.detail)
+                vars(diverged).update(vars(heard))
+                self.stop(diverged)
+        self._refused[step.place.name] = step, error
+
+    def stop(self, error: EffectError) -> EffectError:
+        """No further step is sent. The first cause stands."""
+        self.stopped = self.stopped or error
+        return self.stopped
+
+    def settle(self, gateways: Gateways, seconds: float) -> Plan[None]:
+        """Note the refusals that the run is about to go past."""
+        self._check()
+        for name, (step, refusal) in list(self._refused.items()):
+            if self.worker is None or (self._places.is_retracing(step.place) and _hides(refusal)):
+                raise self.stop(_as_error(refusal))
+            try:
+                yield from self._note(
+                    gateways, step, notes.of_refusal(step.asked, refusal), seconds
+                )
+            except Conflict:
+                raise self.stop(_as_error(refusal)) from None
+            except EffectError as error:
+                raise self.stop(error) from None
+            self._refused.pop(name, None)
+
+    def _retried(self, branch: Branch, digest: str) -> Step | None:
+        """The same request again is the same step, while that one may have happened."""
+        for step, refusal in list(self._refused.values()):
+            same = (step.labels, step.digest) == (branch.labels, digest)
+            if same and _hides(refusal):
+                return step
+        return None
+
+    def _next(
+        self, branch: Branch, gateways: Gateways, asked: str, digest: str, seconds: float
+    ) -> Plan[Step]:
+        yield from self.settle(gateways, seconds)
+        began = time.monotonic()
+        while (place := self._places.take(branch, digest)) is None:
+            idle = time.monotonic() - max(began, self._moved_at)
+            if not self._under_way and idle > RETRACE_SECONDS:
+                place = self._places.insist(branch, digest)
+                break
+            yield Sleep(_LOOK_AGAIN_SECONDS)
+            self._check()
+        self._moved_at = time.monotonic()
+        step = Step(self, place, branch.labels, asked, digest)
+        if place.note is not None and notes.asked(place.note) != asked:
+            raise self._diverge(step, notes.asked(place.note))
+        return step
+
+    def _note(self, gateways: Gateways, step: Step, note: str, seconds: float) -> Plan[str]:
+        body = {"id": self.id, "worker": self.worker, "note": note}
+        body |= {"step": step.place.name, "hint": step.place.hint}
+        noted = yield from gateways.ask(Request.encode("POST", "/v1/runs/note", json=body), seconds)
+        return str(noted["note"])
+
+    def _headers(self, place: Place) -> dict[str, str]:
+        headers = {
+            "idempotency-key": keys.step_key(self.id, place.name),
+            "effect-run": self.id,
+            "effect-step": place.name,
+            "effect-step-hint": place.hint,
+            "traceparent": self.traceparent,
+        }
+        return headers if self.worker is None else headers | {"effect-worker": self.worker}
+
+    def _diverge(self, step: Step, recorded: str) -> EffectError:
+        error = RunDiverged(
+            f"Step {step.place.name!r} of the run {self.id!r} asks for {step.asked}, where "
+            f"{recorded} was recorded. The code between a run's steps must be deterministic."
+        )
+        error.members = {"step": step.place.name}
+        return self.stop(error)
+
+    def _check(self) -> None:
+        if self.stopped is not None:
+            raise self.stopped
+
+
+def _digest(asked: str, content: bytes = b"") -> str:
+    return sha256(asked.encode() + b"\n" + content).hexdigest()
+
+
+def _hides(refusal: Answer | EffectError) -> bool:
+    """Whether the step may have an answer of its own behind this."""
+    if isinstance(refusal, Answer | PayloadMismatch):
+        return False
+    return refusal.happened is not False
+
+
+def _as_error(refusal: Answer | EffectError) -> EffectError:
+    if isinstance(refusal, EffectError):
+        return refusal
+    return Conflict(f"The tool answered {refusal.status_code}, and the run cannot go on from that.")
+
+
+def _refused_again(call: Progress, refusal: Answer | EffectError) -> Answer:
+    guards.note(call.tool, refusal.key, refusal)
+    if isinstance(refusal, EffectError):
+        raise refusal
+    return refusal

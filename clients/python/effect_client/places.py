@@ -1,0 +1,84 @@
+"""Which place in its run a call takes. No I/O.
+
+The calls of one task are numbered in their order. Calls from several tasks or threads reach us in
+another order each time, so on resuming each finds its place by a hint: a short digest of its
+request. A hint only proposes. The gateway holds the request to what is recorded there.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+from effect_client.branches import Branch
+from effect_client.keys import derive_key
+
+# A hint is a stored format: a letter, then the digest. A capital is for a step whose outcome its
+# hook does not see.
+_IN_ORDER, _PARALLEL = "o", "p"
+_HINT_DIGITS = 8
+_LONGEST_LABELS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    name: str
+    hint: str
+    note: str | None = None
+    recorded: bool = False  # by an earlier attempt
+
+
+class Places:
+    def __init__(self, record: Iterable[Mapping[str, Any]]) -> None:
+        self._lock = threading.Lock()
+        self._last: dict[str, int] = defaultdict(int)
+        self._ahead: dict[str, list[Place]] = defaultdict(list)  # recorded, and not yet retraced
+        numbered = [
+            (int(number), line, step)
+            for step in record
+            for line, _, number in [step["step"].rpartition("/")]
+            if number.isdecimal()
+        ]
+        for number, line, _ in numbered:
+            self._last[line] = max(self._last[line], number)
+        for number, line, step in sorted(numbered, key=lambda each: each[0]):
+            hint = step["hint"] or _IN_ORDER
+            # The run went past it with no note, so to carry it out now would be a new effect.
+            if not (hint[0].isupper() and step["released"] and number < self._last[line]):
+                self._ahead[line].append(Place(step["step"], hint, step["note"], recorded=True))
+
+    def is_retracing(self, place: Place) -> bool:
+        """Whether an earlier attempt went on from this place."""
+        return place.recorded and bool(self._ahead[place.name.rpartition("/")[0]])
+
+    def take(self, branch: Branch, digest: str, watched: bool = True) -> Place | None:
+        """None while other tasks may be on their way to recorded places: new steps come after."""
+        line, in_order, digest = _line(branch), branch.in_order, digest[:_HINT_DIGITS]
+        with self._lock:
+            ahead = self._ahead[line]
+            for index, place in enumerate(ahead):
+                if place.hint[1:] == digest or (in_order and place.hint[0].lower() == _IN_ORDER):
+                    return ahead.pop(index)
+            if ahead:
+                return None
+            number = self._last[line] = self._last[line] + 1
+        letter = _IN_ORDER if in_order else _PARALLEL
+        name = f"{line}/{number}" if line else str(number)
+        return Place(name, (letter if watched else letter.upper()) + digest)
+
+    def insist(self, branch: Branch, digest: str, watched: bool = True) -> Place:
+        """As `take`, but nobody else is coming: the call has the earliest place that is left."""
+        while (place := self.take(branch, digest, watched)) is None:
+            with self._lock:
+                if ahead := self._ahead[_line(branch)]:
+                    return ahead.pop(0)
+        return place
+
+
+def _line(branch: Branch) -> str:
+    text = derive_key(*branch.labels) if branch.labels else ""
+    if len(text) <= _LONGEST_LABELS:
+        return text
+    return f"{text[:100]}#{sha256(text.encode()).hexdigest()}"
