@@ -37,7 +37,13 @@ def test_every_key_of_the_configuration_is_documented():
     sections = [settings.Server, settings.Limits, settings.Approvals, tools.HttpTool, tools.SqlTool]
     keys = {
         key
-        for each in (*sections, tools.HttpOperation, tools.SqlOperation, mcp.McpTool, mcp.McpOperation)
+        for each in (
+            *sections,
+            tools.HttpOperation,
+            tools.SqlOperation,
+            mcp.McpTool,
+            mcp.McpOperation,
+        )
         for key in each.model_fields
     }
     text = "".join(page.read_text() for page in PAGES)

@@ -20,6 +20,7 @@ from gateway.model.mcp import Envelope, Peer
 from gateway.model.messages import Request
 from gateway.model.problems import Code, Problem
 from gateway.model.states import State
+from gateway.model.steps import Marks
 from gateway.store import standing
 from gateway.store.database import Database, Lock
 from gateway.tools.mcp.carrier import McpCarrier
@@ -51,12 +52,13 @@ class McpDesk:
         keys: Sequence[str],
         peer: Peer,
         trace_id: str | None,
+        marks: Marks | None,
         room: Room,
     ) -> Reply:
         name = mcp.name_of(request)
         operation = self.carriers[tool].tool.operations.get(name)
         is_read = await self._is_read(tool, name, identity.caller)
-        if not (is_read or keys or (operation and operation.has_key)):
+        if not (is_read or keys or marks or (operation and operation.has_key)):
             raise Problem(
                 Code.KEY_MISSING,
                 f"The tool {name} may have side effects, so a call needs a key that stays the same "
@@ -67,7 +69,7 @@ class McpDesk:
         if window_seconds is not None:
             keys = ["to be replaced"]
         call = await calls.understand(
-            self._config, identity, tool, request, keys, trace_id, is_read=is_read
+            self._config, identity, tool, request, keys, trace_id, marks, is_read=is_read
         )
         if window_seconds is not None:
             call = await windows.keyed(self._database, call, window_seconds)

@@ -8,6 +8,7 @@ from gateway.model.content import Content
 from gateway.model.effect import Terms
 from gateway.model.mcp import Peer
 from gateway.model.messages import Request, Tap
+from gateway.model.steps import Marks
 
 
 class Role(StrEnum):
@@ -47,6 +48,11 @@ class Call(Struct, frozen=True):
     tap: Tap | None = None
     peer: Peer | None = None  # the MCP client that waits for it
     resumes: int | None = None  # the attempt whose question it answers
+    marks: Marks | None = None  # set for a step of a run
+
+    @property
+    def is_read(self) -> bool:
+        return self.intent is None or self.terms.read
 
     @property
     def action(self) -> str:

@@ -8,8 +8,10 @@ from collections.abc import Callable
 
 from starlette.types import Receive, Scope, Send
 
+from gateway.model import steps
 from gateway.model.messages import Answer, Headers
-from gateway.model.problems import Code, Problem
+from gateway.model.problems import Code, Problem, invalid
+from gateway.model.steps import Marks
 from gateway.tools.replies import Rest
 from gateway.tools.transport import FAULTS
 
@@ -41,6 +43,15 @@ def trace_id_in(traceparents: list[str]) -> str | None:
         if parent := _TRACEPARENT.fullmatch(value):
             return parent[1]
     return None
+
+
+def marks(scope: Scope) -> Marks | None:
+    """What makes a call the step of a run."""
+    ours = {pair for pair in scope["headers"] if pair[0].startswith(b"effect-")}
+    named = {name.decode(): value.decode("latin-1") for name, value in ours}
+    if len(named) < len(ours):
+        raise invalid("A header Effect-* is given twice. Send each once.")
+    return steps.marks(named) if named else None
 
 
 async def read_body(

@@ -12,12 +12,13 @@ from starlette.types import Scope
 
 from effect_client import meta
 from gateway.config.mcp import McpTool
-from gateway.model import exact_json, jsonrpc, mcp
+from gateway.model import exact_json, jsonrpc, mcp, steps
 from gateway.model.fields import as_text
 from gateway.model.jsonrpc import Malformed, Members, Message
 from gateway.model.mcp import Envelope
 from gateway.model.messages import Headers, Request
 from gateway.model.problems import Code, Problem, invalid, shown
+from gateway.model.steps import Marks
 from gateway.tools import headers
 from gateway.web import wire
 
@@ -87,21 +88,25 @@ def passed_headers(scope: Scope, tool: McpTool, token: str) -> Headers:
     )
 
 
-def marks(scope: Scope, message: Message, name: str) -> list[str]:
-    """A header of the HTTP proxy, which `_meta` may give instead."""
-    given = jsonrpc.inner(message.params, "_meta").get(meta.PREFIX + name)
-    if given is None or (value := msgspec.json.decode(given)) is None:
-        return wire.values(scope, name.encode())
-    if type(value) not in (str, int):
-        raise Problem(Code.KEY_INVALID, f"_meta's {meta.PREFIX}{name} is one string.")
-    return [str(value)]
-
-
 def keys(scope: Scope, message: Message) -> list[str]:
-    found = marks(scope, message, "idempotency-key")
-    if found == wire.values(scope, b"idempotency-key"):
-        return found
-    return [json.dumps(found[0], ensure_ascii=False)]  # quoted, so that it is taken as it stands
+    """As values of `Idempotency-Key`. That of `_meta` is quoted, to be taken as it stands."""
+    given = msgspec.json.decode(jsonrpc.inner(message.params, "_meta").get(meta.KEY, b"null"))
+    if given is None:
+        return wire.values(scope, b"idempotency-key")
+    if type(given) not in (str, int):
+        raise Problem(Code.KEY_INVALID, f'_meta["{meta.KEY}"] is one string.')
+    return [json.dumps(str(given), ensure_ascii=False)]
+
+
+def marks(scope: Scope, message: Message) -> Marks | None:
+    """What makes a call the step of a run: headers, or the same names in `_meta`."""
+    given = jsonrpc.inner(message.params, "_meta")
+    named = {
+        name.removeprefix(meta.PREFIX): jsonrpc.member(given, name, str) or ""
+        for name in given
+        if name.startswith(meta.PREFIX)
+    }
+    return steps.marks(named) or wire.marks(scope)
 
 
 def cleaned(params: Members | None) -> Members | None:
