@@ -8,12 +8,13 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
+from gateway.model import steps
 from gateway.model.call import Call
 from gateway.model.effect import Effect
 from gateway.model.keys import Key
 from gateway.model.states import State
-from gateway.store import search
-from gateway.store.database import Database
+from gateway.store import effects, runs, search
+from gateway.store.database import Database, Transaction
 
 # In any other state the call may yet happen, or has not, and so it is still the same one.
 _OVER = (State.SUCCEEDED, State.FAILED, State.CANCELLED)
@@ -25,14 +26,26 @@ async def keyed(database: Database, call: Call, window_seconds: float) -> Call:
     key = Key((arguments,), call.operation)
     chain = digest = key.digest(*scope)
     async with database.transaction() as tx:
+        # A resumed run must meet its step's effect, however long ago that was.
+        same = await _of_step(tx, call)
         # The first turn finds the newest by its alias, unless a restore has lost that.
-        while found := await search.find_effects(tx, search.Filter(), 1, [digest]):
-            if not _has_passed(latest := found[0], tx.now, window_seconds):
-                digest, key = latest.key_digest, Key((latest.key or key.text,))
-                break
-            key = Key((arguments, latest.id), call.operation)
-            digest = key.digest(*scope)
-    return replace(call, intent=replace(call.intent, key=key.text, key_digest=digest, alias=chain))
+        while not same and (found := await search.find_effects(tx, search.Filter(), 1, [digest])):
+            if _has_passed(found[0], tx.now, window_seconds):
+                key = Key((arguments, found[0].id), call.operation)
+                digest = key.digest(*scope)
+            else:
+                same = found[0]
+    text, digest = (same.key or key.text, same.key_digest) if same else (key.text, digest)
+    return replace(call, intent=replace(call.intent, key=text, key_digest=digest, alias=chain))
+
+
+async def _of_step(tx: Transaction, call: Call) -> Effect | None:
+    if (marks := call.marks) is None:
+        return None
+    named = await effects.by_key(tx, [steps.run_digest(call.identity.caller, marks.run_id)])
+    recorded = await runs.steps(tx, [(run.id, marks.step) for run in named.values()])
+    found = await effects.by_key(tx, [step.key_digest for step in recorded if step.key_digest])
+    return next((each for each in found.values() if each.action == call.action), None)
 
 
 def _has_passed(effect: Effect, now: datetime, window_seconds: float) -> bool:

@@ -38,12 +38,16 @@ async def test_in_a_run_each_call_is_a_step_with_all_its_rounds(site, caller, bo
         ):
             asking = "rounds" if mode == "auto" else "elicit"
             results = [await client.call_tool("find", {"ref": ref})]
-            results += [await client.call_tool("create", {"ref": ref}) for _ in range(2)]
+            results += [
+                await client.call_tool(each, {"ref": ref}) for each in ("create", "windowed")
+            ]
             results.append(await client.call_tool(asking, {"ref": f"{ref}-asked"}))
             return [each.structured_content for each in results]
 
     first = await work()
     assert first[:3] == [{"found": []}, {"ticket": 1}, {"ticket": 2}]
+    aged = "update effect_gateway.effects set updated_at = now() - interval '2h' where caller = %s"
+    site.sql(aged, [caller.name])
     assert await work() == first
     assert len(book[ref]) == 2
     steps = [each["step"] for each in caller.get("/v1/effects", tool="events")["effects"]]

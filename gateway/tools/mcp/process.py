@@ -47,10 +47,15 @@ class _Waiting(Struct):
 
 class Process:
     def __init__(
-        self, name: str, tool: McpTool, greeting: Message | None, question: Question
+        self,
+        name: str,
+        tool: McpTool,
+        greeting: Message | None,
+        question: Question,
+        listeners: Callable[[], list[Peer]],
     ) -> None:
         self.introduction: Members = {}  # its result of `initialize`
-        self.listeners: list[Peer] = []
+        self._listeners = listeners
         self.users = 0
         self._name, self._tool, self._question = name, tool, question
         self.used_at = time.monotonic()
@@ -67,9 +72,6 @@ class Process:
 
     def stop(self) -> None:
         self._stopping.set()
-
-    async def until_ended(self) -> None:
-        await self._stopping.wait()
 
     async def until_ready(self) -> None:
         await self._ready.wait()
@@ -156,7 +158,7 @@ class Process:
 
     async def _stop_when_idle(self) -> None:
         while (left := self.used_at + self._tool.idle_seconds - time.monotonic()) > 0 or (
-            self.users or self.listeners
+            self.users or self._listeners()
         ):
             await asyncio.sleep(left if left > 0 else self._tool.idle_seconds)
         self.stop()
@@ -183,7 +185,7 @@ class Process:
         calling = [waiting.peer for waiting in reversed(self._waiting.values())]
         if message.is_request:
             if len(self._questions) < _MAX_QUESTIONS:
-                self._spawn(self._put(message, [*calling, *self.listeners]))
+                self._spawn(self._put(message, [*calling, *self._listeners()]))
             return
         line = text.encode()
         for waiting in self._waiting.values():
@@ -192,9 +194,9 @@ class Process:
                     waiting.peer.hear(line.replace(own, theirs))
                     return
         if message.method == "notifications/message":
-            any(peer.hear(line) for peer in (*calling, *self.listeners))
+            any(peer.hear(line) for peer in (*calling, *self._listeners()))
         elif message.method != "notifications/progress":  # that would be of a finished request
-            for peer in self.listeners:
+            for peer in self._listeners():
                 peer.hear(line)
 
     async def _put(self, request: Message, peers: list[Peer]) -> None:

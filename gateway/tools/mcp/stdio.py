@@ -38,6 +38,7 @@ class StdioLink:
     def __init__(self, name: str, tool: McpTool, mailbox: Mailbox | None) -> None:
         self._name, self._tool, self._mailbox = name, tool, mailbox
         self._processes: dict[_Place, Process] = {}
+        self._listeners: dict[_Place, list[Peer]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._examined: set[Process] = set()
         self._fault, self._failed_at = "", float("-inf")
@@ -69,14 +70,16 @@ class StdioLink:
         return Heard(202)
 
     async def listen(self, peer: Peer, opened: Callable[[], None]) -> Heard:
-        async with self._using(peer) as process:
-            process.listeners.append(peer)
+        """It starts no process, and outlasts any: only its client or the gateway ends it."""
+        place = _place(peer)
+        self._listeners.setdefault(place, []).append(peer)
         try:
             opened()
-            await process.until_ended()
+            return await asyncio.Future[Heard]()
         finally:
-            process.listeners.remove(peer)
-        return Heard()
+            self._listeners[place].remove(peer)
+            if not self._listeners[place]:
+                del self._listeners[place]
 
     async def end(self, peer: Peer) -> Heard:
         process = self._processes.get(_place(peer))
@@ -127,8 +130,10 @@ class StdioLink:
         greeting = None
         if not mcp.is_stateless(peer.session.version):
             greeting = link.greeting(mcp.SESSION_VERSIONS[-1], peer.session.offers)
-        process = Process(self._name, self._tool, greeting, self._put)
-        self._processes[_place(peer)] = process
+        place = _place(peer)
+        process = self._processes[place] = Process(
+            self._name, self._tool, greeting, self._put, lambda: self._listeners.get(place, [])
+        )
         self._keep(process.task)
         return process
 

@@ -55,7 +55,7 @@ class Outlet:
         A client that hangs up cancels the work. An attempt belongs to the engine, and goes on.
         """
         working, watching = asyncio.create_task(work), asyncio.create_task(self._watch())
-        working.add_done_callback(lambda _: self._stirred.set())
+        working.add_done_callback(self._note_the_end)
         loop = asyncio.get_running_loop()
         next_pulse = loop.time() + _PULSE_SECONDS
         try:
@@ -86,6 +86,11 @@ class Outlet:
             await self._write(_event(answer.body) if answer.body else b"", more=False)
         else:
             await wire.send_whole(self._send, answer)
+
+    def _note_the_end(self, working: asyncio.Task[Answer]) -> None:
+        self._stirred.set()
+        if not working.cancelled():
+            working.exception()  # a client that has left will not look at it
 
     def _queue(self, event: bytes) -> bool:
         if self._gone or not self.may_stream or self._unread_bytes > _MAX_UNREAD_BYTES:

@@ -160,7 +160,7 @@ class _Exchange:
                 inbound.keys(self._scope, message),
                 peer,
                 wire.trace_id_in([parent] if parent else wire.values(self._scope, b"traceparent")),
-                inbound.marks(self._scope, message) if message.method != inbound.LISTEN else None,
+                inbound.marks(self._scope, message) if message.method == mcp.CALL else None,
                 self._room,
             )
         except Problem as problem:
