@@ -8,7 +8,7 @@ class Sample:
     per_second: float
     p50_ms: float
     p99_ms: float
-    cpu_ms: float | None = None  # of the gateway's process, for one call
+    cpu_ms: float | None = None  # of the contender's processes, for one call
 
 
 class WrongResult(Exception):

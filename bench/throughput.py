@@ -1,6 +1,7 @@
-"""The gateway as shipped beside pgbench's two-commit floor, in one run on one PostgreSQL."""
+"""The gateway as shipped beside DBOS, Restate and pgbench's two-commit floor, in one run."""
 
 import argparse
+import itertools
 import json
 import os
 import platform
@@ -8,120 +9,123 @@ import shutil
 import sys
 import tempfile
 from collections import defaultdict
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
 
+from bench import conduct, peers, report
 from bench.floor import Floor
-from bench.load import TOOLS, Load
+from bench.load import Load
 from bench.nginx import Nginx
+from bench.report import EFFECTS, FEW, FLOOR, MANY, REPLAYS
 from bench.sample import WrongResult, require
+from bench.subject import Gateway
 from tests.support.cluster import Cluster
-from tests.support.deployment import Deployment
-
-CONNECTIONS = (1, 64)
-MIN_RATIO = 1 / 3  # of the floor's rate, at the most connections
-MAX_MEGABYTES = 200
-
-FLOOR, EFFECTS, REPLAYS = "pgbench, two commits", "Gateway, effects", "Gateway, replays"
+from tests.support.tool import Tool
 
 _TASK = {"customer": "cus_4821", "claim": "C-1017", "amount": 2500, "currency": "eur", "note": ""}
 BODY = json.dumps(_TASK | {"note": "n" * (300 - len(json.dumps(_TASK)))})
 
+# Each makes a contender from a folder, a database and its tool's URL.
+CONTENDERS = {
+    "gateway": Gateway,
+    "gateway-2": lambda *given: Gateway(*given, workers=2),
+    "dbos": peers.Dbos,
+    "restate": lambda folder, _, tool: peers.Restate(folder, tool),
+    "restate-1": lambda folder, _, tool: peers.Restate(folder, tool, partitions=1),
+}
+_IN_CONDUCT = ("gateway", "dbos", "restate-1")
 
-@contextmanager
-def rig(nginx, wrk):
-    """The floor and the gateway's load, and the version of the PostgreSQL that they share."""
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
-        cluster = stack.enter_context(Cluster(max_connections=200))
+
+class Rig(ExitStack):
+    """One PostgreSQL server, with a database, a folder and a tool for each contender."""
+
+    def start(self, nginx, wrk):
+        self._nginx, self._wrk, self._numbers = nginx, wrk, itertools.count()
+        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+        self.cluster = self.enter_context(Cluster(max_connections=200))
         for setting in ("fsync", "synchronous_commit"):
-            require(cluster.sql(f"show {setting}") == [("on",)], f"{setting} is not on")
-        tool = stack.enter_context(Nginx(nginx, folder / "nginx")).start()
-        tools = TOOLS.format(url=tool.url)
-        deployment = stack.enter_context(Deployment(folder, cluster.url(), tools))
-        deployment.start()
-        [(version,)] = cluster.sql("show server_version")
-        yield Floor(cluster, BODY), Load(wrk, deployment, tool, BODY), version
-        deployment.check_logs()
+            require(self.cluster.sql(f"show {setting}") == [("on",)], f"{setting} is not on")
+        self.floor = Floor(self.cluster, BODY)
+        return self
+
+    def load(self, kind):
+        folder, database = self._place()
+        tool = self.enter_context(Nginx(self._nginx, folder / "nginx")).start()
+        contender = self.enter_context(CONTENDERS[kind](folder, database, tool.url))
+        return Load(self._wrk, folder, contender, tool, BODY)
+
+    def conduct(self, kind):
+        with Tool() as tool, CONTENDERS[kind](*self._place(), tool.url) as contender:
+            cells = conduct.observe(contender, tool.unnamed, BODY)
+            return [contender.name.partition(",")[0], contender.promise, *cells]
+
+    def _place(self):
+        name = f"contender_{next(self._numbers)}"
+        (self._folder / name).mkdir()
+        self.cluster.sql(f"create database {name}")
+        return self._folder / name, self.cluster.url(name)
 
 
-def measure(floor, load, rounds, seconds):
-    """Samples by work and connections. Cells take turns, so that noise falls on all of them."""
-    runs = {FLOOR: floor.effects, EFFECTS: load.effects, REPLAYS: load.replays}
-    for run in runs.values():
-        run(max(CONNECTIONS), seconds)  # to warm up
-    samples = defaultdict(list)
-    for turn in range(1, rounds + 1):
-        for connections in CONNECTIONS:
-            for work, run in runs.items():
-                samples[work, connections].append(sample := run(connections, seconds))
-                progress = f"{turn}/{rounds} {work}, {connections}: {sample.per_second:,.0f}/s"
-                print(progress, file=sys.stderr)
-    return samples
+def measure(floor, loads, rounds, seconds):
+    """Contenders take turns, so that noise falls on all. Only the one whose turn it is runs."""
+    samples, megabytes = defaultdict(list), defaultdict(float)
 
+    def keep(name, work, connections, run):
+        samples[name, work, connections].append(sample := run(connections, seconds))
+        print(f"{name}, {work}, {connections}: {sample.per_second:,.0f}/s", file=sys.stderr)
 
-def middle(cell, figure="per_second"):
-    return median(getattr(sample, figure) for sample in cell)
-
-
-def ratio(samples, work, connections):
-    return middle(samples[work, connections]) / middle(samples[FLOOR, connections])
-
-
-def table(samples):
-    heads = ["Connections", "Per second", "Range", "Of pgbench", "p50 ms", "p99 ms", "CPU ms"]
-    rows = [["Work", *heads], ["---", *["--:"] * len(heads)]]
-    for (work, connections), cell in samples.items():
-        rates = [sample.per_second for sample in cell]
-        rows.append(
-            [
-                work,
-                str(connections),
-                f"{middle(cell):,.0f}",
-                f"{min(rates):,.0f} to {max(rates):,.0f}",
-                f"{ratio(samples, work, connections):.2f}",
-                f"{middle(cell, 'p50_ms'):.1f}",
-                f"{middle(cell, 'p99_ms'):.1f}",
-                "" if work == FLOOR else f"{middle(cell, 'cpu_ms'):.2f}",
-            ]
-        )
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def shortfalls(samples, megabytes):
-    if (reached := ratio(samples, EFFECTS, max(CONNECTIONS))) < MIN_RATIO:
-        yield f"{reached:.3f} of pgbench's rate is below the bar of {MIN_RATIO:.3f}."
-    if megabytes >= MAX_MEGABYTES:
-        yield f"{megabytes:.0f} MB is not under the bar of {MAX_MEGABYTES} MB."
+    for _ in range(rounds):
+        for connections in (FEW, MANY):
+            keep(FLOOR, EFFECTS, connections, floor.effects)
+        for load in loads:
+            name = load.contender.name
+            load.contender.start()
+            load.effects(MANY, min(seconds, 3))  # to warm up
+            keep(name, EFFECTS, MANY, load.effects)
+            keep(name, EFFECTS, FEW, load.effects)
+            keep(name, REPLAYS, MANY, load.replays)
+            megabytes[name] = max(megabytes[name], load.contender.peak_megabytes())
+            load.contender.stop()
+    return samples, megabytes
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.throughput", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="runs of each cell (default: 5)")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each cell (default: 3)")
     parser.add_argument("--seconds", type=int, default=5, help="of each run (default: 5)")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="beside gateway and pgbench")
     options = parser.parse_args()
     if min(options.rounds, options.seconds) < 1:
         parser.error("--rounds and --seconds are at least 1")
+    kinds = list(dict.fromkeys(["gateway", *(options.only or CONTENDERS)]))
     nginx, wrk = (
         shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in ("nginx", "wrk")
     )
     if not (nginx and wrk and sys.platform == "linux"):
         sys.exit("This needs Linux, nginx and wrk. On Debian: apt-get install nginx-light wrk")
+    if not peers.INSTALLED.exists() and not all(kind.startswith("gateway") for kind in kinds):
+        sys.exit("The peers are not installed. Run `make bench`, or give --only gateway.")
     try:
-        with rig(nginx, wrk) as (floor, load, postgresql):
-            samples = measure(floor, load, options.rounds, options.seconds)
-            megabytes = load.peak_megabytes()
+        with Rig() as rig:
+            loads = list(map(rig.start(nginx, wrk).load, kinds))
+            samples, megabytes = measure(rig.floor, loads, options.rounds, options.seconds)
+            seen = [rig.conduct(kind) for kind in _IN_CONDUCT if not options.only]
+            [(postgresql,)] = rig.cluster.sql("show server_version")
     except WrongResult as wrong:
         sys.exit(f"The run does not count: {wrong}")
+    heads = ["", "Its promise", "Killed once the tool has the call", "The key with another payload"]
+    peaks = "; ".join(f"{name} {size:.0f}" for name, size in megabytes.items())
     print(
-        f"{table(samples)}\n\n"
-        f"The gateway's process peaked at {megabytes:.0f} MB. "
-        f"Medians of {options.rounds} runs of {options.seconds} s,\n"
+        report.ratios(samples),
+        report.figures(samples),
+        *([report.table(heads, seen, words=4)] if seen else []),
+        f"Peak MB of the largest process: {peaks}.\n"
+        f"Medians of {options.rounds} runs of {options.seconds} s, "
         f"on {len(os.sched_getaffinity(0))} {platform.machine()} cores "
-        f"with Python {platform.python_version()} and PostgreSQL {postgresql}."
+        f"with Python {platform.python_version()} and PostgreSQL {postgresql}.",
+        sep="\n\n",
     )
-    sys.exit("\n".join(shortfalls(samples, megabytes)) or None)
+    sys.exit("\n".join(report.shortfalls(samples, megabytes[report.GATEWAY])) or None)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,10 @@
 import httpx
 import pytest
 
-from bench import throughput
+from bench import report, throughput
 from bench.load import check_answers
 from bench.nginx import Nginx
+from bench.report import DBOS, EFFECTS, FLOOR, GATEWAY, REPLAYS
 from bench.sample import Sample, WrongResult
 from tests.support.programs import program
 
@@ -14,14 +15,16 @@ ANSWER = '{"key":"k","task":"1"}'
 
 def test_each_kind_of_run_passes_its_own_checks():
     assert len(throughput.BODY.encode()) == 300
-    with throughput.rig(program("nginx"), program("wrk")) as (floor, load, _):
+    with throughput.Rig() as rig:
+        load = rig.start(program("nginx"), program("wrk")).load("gateway")
+        load.contender.start()
         samples = {
-            (throughput.FLOOR, 4): [floor.effects(4, seconds=2)],
-            (throughput.EFFECTS, 4): [load.effects(4, seconds=2)],
-            (throughput.REPLAYS, 4): [load.replays(4, seconds=2)],
+            (FLOOR, EFFECTS, 4): [rig.floor.effects(4, seconds=2)],
+            (GATEWAY, EFFECTS, 4): [load.effects(4, seconds=2)],
+            (GATEWAY, REPLAYS, 4): [load.replays(4, seconds=2)],
         }
-        assert load.peak_megabytes() > 10
-    assert "| Gateway, replays | 4 |" in throughput.table(samples)
+        assert load.contender.peak_megabytes() > 10
+    assert "| Gateway | replays | 4 |" in report.figures(samples)
 
 
 def test_a_duplicate_at_the_tool_is_caught(tmp_path):
@@ -43,18 +46,30 @@ def test_a_duplicate_at_the_tool_is_caught(tmp_path):
     ],
 )
 def test_a_wrong_answer_is_caught(answer):
-    assert check_answers([f"201 succeeded false {ANSWER}"], {"k": ANSWER}, replayed=False) == ["k"]
+    assert check_answers(
+        [f"201 succeeded false {ANSWER}"], {"k": ANSWER}, "201 succeeded false "
+    ) == ["k"]
     with pytest.raises(WrongResult):
-        check_answers([answer], {"k": ANSWER}, replayed=False)
+        check_answers([answer], {"k": ANSWER}, "201 succeeded false ")
 
 
 @pytest.mark.parametrize(
-    ("rates", "megabytes", "missed"),
-    [([1, 1000, 1000], 199, 0), ([999, 999, 9000], 199, 1), ([1000], 200, 1)],
+    ("rates", "p50_ms", "megabytes", "missed"),
+    [
+        ([1, 1500, 1500], 3, 199, []),
+        ([1499, 1499, 9000], 3, 199, ["Effects/s at 64, of Restate's better"]),
+        ([1500], 3.1, 199, ["p50 at 1, of the faster peer's"]),
+        ([1500], 3, 200, ["200 MB is not under the bar of 200 MB."]),
+    ],
 )
-def test_the_bar_is_a_third_of_the_floor_in_under_200_megabytes(rates, megabytes, missed):
+def test_a_median_is_held_to_the_best_rivals(rates, p50_ms, megabytes, missed):
     samples = {
-        (throughput.FLOOR, 64): [Sample(3000, 1, 1)],
-        (throughput.EFFECTS, 64): [Sample(rate, 1, 1) for rate in rates],
+        (FLOOR, EFFECTS, 64): [Sample(3000, 1, 1)],
+        ("Restate", EFFECTS, 64): [Sample(500, 1, 9)],
+        ("Restate, 1 partition", EFFECTS, 64): [Sample(1000, 1, 9)],
+        ("Restate", EFFECTS, 1): [Sample(1, 7, 9)],
+        (DBOS, EFFECTS, 1): [Sample(1, 5, 9)],
+        (GATEWAY, EFFECTS, 64): [Sample(rate, 1, 9) for rate in rates],
+        (GATEWAY, EFFECTS, 1): [Sample(1, p50_ms, 9)],
     }
-    assert len(list(throughput.shortfalls(samples, megabytes))) == missed
+    assert [each.partition(":")[0] for each in report.shortfalls(samples, megabytes)] == missed

@@ -1,0 +1,54 @@
+"""The gateway as shipped: authentication, Rego, receipts and the sequencer are on."""
+
+from bench.contender import Contender
+from bench.sample import require
+from tests.support.deployment import COMMAND, Deployment
+from tests.support.waiting import until
+
+TOOLS = """
+[tools.crm]
+url = "{url}"
+
+[tools.crm.operations.create_task]
+match = "POST /tasks"
+"""
+# Nothing is running, and every receipt is under a signed checkpoint.
+AT_REST = """
+select not exists (select from effect_gateway.effects where state = 'running')
+   and (select count(*) from effect_gateway.receipts) = (select signed_size from effect_gateway.log)
+"""
+COUNT = "select count(*) filter (where state = 'succeeded'), count(*) from effect_gateway.effects"
+
+
+class Gateway(Contender):
+    promise = "At most once here, as the tool cannot be asked. The key is bound to its payload."
+
+    def __init__(self, folder, database_url, tool_url, workers=1):
+        super().__init__()
+        self.name = "Gateway" if workers == 1 else f"Gateway, {workers} workers"
+        self._port, self._folder, self._workers = self.reserve_port(), folder, workers
+        self.url = f"http://127.0.0.1:{self._port}/tools/crm/tasks"
+        tools = TOOLS.format(url=tool_url)
+        self.deployment = self.enter_context(Deployment(folder, database_url, tools))
+        token = self.deployment.cli("callers", "add", "agent").stdout.strip()
+        self.deployment.cli("grants", "add", "agent", "crm.create_task", "--max=body.amount=5000")
+        self.headers = {"Authorization": f"Bearer {token}"}
+
+    def start(self):
+        listen = f"127.0.0.1:{self._port}"
+        command = [*COMMAND, "serve", f"--listen={listen}", f"--workers={self._workers}"]
+        self.spawn(command, self._folder / "log", f"http://{listen}/readyz", cwd=self._folder)
+
+    def expected(self, replayed):
+        return f"201 succeeded {str(replayed).lower()} "
+
+    def come_to_rest(self):
+        until(lambda: self.deployment.sql(AT_REST)[0][0])
+
+    def check(self, count):
+        [(succeeded, stored)] = self.deployment.sql(COUNT)
+        require(
+            succeeded == stored == count,
+            f"the tool counts {count} effects, the gateway {succeeded} of {stored}",
+        )
+        require("Traceback" not in (log := (self._folder / "log").read_text()), log[-2000:])
