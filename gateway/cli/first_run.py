@@ -46,6 +46,7 @@ def set_up(
     listen: str,
     mcp: str | None = None,
     headers: Sequence[str] = (),
+    variables: Sequence[str] = (),
 ) -> None:
     if not tool.replace("-", "_").isidentifier():
         raise GatewayError("--tool: a name is letters, digits, _ and -, such as crm.")
@@ -54,7 +55,7 @@ def set_up(
         url = quoted((upstream or "https://api.example.com").strip())
         text += _HTTP_TOOL.format(tool=tool, url=url, off="" if upstream else "# ")
     elif not path.exists():
-        text += mcp_sections.sections(tool, mcp, headers)
+        text += mcp_sections.sections(tool, mcp, headers, variables)
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(text)

@@ -23,15 +23,18 @@ def init(
         list[str] | None,
         typer.Option(metavar="'NAME: VALUE'", help="For --mcp. A value may hold ${VARIABLE}."),
     ] = None,
+    env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A variable for the command of --mcp.")
+    ] = None,
     tool: Annotated[str, typer.Option(help="The name to serve it under.")] = "api",
     listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = "127.0.0.1:8470",
 ) -> None:
     """Write gateway.toml, make a first caller and grant, and print a call to try."""
     from gateway.cli import first_run
 
-    if (mcp and upstream) or (header and not mcp):
-        raise typer.BadParameter("Give either --upstream, or --mcp with any --header.")
-    first_run.set_up(common.config_path(), upstream, tool, listen, mcp, header or ())
+    if (mcp and upstream) or ((header or env) and not mcp):
+        raise typer.BadParameter("Give either --upstream, or --mcp with any --header or --env.")
+    first_run.set_up(common.config_path(), upstream, tool, listen, mcp, header or (), env or ())
 
 
 @app.command()

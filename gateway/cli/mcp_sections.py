@@ -22,12 +22,15 @@ _IDENTIFIES = re.compile(r"(?i:(^|[_-])(id|uuid|key|ref|reference|number))$|[a-z
 _PLAIN_FIELD = re.compile(r"[\w-]+", re.ASCII)
 
 
-def sections(tool: str, server: str, headers: Sequence[str]) -> str:
+def sections(tool: str, server: str, headers: Sequence[str], variables: Sequence[str]) -> str:
     """`server` is a URL or a command. `${NAME}` is read from the environment, and written as is."""
     lines = [f"[tools.{tool}]  # served at /mcp/{tool}", 'kind = "mcp"', _whereabouts(server)]
     if given := [header.partition(":") for header in headers]:
         pairs = (f"{quoted(name.strip())} = {quoted(value.strip())}" for name, _, value in given)
         lines.append(f"headers = {{ {', '.join(pairs)} }}")
+    if variables:
+        pairs = (f"{quoted(name)} = {quoted(f'${{{name}}}')}" for name in variables)
+        lines.append(f"env = {{ {', '.join(pairs)} }}")
     lines += [
         '# After a lost answer: "none" leaves the effect in doubt for a person.',
         'recovery = "none"',
@@ -68,7 +71,11 @@ async def _list(tool: str, settings: McpTool) -> list[Members]:
     try:
         return await carrier.tools("init")
     except Problem as problem:
-        hint = " If it needs a credential, give --header." if settings.url else ""
+        hint = (
+            " If it needs a credential, give --header."
+            if settings.url
+            else " To pass it a variable, give --env."
+        )
         cause = problem.detail.removesuffix(" Try again.")
         raise GatewayError(f"The server's tools could not be listed. {cause}{hint}") from None
     finally:

@@ -74,9 +74,15 @@ class McpOperation(Operation, RecoverySettings):
         return table | {"key": ()}
 
     @property
+    def key_parts(self) -> tuple[str, ...]:
+        if self.window_seconds is None:
+            return self.key
+        return (BY_ARGUMENTS, *(f"less {selector}" for selector in sorted(self.ignore)))
+
+    @property
     def has_key(self) -> bool:
         """Whether a call needs none from its client."""
-        return bool(self.key) or self.window_seconds is not None
+        return bool(self.key_parts)
 
     @property
     def is_effect(self) -> bool:
@@ -125,7 +131,8 @@ class McpTool(RemoteTool):
 
     @property
     def _settings(self) -> dict[str, str]:
-        return self.headers | {name.lower(): value for name, value in self.env.items()}
+        environment = {name.lower(): value for name, value in self.env.items()}
+        return self.headers | environment | {" command": " ".join(self.command)}
 
     @property
     def _address(self) -> str:
@@ -144,6 +151,8 @@ class McpTool(RemoteTool):
         of_stdio = ("env", "cwd", "max_processes", "idle_seconds")
         for key in self.model_fields_set.intersection(of_stdio if self.url else of_http):
             raise Mistake(key, fix=f"it goes with {'command' if self.url else 'url'}")
+        if self.bind_headers and any(each.recovery == "receiver" for each in self.terms.values()):
+            raise Mistake("bind_headers", fix="a receiver on MCP cannot check headers")
         return self
 
 

@@ -102,6 +102,11 @@ class Operation(AttemptSettings):
     subject: Selector | None = None
     effect: bool | None = None
 
+    @property
+    def key_parts(self) -> tuple[str, ...]:
+        """What its calls' keys are made of. With other parts, old retries would be new effects."""
+        return self.key
+
 
 class RoutedOperation(Operation):
     match: _Match

@@ -11,10 +11,10 @@ from gateway.store import authority
 
 def configured(config: Config) -> dict[str, list[str]]:
     return {
-        f"{name}.{operation_name}": list(operation.key)
+        f"{name}.{operation_name}": list(operation.key_parts)
         for name, tool in config.tools.items()
         for operation_name, operation in tool.operations.items()
-        if operation.key
+        if operation.key_parts
     }
 
 
@@ -23,7 +23,7 @@ def changes(served: dict[str, list[str]], wanted: dict[str, list[str]]) -> list[
         f"{action} had key = {fields}, and now "
         + (f"has {wanted[action]}" if action in wanted else "has none or is gone")
         for action, fields in served.items()
-        if list(map(field, fields)) != list(map(field, wanted.get(action, [])))
+        if list(map(_meaning, fields)) != list(map(_meaning, wanted.get(action, [])))
     ]
 
 
@@ -52,3 +52,8 @@ def refusal(changed: list[str]) -> str:
         "carried out again. Undo the change or, once no earlier call can be retried, run "
         "`effect-gateway serve --confirm-key-change`."
     )
+
+
+def _meaning(part: str) -> object:
+    """A field has several spellings."""
+    return field(part) if part.startswith(("body", "query", "path")) else part

@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from effect_client import meta
 from gateway.authority.judge import Judge, PolicyChanged
 from gateway.config.settings import Config
-from gateway.engine import calls, windows
+from gateway.engine import calls, office, windows
 from gateway.engine.capacity import Room
 from gateway.engine.mcp_sessions import Sessions
+from gateway.engine.payloads import Payloads
 from gateway.engine.perform import Performer, Reply
 from gateway.model import content, decisions, jsonrpc, mcp
 from gateway.model.call import Call, Identity
@@ -37,11 +38,12 @@ class McpDesk:
         database: Database,
         judge: Judge,
         performer: Performer,
+        payloads: Payloads,
         sessions: Sessions,
     ) -> None:
         self.carriers, self.sessions = carriers, sessions
         self._config, self._database = config, database
-        self._judge, self._performer = judge, performer
+        self._judge, self._performer, self._payloads = judge, performer, payloads
         self._hints: dict[str, tuple[float, set[str | None]]] = {}
 
     async def perform(
@@ -57,8 +59,10 @@ class McpDesk:
     ) -> Reply:
         name = mcp.name_of(request)
         operation = self.carriers[tool].tool.operations.get(name)
-        is_read = await self._is_read(tool, name, identity.caller)
-        if not (is_read or keys or marks or (operation and operation.has_key)):
+        has_key = bool(keys or marks or (operation and operation.has_key))
+        is_read = await self._is_read(identity, tool, name, has_key)
+        if not (is_read or has_key):
+            await self._check_credential(identity)
             raise Problem(
                 Code.KEY_MISSING,
                 f"The tool {name} may have side effects, so a call needs a key that stays the same "
@@ -67,7 +71,7 @@ class McpDesk:
             )
         window_seconds = operation.window_seconds if operation else None
         if window_seconds is not None:
-            keys = ["to be replaced"]
+            keys = [name]  # its key follows from its fingerprint, which is not known yet
         call = await calls.understand(
             self._config, identity, tool, request, keys, trace_id, marks, is_read=is_read
         )
@@ -76,12 +80,25 @@ class McpDesk:
         call = calls.shed(replace(call, peer=peer))
         reply = await self._performer.perform(call, room)
         # The question is read outside any admission, so a continuation is admitted twice.
-        if reply.replayed and reply.effect and reply.effect.state is State.SUSPENDED:
-            question, envelope = mcp.response_in(reply.answer.body), Envelope.of(request)
-            if question and question.result and envelope and envelope.answers(question.result):
-                call = replace(call, resumes=reply.effect.attempt)
-                return await self._performer.perform(call, room)
+        if reply.replayed and (resuming := await self._resuming(call, reply)):
+            return await self._performer.perform(resuming, room)
         return reply
+
+    async def _resuming(self, call: Call, replay: Reply) -> Call | None:
+        """The next round, if the call answers the question that it has just been replayed."""
+        effect, envelope = replay.effect, Envelope.of(call.request)
+        if effect is None or envelope is None or effect.state is not State.SUSPENDED:
+            return None
+        question = mcp.response_in(replay.answer.body)
+        if not (question and envelope.answers(mcp.as_asked(question.result or {}, effect))):
+            return None
+        stored = await self._payloads.read(effect.id, effect.request_revision)
+        if stored is None:
+            return None
+        # With the first round's arguments: those were approved, ignored fields and all.
+        request = replace(call.request, body=Request.unpack(stored).body)
+        first = await calls.recall(effect, request.pack())
+        return replace(call, request=request, content=first.content, resumes=effect.attempt)
 
     async def callable(self, identity: Identity, tool: str, listed: list[Members]) -> list[Members]:
         """Of the server's tools, those that policy shows to this caller."""
@@ -124,7 +141,7 @@ class McpDesk:
             except PolicyChanged:
                 await self._judge.refresh()
 
-    async def _is_read(self, tool: str, name: str, caller: str) -> bool:
+    async def _is_read(self, identity: Identity, tool: str, name: str, has_key: bool) -> bool:
         settings = self.carriers[tool].tool
         operation = settings.operations.get(name)
         if not mcp.TOOL_NAME.fullmatch(name):
@@ -135,10 +152,21 @@ class McpDesk:
             return False
         until, read_only = self._hints.get(tool, (0.0, set()))
         if time.monotonic() >= until:
+            await self._check_credential(identity)
+            try:
+                listed = await self.carriers[tool].tools(identity.caller)
+            except Problem:
+                if has_key:
+                    return False  # only its key's record can say that nothing happened
+                raise
             read_only = {
                 jsonrpc.member(each, "name", str)
-                for each in await self.carriers[tool].tools(caller)
+                for each in listed
                 if jsonrpc.member(jsonrpc.inner(each, "annotations"), "readOnlyHint", bool)
             }
             self._hints[tool] = time.monotonic() + _HINT_SECONDS, read_only
         return name in read_only
+
+    async def _check_credential(self, identity: Identity) -> None:
+        async with self._database.transaction() as tx:
+            await office.permit(tx, identity, office.ANYONE)

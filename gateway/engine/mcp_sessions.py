@@ -1,13 +1,17 @@
-"""A session's id, as a client holds it: signed, so that any replica knows whose it is."""
+"""The ids that an MCP client holds: signed, so that any replica knows whose they are."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 import jwt
 import msgspec
+from msgspec.structs import replace
 
 from gateway.engine.attach import Watcher
+from gateway.model.jsonrpc import Message
 from gateway.model.mcp import Peer, Session
 from gateway.model.problems import Code, Problem
 from gateway.model.states import State
@@ -31,13 +35,30 @@ class Sessions:
         return jwt.encode(claims, await self._key(), _ALGORITHM)
 
     async def read(self, caller: str, tool: str, token: str) -> Session:
-        try:
-            claims = jwt.decode(
-                token, await self._key(), [_ALGORITHM], audience=tool, subject=caller
-            )
-        except jwt.PyJWTError:
-            raise Problem(Code.NOT_FOUND, "This caller has no such session. Initialize.") from None
+        if (claims := await self._claims(token, caller, tool)) is None:
+            raise Problem(Code.NOT_FOUND, "This caller has no such session. Initialize.")
         return msgspec.convert(claims["session"], Session)
+
+    async def sealer(self, caller: str, tool: str) -> Callable[[Message, float], Message]:
+        """Puts into the id of a server's request the time until which it may be answered.
+
+        A later answer would wake a tool whose attempt is over, and which may since have been run
+        again, or revoked.
+        """
+        secret = await self._key()
+
+        def seal(question: Message, until: float) -> Message:
+            claims = {"sub": caller, "aud": f"{tool} question", "id": question.id, "until": until}
+            return replace(question, id=jwt.encode(claims, secret, _ALGORITHM))
+
+        return seal
+
+    async def unseal(self, caller: str, tool: str, answer: Message) -> Message | None:
+        """Under the server's own id. None where it is late, or answers nothing that was asked."""
+        claims = await self._claims(str(answer.id), caller, f"{tool} question")
+        return (
+            replace(answer, id=claims["id"]) if claims and time.time() < claims["until"] else None
+        )
 
     async def end(self, carrier: McpCarrier, tool: str, peer: Peer) -> int:
         """The server's status. It would stop the session's tools halfway, so those end first."""
@@ -70,6 +91,13 @@ class Sessions:
         for task in self._ending:
             task.cancel()
         await asyncio.gather(*self._ending, return_exceptions=True)
+
+    async def _claims(self, token: str, caller: str, audience: str) -> dict[str, Any] | None:
+        secret = await self._key()
+        try:
+            return jwt.decode(token, secret, [_ALGORITHM], audience=audience, subject=caller)
+        except jwt.PyJWTError:
+            return None
 
     async def _key(self) -> bytes:
         if self._secret is None:

@@ -44,7 +44,7 @@ def about(effect: Effect, answer: Answer | None) -> Problem:
         return _unknown(effect, answer)
     cause = "was too large to store" if answer else "is no longer kept"
     if effect.state is State.SUSPENDED:
-        detail = f"The tool asked a question, which {cause}. Cancel this effect's key."
+        detail = f"The tool asked a question, which {cause}. An operator can reopen this effect."
         return Problem(Code.RESULT_UNAVAILABLE, detail, effect)
     verdict = "happened" if effect.state is State.SUCCEEDED else "was refused by the tool"
     detail = f"This effect {verdict}, but its answer {cause}. Do not repeat it under a new key."

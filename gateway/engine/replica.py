@@ -111,6 +111,7 @@ class Replica:
             database,
             self.judge,
             self.performer,
+            payloads,
             Sessions(database, self._watcher),
         )
         self._recoverer = Recoverer(

@@ -49,5 +49,8 @@ async def _of_step(tx: Transaction, call: Call) -> Effect | None:
 
 
 def _has_passed(effect: Effect, now: datetime, window_seconds: float) -> bool:
-    ends_at = effect.updated_at + timedelta(seconds=window_seconds)
+    ended_at = effect.updated_at
+    if effect.erased:  # which may be its latest change
+        ended_at = min(ended_at, effect.deadline or ended_at)
+    ends_at = ended_at + timedelta(seconds=window_seconds)
     return effect.state in _OVER and not effect.conflict and now >= ends_at

@@ -125,8 +125,10 @@ def resolve(
 
 
 def reopen(current: Effect, act: Act, now: datetime) -> Change:
-    if current.state is not State.FAILED:
-        raise conflict(current, f"It is {current.state}; only a failed effect is reopened.")
+    if current.state not in (State.FAILED, State.SUSPENDED):
+        raise conflict(
+            current, f"It is {current.state}; only a failed or suspended effect is reopened."
+        )
     after = replace(next_generation(current), state=State.RELEASED, grounds=Grounds.OPERATOR)
     if current.tool == RUN_TOOL and current.action != RUN_TOOL and not current.erased:
         after = replace(after, tries=0, due_at=now)  # a durable function: a worker picks it up

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from gateway.model import jsonrpc
+from gateway.model.effect import Effect
 from gateway.model.jsonrpc import Members, Message
 from gateway.model.messages import JSON_HEADERS, Answer, Headers, Request, header
 
@@ -37,6 +38,7 @@ MATCH = ""
 NAMED_BY = {CALL: "name", "prompts/get": "name", "resources/read": "uri"}
 
 ENVELOPE_HEADER = "mcp-envelope"
+_OWN_STATE = "effect-gateway/round-"
 
 
 class Envelope(Struct, frozen=True):
@@ -58,7 +60,13 @@ class Envelope(Struct, frozen=True):
     def params_of(self, request: Request) -> Members:
         if self.method != CALL:
             return msgspec.json.decode(request.body, type=Members) | self.params
-        return {"name": jsonrpc.raw(name_of(request)), "arguments": Raw(request.body)} | self.params
+        params = {
+            "name": jsonrpc.raw(name_of(request)),
+            "arguments": Raw(request.body),
+        } | self.params
+        if (jsonrpc.member(params, "requestState", str) or "").startswith(_OWN_STATE):
+            del params["requestState"]
+        return params
 
     def answers(self, question: Members) -> bool:
         """Whether it continues from this `input_required` result, and not from an earlier one."""
@@ -82,7 +90,7 @@ class Peer(Struct, frozen=True):
     session: Session
     request_id: jsonrpc.Id | None = None
     # Given what the server says before its response. False where that cannot reach the client.
-    hear: Callable[[bytes], bool] = lambda message: False
+    hear: Callable[[Message], bool] = lambda message: False
 
 
 def is_stateless(version: str) -> bool:
@@ -91,6 +99,13 @@ def is_stateless(version: str) -> bool:
 
 def name_of(request: Request) -> str:
     return request.path[1:]
+
+
+def as_asked(question: Members, suspended: Effect) -> Members:
+    """With a state of ours where it has none, so that no answer passes for the next round's."""
+    if jsonrpc.member(question, "requestState", str) is not None:
+        return question
+    return question | {"requestState": jsonrpc.raw(f"{_OWN_STATE}{suspended.answer_revision}")}
 
 
 def stored(response: Message, status: int = 200) -> Answer:

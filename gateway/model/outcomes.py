@@ -154,4 +154,5 @@ def _state_after(claimed: Effect, outcome: Outcome) -> State:
     proves = outcome.state is State.SUCCEEDED or (
         outcome.state is State.FAILED and outcome.replayed
     )
+    proves |= outcome.state is State.SUSPENDED and claimed.terms.recovery is Recovery.REPEAT
     return State.IN_DOUBT if claimed.doubt and not proves else outcome.state

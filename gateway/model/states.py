@@ -22,7 +22,7 @@ MOVES: dict[State | None, frozenset[State]] = {
     State.RUNNING: frozenset(
         {State.SUCCEEDED, State.FAILED, State.RELEASED, State.IN_DOUBT, State.SUSPENDED}
     ),
-    State.SUSPENDED: frozenset({State.RUNNING, State.CANCELLED, State.SUCCEEDED}),
+    State.SUSPENDED: frozenset({State.RUNNING, State.RELEASED, State.CANCELLED, State.SUCCEEDED}),
     State.IN_DOUBT: frozenset(
         {State.RUNNING, State.SUCCEEDED, State.FAILED, State.RELEASED, State.SUSPENDED}
     ),

@@ -25,6 +25,10 @@ subject = "body.ref"
 [tools.{name}.operations.windowed]
 key = "arguments"
 window_seconds = 3600
+[tools.{name}.operations.hurried]
+timeout_seconds = 3
+[tools.{name}.operations.rounds]
+ignore = ["body.note"]
 [tools.{name}.operations.find]
 effect = false
 [tools.{name}.operations.resent]
@@ -58,6 +62,11 @@ url = "http://127.0.0.1:{old}/mcp"
 [tools.missing]
 kind = "mcp"
 command = ["no-such-program"]
+
+[tools.broken]
+kind = "mcp"
+command = ["sh", "-c", "echo Starting with $0; sleep 0.2", "${{TOOL_SECRET}}"]
+trust_read_only_hint = true
 
 [tools.trusted]
 kind = "mcp"

@@ -30,7 +30,6 @@ FOLDER = Path(sys.argv[1])
 # Shared, since a later round can reach the process of another replica.
 sealing = RequestStateSecurity(keys=["k" * 32])
 server = MCPServer("support", log_level="CRITICAL", request_state_security=sealing)
-seen_keys = {}
 
 
 class Consent(BaseModel):
@@ -74,7 +73,7 @@ async def act(
     return {"ticket": len(entries(ref))}
 
 
-for name in ("create", "keyed", "windowed", "probed", "doubting", "dotted.name", "not a name"):
+for name in ("create", "keyed", "windowed", "probed", "dotted.name", "not a name"):
     server.tool(name)(act)
 
 
@@ -82,11 +81,11 @@ for name in ("create", "keyed", "windowed", "probed", "doubting", "dotted.name",
 async def resent(context: Context, ref: str) -> dict[str, int]:
     """It deduplicates by key, and loses its first answer."""
     key = context.request_context.meta["effect-gateway/idempotency-key"]
-    seen_keys[key] = seen_keys.get(key, 0) + 1
-    if seen_keys[key] == 1:
+    record(context, key)
+    if (arrivals := len(entries(key))) == 1:
         record(context, ref)
         raise MCPError(-32603, "it broke")
-    return {"arrivals": seen_keys[key]}
+    return {"arrivals": arrivals}
 
 
 @server.tool(annotations=ToolAnnotations(read_only_hint=True))
@@ -114,6 +113,7 @@ def large(context: Context, ref: str, size: int):
     return "x" * size
 
 
+@server.tool("hurried")
 @server.tool()
 async def elicit(context: Context, ref: str) -> str:
     answer = await context.elicit("Go on?", Consent)
@@ -122,10 +122,12 @@ async def elicit(context: Context, ref: str) -> str:
 
 
 @server.tool()
-def rounds(context: Context, ref: str, amount: int = 1) -> str | InputRequiredResult:
+def rounds(
+    context: Context, ref: str, amount: int = 1, note: str = ""
+) -> str | InputRequiredResult:
     """It asks twice."""
     done = int(context.request_state or 0)
-    record(context, ref, round=done)
+    record(context, ref, round=done, note=note)
     if done == 2:
         return "answered"
     schema = Consent.model_json_schema()

@@ -141,6 +141,10 @@ def test_a_name_that_a_server_could_take_for_an_operations_is_refused(caller, bo
         (Say(502, SECRET.encode()), "in_doubt"),
         (responding(result={"task": {"taskId": "1", "status": "working"}}), "in_doubt"),
         (responding(result={"resultType": "task", "taskId": "1"}), "in_doubt"),
+        (
+            responding(error={"code": -32602, "message": "Invalid tools/call result: ..."}),
+            "in_doubt",
+        ),
         (Say(401, SECRET.encode(), {"WWW-Authenticate": "Bearer"}), "released"),
         (Say(429, b""), "released"),
         (Say(307, b"", {"Location": "/mcp/"}), "released"),
@@ -207,7 +211,11 @@ def test_a_revoked_token_gets_401_for_everything(site, caller):
     client = Raw(caller, "events").initialize()
     site.operator.post(f"/v1/callers/{caller.name}/revoke")
     messages = [client.message(each) for each in ("ping", "tools/list", "resources/list")]
-    messages += [client.calling("create", "k"), {"jsonrpc": "2.0", "id": 1, "result": {}}]
+    messages += [
+        client.calling("create", "k"),
+        client.calling("create", None),
+        {"jsonrpc": "2.0", "id": 1, "result": {}},
+    ]
     answers = [*map(client.send, messages), client.send(None, "GET")]
     assert {problem(answer) for answer in answers} == {(401, "unauthenticated")}
 
@@ -226,3 +234,18 @@ def test_each_proxy_serves_only_its_own_kind(caller, ledger):
     client = Raw(caller, "plain")
     assert problem(client.send(client.calling("pay", "k"))) == (404, "not_found")
     assert len(ledger) == 0
+
+
+def test_a_resent_answer_is_not_taken_for_the_next_questions(caller, ledger):
+    question = {"resultType": "input_required", "inputRequests": {"confirm": {}}}
+    ledger.answers(responding(result=question))
+    client = Raw(caller, "scripted")
+    state = client.call("pay", "k")["requestState"]
+    answer = client.message(
+        "tools/call", "k", name="pay", requestState=state, inputResponses={"confirm": {}}
+    )
+    assert [verdict(client.ask(answer)["result"]) for _ in range(2)] == [
+        ("suspended", False),
+        ("suspended", True),
+    ]
+    assert len(ledger) == 2 and b"requestState" not in ledger.effects[1].body

@@ -63,7 +63,7 @@ def test_the_key_is_the_operations_or_else_that_in_meta_or_else_the_headers(call
     assert verdict(client.call("dotted.name", None, ref=ref)) == ("succeeded", "payload_mismatch")
     keys = [effect["key"] for effect in caller.get("/v1/effects")["effects"]]
     assert sorted(keys) == ['"a, a"', "from the header", f'keyed:["{ref}"]']
-    for wrong in ("é", ["k"], "k" * 256):
+    for wrong in ("é", ["k"], "k" * 256, 1.5):
         assert verdict(client.call("create", wrong, ref=ref)) == (None, "key_invalid")
 
 
@@ -100,6 +100,11 @@ def test_equal_arguments_are_one_effect_until_the_window_after_it_has_passed(
     assert verdict(client.call("windowed", None, **doubtful)) == ("in_doubt", "outcome_unknown")
     assert len(book[ref]) == 4
 
+    site.sql(
+        "update effect_gateway.effects set deadline = updated_at where caller = %s", [caller.name]
+    )
+    for effect in caller.get("/v1/effects", state="succeeded")["effects"]:
+        site.operator.post(f"/v1/effects/{effect['id']}/erase")
     # As after a restore from receipts.
     site.sql("update effect_gateway.effects set alias = null where caller = %s", (caller.name,))
     assert race() == {5}
@@ -121,6 +126,8 @@ def test_a_read_only_hint_counts_only_where_the_server_is_trusted(caller, book, 
         ("json", "error-32602", ("failed", False), ("failed", True), 1),
         ("json", "error-32601", ("failed", False), ("failed", True), 1),
         ("json", "error-32603", ("in_doubt", "outcome_unknown"), None, 1),
+        ("json", "error-32700", ("in_doubt", "outcome_unknown"), None, 1),
+        ("trusted", "error-32602", ("in_doubt", "outcome_unknown"), None, 1),
         ("json", "error7", ("in_doubt", "outcome_unknown"), None, 1),
         ("json", "error-32042", ("released", False), None, 2),
     ],
@@ -157,7 +164,7 @@ def test_callers_share_no_process(site, regular, book, ref):
     os.kill(other, signal.SIGTERM)
 
 
-@pytest.mark.parametrize("server", ["gone", "missing"])
+@pytest.mark.parametrize("server", ["gone", "missing", "broken"])
 def test_a_server_that_cannot_be_reached_leaves_the_key_free(caller, server):
     client = Raw(caller, server)
     assert verdict(client.call("create", "k")) == ("released", "tool_unreachable")
@@ -237,8 +244,9 @@ def test_one_approval_covers_every_round(site, book, ref):
     site.operator.post(f"/v1/effects/{pending['_meta'][meta.EFFECT_ID]}/approve")
     result = client.call("rounds", ref, ref=ref, amount=9)
     for _ in range(2):
-        result = continuing(client, ref, result, amount=9)
-    assert verdict(result) == ("succeeded", False) and len(book[ref]) == 3
+        result = continuing(client, ref, result, amount=9, note="Not what was approved")
+    assert verdict(result) == ("succeeded", False)
+    assert [entry["note"] for entry in book[ref]] == [""] * 3
 
 
 def test_a_result_too_large_to_store_reaches_its_first_caller(caller, book, ref):

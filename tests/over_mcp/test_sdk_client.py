@@ -152,3 +152,22 @@ async def test_a_subscription_is_acknowledged(site, regular, server):
         client.listen(resource_subscriptions=["notes://today"]) as subscription,
     ):
         assert subscription.honored.resource_subscriptions == ["notes://today"]
+
+
+@asynchronous
+async def test_an_answer_that_comes_after_its_attempt_wakes_no_tool(site, caller, book, ref):
+    over, answered = asyncio.Event(), asyncio.Event()
+
+    async def slowly(context, params):
+        await over.wait()
+        answered.set()
+        return await consent(context, params)
+
+    async with connect(site, caller, "events", "legacy", elicitation_callback=slowly) as client:
+        result = await client.call_tool("hurried", {"ref": ref}, meta=keyed(ref))
+        assert verdict(result) == ("in_doubt", "outcome_unknown")
+        over.set()
+        await answered.wait()
+        # This one is asked and answered after the first was.
+        await client.call_tool("elicit", {"ref": f"{ref}-2"}, meta=keyed("another"))
+    assert (len(book[ref]), len(book[f"{ref}-2"])) == (0, 1)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from gateway.model import jsonrpc
+from gateway.model import jsonrpc, mcp
 from gateway.model.jsonrpc import Members, Message
 from gateway.model.mcp import Peer
 from gateway.model.messages import Headers
@@ -67,6 +67,11 @@ def greeting(protocol_version: str, offers: tuple[str, ...] = ()) -> Message:
         }
     )
     return jsonrpc.request(new_id(), "initialize", params)
+
+
+def discovery() -> Message:
+    envelope = {mcp.VERSION_META: mcp.STATELESS_VERSION, mcp.CAPABILITIES_META: {}}
+    return jsonrpc.request(new_id(), "server/discover", jsonrpc.raws({"_meta": envelope}))
 
 
 INITIALIZED = Message("2.0", method="notifications/initialized")

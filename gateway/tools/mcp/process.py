@@ -22,13 +22,15 @@ from gateway.tools.mcp import link
 from gateway.tools.transport import Passage, Unusable, Withheld
 
 log = logging.getLogger(__name__)
+# It would quote each line that is no message, and a server's banner can hold a secret.
+logging.getLogger("mcp.client.stdio").disabled = True
 
 # Long enough for a package runner to fetch the server the first time.
 _START_SECONDS = 120
 _MAX_QUESTIONS = 32
 
-# Puts a server's request to one of these clients, and returns the response.
-Question = Callable[[Message, list[Peer]], Awaitable[Message]]
+# Puts a server's request to one of these clients, and returns any response.
+Question = Callable[[Message, list[Peer]], Awaitable[Message | None]]
 
 
 class _Verbatim(JSONRPCNotification):
@@ -50,7 +52,7 @@ class Process:
         self,
         name: str,
         tool: McpTool,
-        greeting: Message | None,
+        greeting: Message,
         question: Question,
         listeners: Callable[[], list[Peer]],
     ) -> None:
@@ -112,7 +114,7 @@ class Process:
         except (anyio.ClosedResourceError, anyio.BrokenResourceError):
             raise ConnectionResetError from None
 
-    async def _run(self, greeting: Message | None) -> None:
+    async def _run(self, greeting: Message) -> None:
         program, *arguments = self._tool.command
         server = StdioServerParameters(
             command=program, args=arguments, env=self._tool.env, cwd=self._tool.cwd
@@ -140,20 +142,21 @@ class Process:
         for task in self._questions:
             task.cancel()
 
-    async def _greet(self, greeting: Message | None) -> None:
-        if greeting is not None:
-            nobody = Peer("", mcp.Session(""))
-            try:
-                async with asyncio.timeout(_START_SECONDS):
-                    response = await self.ask(greeting, nobody, Passage(lambda: True))
+    async def _greet(self, greeting: Message) -> None:
+        """Until it has answered, no call is written to it, so a failed start leaves no doubt."""
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                response = await self.ask(
+                    greeting, Peer("", mcp.Session("")), Passage(lambda: True)
+                )
+                if greeting.method == "initialize":
                     if response.result is None:
                         raise Unusable
+                    self.introduction = response.result
                     await self.send(link.INITIALIZED)
-            except (TimeoutError, Unusable):
-                self._fault = "it did not accept initialize"
-                self.stop()
-                return
-            self.introduction = response.result
+        except (TimeoutError, Unusable):
+            self._fault = f"it did not accept {greeting.method}"
+            self.stop()
         self._ready.set()
 
     async def _stop_when_idle(self) -> None:
@@ -168,6 +171,10 @@ class Process:
             async for item in reader:
                 if isinstance(item, SessionMessage):
                     self._route(item.message.model_dump_json(by_alias=True, exclude_unset=True))
+                else:
+                    log.warning(
+                        "the process of tool %s wrote a line that is no message", self._name
+                    )
             log.warning("the process of tool %s has ended", self._name)
         except anyio.ClosedResourceError:
             log.warning("the process of tool %s has stopped reading", self._name)
@@ -185,22 +192,23 @@ class Process:
         calling = [waiting.peer for waiting in reversed(self._waiting.values())]
         if message.is_request:
             if len(self._questions) < _MAX_QUESTIONS:
-                self._spawn(self._put(message, [*calling, *self._listeners()]))
+                self._spawn(self._put(message, calling))
             return
         line = text.encode()
         for waiting in self._waiting.values():
             for own, theirs in waiting.names.items():
                 if own in line:
-                    waiting.peer.hear(line.replace(own, theirs))
+                    waiting.peer.hear(jsonrpc.from_server(line.replace(own, theirs)) or message)
                     return
         if message.method == "notifications/message":
-            any(peer.hear(line) for peer in (*calling, *self._listeners()))
+            any(peer.hear(message) for peer in (*calling, *self._listeners()))
         elif message.method != "notifications/progress":  # that would be of a finished request
             for peer in self._listeners():
-                peer.hear(line)
+                peer.hear(message)
 
     async def _put(self, request: Message, peers: list[Peer]) -> None:
-        await self.send(await self._question(request, peers))
+        if response := await self._question(request, peers):
+            await self.send(response)
 
     async def _cancel(self, own_id: str) -> None:
         params = jsonrpc.raws({"requestId": own_id})

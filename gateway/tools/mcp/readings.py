@@ -1,5 +1,6 @@
 """What an MCP server's answer to `tools/call` proves. No I/O."""
 
+import re
 from typing import Any
 
 from effect_client import meta
@@ -16,12 +17,9 @@ _NOT_YET = (
     mcp.UNSUPPORTED_VERSION,
     mcp.URL_ELICITATION_REQUIRED,
 )
-_REFUSALS = (
-    jsonrpc.PARSE_ERROR,
-    jsonrpc.INVALID_REQUEST,
-    jsonrpc.METHOD_NOT_FOUND,
-    jsonrpc.INVALID_PARAMS,
-)
+_REFUSALS = (jsonrpc.INVALID_REQUEST, jsonrpc.METHOD_NOT_FOUND, jsonrpc.INVALID_PARAMS)
+# The official SDKs say these of what a tool returned, so it has run.
+_AFTER_THE_TOOL = re.compile(r"Invalid tools/call result|Output validation error")
 # A transport turns a message away with these, before any tool sees it.
 _TURNED_AWAY = (301, 307, 308, 400, 401, 403, 404, 405, 406, 408, 413, 415, 421, 425, 429)
 
@@ -34,10 +32,14 @@ def state(heard: Heard, error_result: State) -> State:
         return State.RELEASED
     if response is None or heard.status >= 500:
         return State.IN_DOUBT
+    if response.result is None or is_error(response.result):
+        said = [jsonrpc.member(response.error, "message", str) or "", *texts_of(response.result)]
+        if any(_AFTER_THE_TOOL.search(text, 0, 200) for text in said):
+            return State.IN_DOUBT
     if response.result is None:
         if code in _NOT_YET or has_forgotten(heard):
             return State.RELEASED
-        return State.FAILED if code in _REFUSALS else State.IN_DOUBT
+        return error_result if code in _REFUSALS else State.IN_DOUBT
     kind = jsonrpc.member(response.result, "resultType", str)
     if kind == "input_required":
         return State.SUSPENDED

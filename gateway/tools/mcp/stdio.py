@@ -37,6 +37,7 @@ _Place = tuple[str, bool, str | None]  # the caller, whether stateless, and a se
 class StdioLink:
     def __init__(self, name: str, tool: McpTool, mailbox: Mailbox | None) -> None:
         self._name, self._tool, self._mailbox = name, tool, mailbox
+        self._longest_seconds = max(terms.timeout_seconds for terms in tool.terms.values())
         self._processes: dict[_Place, Process] = {}
         self._listeners: dict[_Place, list[Peer]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -123,11 +124,12 @@ class StdioLink:
             raise Unusable(self._fault)
         self._processes = {at: each for at, each in self._processes.items() if not each.ended}
         if len(self._processes) >= self._tool.max_processes:
-            idle = [each for each in self._processes.values() if not each.users]
+            idle = {at: each for at, each in self._processes.items() if not each.users}
             if not idle:
                 raise Unusable(f"all {self._tool.max_processes} of its processes are busy")
-            min(idle, key=lambda each: each.used_at).stop()
-        greeting = None
+            # A caller that opens many sessions displaces its own first.
+            idle[min(idle, key=lambda at: (at[0] != peer.caller, idle[at].used_at))].stop()
+        greeting = link.discovery()
         if not mcp.is_stateless(peer.session.version):
             greeting = link.greeting(mcp.SESSION_VERSIONS[-1], peer.session.offers)
         place = _place(peer)
@@ -137,21 +139,24 @@ class StdioLink:
         self._keep(process.task)
         return process
 
-    async def _put(self, request: Message, peers: list[Peer]) -> Message:
+    async def _put(self, request: Message, peers: list[Peer]) -> Message | None:
         """The client's response may reach any replica, so it comes back through the database."""
         wanted = str(request.method).partition("/")[0]
         able = [peer for peer in peers if wanted in peer.session.offers]
         if not able or self._mailbox is None:
             return link.in_the_clients_absence(request)
-        relayed, answer = replace(request, id=link.new_id()), None
+        relayed = replace(request, id=link.new_id())
         try:
             async with self._mailbox.expecting(self._address(able[0], relayed.id)) as wait:
-                if any(peer.hear(relayed.encode()) for peer in able):
-                    answer = await wait(self._tool.idle_seconds)
+                if not any(peer.hear(relayed) for peer in able):
+                    return link.in_the_clients_absence(request)
+                answer = await wait(self._longest_seconds)
         except StoreError as error:
             log.warning("a request of tool %s could not be passed on: %s", self._name, error)
+            return link.in_the_clients_absence(request)
+        # Even an error would now wake a tool whose attempt is over.
         response = jsonrpc.from_server(answer) if answer else None
-        return replace(response or link.in_the_clients_absence(request), id=request.id)
+        return replace(response, id=request.id) if response else None
 
     def _examine(self, process: Process) -> None:
         """After a request that got no response: a process that answers nothing is replaced."""
@@ -159,9 +164,8 @@ class StdioLink:
         async def take_pulse() -> None:
             ping = jsonrpc.request(0, "ping")
             # A server with one thread says nothing while its tool runs.
-            longest = max(terms.timeout_seconds for terms in self._tool.terms.values())
             try:
-                async with asyncio.timeout(longest + _PULSE_SECONDS):
+                async with asyncio.timeout(self._longest_seconds + _PULSE_SECONDS):
                     await process.ask(ping, Peer("", Session("")), Passage(lambda: True))
             except TimeoutError:
                 log.warning("the process of tool %s answers nothing, and is ended", self._name)

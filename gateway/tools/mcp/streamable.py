@@ -156,7 +156,7 @@ class StreamableLink:
                     if _answers(message, request):
                         self._tidy(_read_to_the_end(response))
                         return message
-                    if message.method and not peer.hear(message.encode()) and message.is_request:
+                    if message.method and not peer.hear(message) and message.is_request:
                         await self.tell(link.in_the_clients_absence(message), peer)
         except httpx2.SSEError:
             response.close()

@@ -90,11 +90,12 @@ def passed_headers(scope: Scope, tool: McpTool, token: str) -> Headers:
 
 def keys(scope: Scope, message: Message) -> list[str]:
     """As values of `Idempotency-Key`. That of `_meta` is quoted, to be taken as it stands."""
-    given = msgspec.json.decode(jsonrpc.inner(message.params, "_meta").get(meta.KEY, b"null"))
-    if given is None:
+    named = jsonrpc.inner(message.params, "_meta")
+    if bytes(named.get(meta.KEY, b"null")) == b"null":
         return wire.values(scope, b"idempotency-key")
-    if type(given) not in (str, int):
-        raise Problem(Code.KEY_INVALID, f'_meta["{meta.KEY}"] is one string.')
+    given = jsonrpc.member(named, meta.KEY, str) or jsonrpc.member(named, meta.KEY, int)
+    if given is None:
+        raise Problem(Code.KEY_INVALID, f'_meta["{meta.KEY}"] is one string, and not empty.')
     return [json.dumps(str(given), ensure_ascii=False)]
 
 
@@ -157,6 +158,8 @@ def request(message: Message, tool: McpTool, spoken: str, passed: Headers) -> Re
     if not arguments.startswith(b"{"):
         raise Malformed(jsonrpc.INVALID_PARAMS, "params.arguments is an object.")
     _check_parameters(passed, arguments)
+    if not mcp.is_stateless(spoken):  # its server would not check them
+        passed = tuple(pair for pair in passed if not pair[0].startswith(_PARAMETER_HEADER))
     return envelope.around(name, arguments, passed)
 
 

@@ -69,11 +69,11 @@ class Asker(msgspec.Struct):
             result["cacheScope"] = jsonrpc.raw("private")
         if "capabilities" in result:
             result["capabilities"] = inbound.without_tasks(jsonrpc.inner(result, "capabilities"))
-        if effect and effect.state is State.SUSPENDED and not mcp.is_stateless(self.version):
-            detail = (
-                f"It waits for an answer that only a client of {mcp.STATELESS_VERSION} can give."
-            )
-            raise Problem(Code.IN_PROGRESS, detail, effect)
+        if effect and effect.state is State.SUSPENDED:
+            if not mcp.is_stateless(self.version):
+                detail = f"It waits for an answer that takes the revision {mcp.STATELESS_VERSION}."
+                raise Problem(Code.IN_PROGRESS, detail, effect)
+            result = mcp.as_asked(result, effect)
         return self.result(result, added=added)
 
     def refused(self, problem: Problem) -> Answer:

@@ -1,7 +1,8 @@
 """Where each MCP message goes: through the engine, straight to the server, or nowhere."""
 
 import asyncio
-from collections.abc import Coroutine
+import time
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from msgspec.structs import replace
@@ -129,7 +130,21 @@ class _Exchange:
         elif session is None or mcp.is_stateless(version):
             session = Session(version)
         asked = message.id if message and isinstance(message.id, jsonrpc.Id) else None
-        return Peer(caller, session, asked, self._outlet.hear)
+        return Peer(caller, session, asked, await self._hearing(message))
+
+    async def _hearing(self, message: Message | None) -> Callable[[Message], bool]:
+        seal = await self._desk.sessions.sealer(self._identity.caller, self._tool)
+        terms, began = self._carrier.tool.terms, time.time()
+        name = jsonrpc.member(message.params, "name", str) if message else None
+        seconds = (terms.get(name) or terms[None]).timeout_seconds
+
+        def hear(said: Message) -> bool:
+            if said.is_request:
+                # No later than the attempt's deadline. On a session's own stream there is none.
+                said = seal(said, (began if message else time.time()) + seconds)
+            return self._outlet.hear(said.encode())
+
+        return hear
 
     async def _request(self, message: Message, peer: Peer) -> Answer:
         method = message.method
@@ -205,9 +220,12 @@ class _Exchange:
         if message.method is not None and not message.method.startswith("notifications/"):
             detail = f"{shown(message.method)} is no notification. A request needs an id."
             raise Malformed(jsonrpc.INVALID_REQUEST, detail)
-        if message.is_response or message.method in inbound.NOTIFYING:
+        passed = message if message.method in inbound.NOTIFYING else None
+        if message.is_response:
+            passed = await self._desk.sessions.unseal(peer.caller, self._tool, message)
+        if passed is not None:
             async with self._carrier.reaching(self._seconds):
-                heard = await self._carrier.link.tell(message, peer, self._passed)
+                heard = await self._carrier.link.tell(passed, peer, self._passed)
             if heard.status >= 300:
                 return _bare(heard.status)
         return _bare(202)

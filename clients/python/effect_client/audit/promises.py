@@ -12,7 +12,7 @@ MOVES = {
     "unused": {"running", "pending", "cancelled"},
     "pending": {"running", "released", "cancelled", "succeeded"},
     "running": {"succeeded", "failed", "released", "in_doubt", "suspended"},
-    "suspended": {"running", "cancelled", "succeeded"},
+    "suspended": {"running", "released", "cancelled", "succeeded"},
     "in_doubt": {"running", "succeeded", "failed", "released", "suspended"},
     "released": {"running", "pending", "cancelled", "succeeded"},
     "failed": {"released", "succeeded"},
