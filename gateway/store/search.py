@@ -22,8 +22,8 @@ class Filter:
     state: State | None = None
     subject: str | None = None
     conflict: bool | None = None
-    run: str | None = None  # the id of a run's effect, for its steps
     before: str | None = None  # a cursor: the id of the last effect seen
+    run: str | None = None  # the id of a run's effect, for its steps
 
 
 async def find_effects(
