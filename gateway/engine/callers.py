@@ -11,7 +11,7 @@ from gateway.model.grants import Caller, check_caller_name, is_caller_name
 from gateway.model.interventions import Act
 from gateway.model.problems import Code, Problem, shown
 from gateway.model.receipts import Type
-from gateway.store import authority, links, search
+from gateway.store import authority, links, rosters, search
 from gateway.store.database import Transaction
 
 
@@ -53,11 +53,21 @@ async def revoke(office: Office, act: Act, name: str, wait: bool = False) -> Bar
 
 async def find(office: Office, identity: Identity | None) -> list[CallerView]:
     async with office.reading(identity, AUDITORS) as (tx, _):
-        found = await authority.find_callers(tx)
-        linked = await links.live(tx)
+        return await _described(tx, await authority.find_callers(tx))
+
+
+async def page(
+    office: Office, identity: Identity | None, part: str, after: str, limit: int
+) -> list[CallerView]:
+    """Those whose name holds `part`, by name."""
+    async with office.reading(identity, AUDITORS) as (tx, _):
+        return await _described(tx, await rosters.of_callers(tx, part, after, limit))
+
+
+async def _described(tx: Transaction, found: list[Caller]) -> list[CallerView]:
     views = {caller.name: CallerView(**msgspec.structs.asdict(caller)) for caller in found}
-    for link in linked:
-        if link.caller in views:  # one added since the callers were read is not
+    for link in await links.live(tx):
+        if link.caller in views:
             views[link.caller].subjects.append(
                 SubjectView(issuer=link.issuer, subject=link.subject, credential_id=link.id)
             )

@@ -18,7 +18,7 @@ from gateway.model.interventions import Act
 from gateway.model.paths import METHODS
 from gateway.model.problems import Code, Problem, invalid, shown
 from gateway.model.receipts import Type
-from gateway.store import authority, meters, search
+from gateway.store import authority, meters, rosters, search
 from gateway.store.database import Transaction
 
 Pairs = Iterable[tuple[str, str]]
@@ -76,14 +76,12 @@ async def add(
 
 async def revoke(office: Office, act: Act, grant_id: str, wait: bool = False) -> Barrier:
     async with office.changing_authority(act) as tx:
-        found = await authority.find_grants(tx, grant_id=grant_id) if grant_id.isprintable() else []
-        if not found:
-            raise Problem(Code.NOT_FOUND, f"There is no grant {shown(grant_id)}.")
-        if found[0].revoked_at is None:
+        grant = await _known(tx, grant_id)
+        if grant.revoked_at is None:
             await authority.revoke_grant(tx, grant_id)
-            await record(tx, Type.GRANT_REVOKED, act, caller=found[0].caller, grant_id=grant_id)
+            await record(tx, Type.GRANT_REVOKED, act, caller=grant.caller, grant_id=grant_id)
     async with office.database.transaction() as tx:
-        admitted = await search.unsettled(tx, search.Filter(caller=found[0].caller), grant_id)
+        admitted = await search.unsettled(tx, search.Filter(caller=grant.caller), grant_id)
     return await barrier.behind(office, admitted, wait)
 
 
@@ -99,6 +97,34 @@ async def find(
             await callers.known(tx, caller)
         found = await _describe(tx, await authority.find_grants(tx, caller=caller))
     return [GrantView(**view) for view in found]
+
+
+async def page(
+    office: Office,
+    identity: Identity | None,
+    caller: str | None,
+    ended: bool,
+    before: str | None,
+    limit: int,
+) -> tuple[list[GrantView], set[str]]:
+    """Newest first, and which of their callers are revoked. `ended` takes in those that ended."""
+    async with office.reading(identity, AUDITORS) as (tx, _):
+        found = await _describe(tx, await rosters.of_grants(tx, caller, ended, before, limit))
+        revoked = await rosters.revoked(tx, {view["caller"] for view in found})
+    return [GrantView(**view) for view in found], revoked
+
+
+async def show(office: Office, identity: Identity | None, grant_id: str) -> GrantView:
+    async with office.reading(identity, AUDITORS) as (tx, _):
+        (view,) = await _describe(tx, [await _known(tx, grant_id)])
+    return GrantView(**view)
+
+
+async def _known(tx: Transaction, grant_id: str) -> Grant:
+    found = await authority.find_grants(tx, grant_id=grant_id) if grant_id.isprintable() else []
+    if not found:
+        raise Problem(Code.NOT_FOUND, f"There is no grant {shown(grant_id)}.")
+    return found[0]
 
 
 def assignment(text: str) -> tuple[str, str]:

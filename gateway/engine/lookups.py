@@ -27,8 +27,13 @@ async def find(
     limit: int,
     key: Sequence[str] = (),
     operation: str | None = None,
+    *,
+    any_operation: bool = False,
 ) -> EffectPage:
-    """`key` is a header's key or, with `operation`, the values of its business key."""
+    """`key` is a header's key or, with `operation`, the values of its business key.
+
+    With `any_operation`, it is also tried as the value of every business key of one field.
+    """
     if any("\0" in (text or "") for text in (where.caller, where.tool, where.subject)):
         raise invalid("A filter holds a NUL character.")
     async with office.reading(identity, ANYONE) as (tx, role):
@@ -38,8 +43,14 @@ async def find(
             where = replace(where, caller=identity.caller)
         if where.before is not None:
             where = replace(where, before=effect_id(where.before))
-        digests = await _digests(tx, office.config, where, key, operation) if key else None
-        found = await search.find_effects(tx, where, limit + 1, digests)
+        digests = None
+        if key:
+            digests = await _digests(tx, office.config, where, key, operation, any_operation)
+        return page_of(await search.find_effects(tx, where, limit + 1, digests), limit)
+
+
+def page_of(found: Sequence[Effect], limit: int) -> EffectPage:
+    """From a query that asked for one more than `limit`."""
     more = len(found) > limit
     return EffectPage(
         effects=list(map(EffectView.of, found[:limit])), next=found[limit - 1].id if more else None
@@ -88,7 +99,12 @@ def key_of(config: Config, tool: str, values: Sequence[str], operation: str | No
 
 
 async def _digests(
-    tx: Transaction, config: Config, where: Filter, values: Sequence[str], operation: str | None
+    tx: Transaction,
+    config: Config,
+    where: Filter,
+    values: Sequence[str],
+    operation: str | None,
+    any_operation: bool,
 ) -> list[bytes]:
     """Keys are found by digest, so one whose clear text has expired is found too."""
     names = (
@@ -103,6 +119,13 @@ async def _digests(
             scoped += [(tool, listed) for listed in filter(None, [keys.from_text(values[0])])]
             with suppress(Problem):
                 scoped.append((tool, keys.from_header(values)))
+            if any_operation and tool in config.tools:
+                operations = config.tools[tool].operations.items()
+                scoped += [
+                    (tool, Key((values[0],), name))
+                    for name, each in operations
+                    if len(each.key) == 1
+                ]
         else:
             scoped.append((tool, key_of(config, tool, values, operation)))
     return [key.digest(caller, tool) for caller in names for tool, key in scoped]

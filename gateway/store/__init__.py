@@ -1,3 +1,5 @@
 """PostgreSQL: the schema, named queries, batching and the embedded server."""
 
-from gateway.store import log_schema as log_schema  # so that `schema.metadata` has every table
+# So that `schema.metadata` has every table.
+from gateway.store import console_schema as console_schema
+from gateway.store import log_schema as log_schema

@@ -2,6 +2,8 @@
 
 import os
 import socket
+from datetime import datetime
+from typing import NamedTuple
 
 from gateway.store.database import Transaction
 
@@ -36,6 +38,19 @@ WHERE id = $1::uuid AND ended_at IS NULL AND lease_until < $2
 RETURNING true
 """
 
+_LIVE = """
+SELECT id::text, host, pid, started_at, lease_until FROM effect_gateway.owners
+WHERE ended_at IS NULL AND lease_until >= $1 ORDER BY started_at
+"""
+
+
+class Owner(NamedTuple):
+    id: str
+    host: str
+    pid: int
+    started_at: datetime
+    lease_until: datetime
+
 
 def label(owner: str) -> str:
     """The `application_name` of the owner's transactions."""
@@ -53,6 +68,10 @@ async def renew(tx: Transaction, owner: str, lease_seconds: float) -> bool:
 
 async def leave(tx: Transaction, owner: str) -> None:
     await tx.rows(_LEAVE, owner, tx.now)
+
+
+async def live(tx: Transaction) -> list[Owner]:
+    return [Owner(*row) for row in await tx.rows(_LIVE, tx.now)]
 
 
 async def silent(tx: Transaction) -> list[str]:

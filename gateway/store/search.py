@@ -1,12 +1,29 @@
 """Finding effects and their receipts, for people and for look-ups."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC
+from enum import StrEnum
 from typing import Any
 
 import msgspec
-from sqlalchemy import ARRAY, Select, Text, Uuid, any_, cast, exists, func, literal_column, select
+from sqlalchemy import (
+    ARRAY,
+    ColumnElement,
+    Select,
+    Text,
+    Uuid,
+    any_,
+    cast,
+    exists,
+    func,
+    literal_column,
+    select,
+    text,
+    true,
+    union_all,
+)
+from sqlalchemy.dialects.postgresql import array
 
 from gateway.model.effect import Effect
 from gateway.model.states import State
@@ -26,22 +43,120 @@ class Filter:
     run: str | None = None  # the id of a run's effect, for its steps
 
 
+class Queue(StrEnum):
+    """What an effect needs a person for."""
+
+    APPROVAL = "approval"
+    DOUBT = "doubt"
+    CONFLICT = "conflict"
+
+
+_QUEUES = {
+    Queue.APPROVAL: text("state = 'pending' AND approval IS NULL"),
+    Queue.DOUBT: text("state = 'in_doubt' AND due_at IS NULL"),
+    Queue.CONFLICT: text("conflict"),
+}
+_ID = effects.c.id
+
+
 async def find_effects(
     tx: Transaction, where: Filter, limit: int, key_digests: Sequence[bytes] | None = None
 ) -> list[Effect]:
     """Newest first."""
-    query = select(effects).order_by(effects.c.id.desc()).limit(limit)
+    matching = select(_ID)
     for name in ("caller", "tool", "state", "subject", "conflict", "run"):
         if (value := getattr(where, name)) is not None:
-            query = query.where(effects.c[name] == value)
+            matching = matching.where(_is(name, value))
     if where.before is not None:
-        query = query.where(effects.c.id < where.before)
+        matching = matching.where(effects.c.id < where.before)
+    found = union_all(*_sources(where, matching, limit, key_digests)).subquery()
+    newest = select(found.c.id).order_by(found.c.id.desc()).limit(limit)
+    return await _effects(tx, select(effects).where(_ID.in_(newest)).order_by(_ID.desc()))
+
+
+def _sources(
+    where: Filter, matching: Select[Any], limit: int, key_digests: Sequence[bytes] | None
+) -> Iterator[Select[Any]]:
+    """Queries whose ids together hold the newest matches. Each reads one index.
+
+    Left to itself, the planner walks the whole table by id when it expects to meet matches soon,
+    as it does for a tool that was once busy, or a caller and a tool that never met.
+    """
     if key_digests is not None:
-        digests = func.coalesce(ByteArray(key_digests))
-        query = query.where(
-            (effects.c.key_digest == any_(digests)) | (effects.c.alias == any_(digests))
-        )
-    return await _effects(tx, query)
+        digests = any_(func.coalesce(ByteArray(key_digests)))
+        keyed = (effects.c.key_digest == digests) | (effects.c.alias == digests)
+        yield matching.where(keyed).offset(0)
+    elif where.conflict:
+        yield _along(matching.where(effects.c.conflict), limit)
+    elif where.run is not None or where.subject is not None:
+        yield _along(matching, limit, "subject" if where.run is None else "run")
+    elif where.tool is None and where.state in (None, State.SUCCEEDED):
+        yield _along(matching, limit, None if where.caller is None else "caller")
+    else:
+        for state in [where.state] if where.state else State:
+            in_state = matching.where(_is("state", state))
+            if state is State.SUCCEEDED:
+                yield _succeeded(where, in_state, limit)
+            else:
+                yield _along(in_state, limit, None if state is State.RUNNING else "state")
+
+
+def _is(name: str, value: object) -> ColumnElement[bool]:
+    """Not written as an equality, which would let the planner drop the column from an order."""
+    return effects.c[name] == any_(array([cast(value, effects.c[name].type)]))
+
+
+def _along(matching: Select[Any], limit: int, leading: str | None = None) -> Select[Any]:
+    """The newest, in an order that only the index which starts with `leading` has."""
+    order = [_ID] if leading is None else [effects.c[leading], _ID]
+    return matching.order_by(*(column.desc() for column in order)).limit(limit)
+
+
+def _succeeded(where: Filter, matching: Select[Any], limit: int) -> Select[Any]:
+    """A tool's successes are indexed by caller, so take the newest of each of its callers."""
+    if where.caller is not None:
+        return _along(matching.where(effects.c.caller == where.caller), limit, "tool")
+    least = (
+        select(effects.c.caller)
+        .where(text("state = 'succeeded'"), _is("tool", where.tool))
+        .order_by(effects.c.tool, effects.c.caller)
+        .limit(1)
+    )
+    names = select(least.scalar_subquery().label("name")).cte("names", recursive=True)
+    following = least.where(effects.c.caller > names.c.name).correlate(names).scalar_subquery()
+    names = names.union_all(select(following).where(names.c.name.is_not(None)))
+    of_each = _along(matching.where(effects.c.caller == names.c.name), limit, "tool").lateral()
+    return select(of_each.c.id).select_from(names.join(of_each, true()))
+
+
+async def queued(tx: Transaction, queue: Queue, after: str | None, limit: int) -> list[Effect]:
+    """Oldest first."""
+    return await _oldest(tx, select(effects).where(_QUEUES[queue]), after, limit)
+
+
+async def queue_lengths(tx: Transaction, most: int) -> dict[Queue, int]:
+    """Each is counted up to `most`."""
+    counts = (
+        select(func.count())
+        .select_from(select(_ID).where(waits).order_by(_ID).limit(most).subquery())
+        .label(queue)
+        for queue, waits in _QUEUES.items()
+    )
+    (row,) = await tx.run(select(*counts))
+    return {queue: row[queue] for queue in Queue}
+
+
+async def steps(tx: Transaction, run: str, after: str | None, limit: int) -> list[Effect]:
+    """In the order in which they began."""
+    return await _oldest(tx, select(effects).where(effects.c.run == run), after, limit)
+
+
+async def _oldest(
+    tx: Transaction, query: Select[Any], after: str | None, limit: int
+) -> list[Effect]:
+    if after is not None:
+        query = query.where(effects.c.id > after)
+    return await _effects(tx, query.order_by(_ID).limit(limit))
 
 
 async def unsettled(tx: Transaction, where: Filter, grant_id: str | None = None) -> list[Effect]:

@@ -1,0 +1,34 @@
+"""The console's sessions, and the indexes behind its search and its chart."""
+
+from sqlalchemy import Column, DateTime, ForeignKey, Index, LargeBinary, Table, Text, text
+
+from gateway.store.schema import credentials, effects, metadata
+
+_TIME = DateTime(timezone=True)
+
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("digest", LargeBinary, primary_key=True),  # of the cookie's secret
+    Column("credential_id", Text, ForeignKey(credentials.c.id), nullable=False),
+    Column("created_at", _TIME, nullable=False),
+    Column("expires_at", _TIME, nullable=False),
+    Column("notice", Text),  # what the last change did, until a page has said it
+)
+
+# An effect that runs and succeeds writes one entry here: none as it is admitted, one as it settles.
+UNUSUAL = "state <> 'running' AND state <> 'succeeded'"
+Index(
+    "effects_unusual",
+    effects.c.state,
+    effects.c.id,
+    postgresql_include=["tool", "caller"],
+    postgresql_where=text(UNUSUAL),
+)
+Index(
+    "effects_succeeded",
+    effects.c.tool,
+    effects.c.caller,
+    effects.c.id,
+    postgresql_where=text("state = 'succeeded'"),
+)
