@@ -1,7 +1,9 @@
 """The `[console]` section."""
 
-from gateway.config.values import Section
+from gateway.config.values import HeaderName, Seconds, Section, Selectors
 
 
 class Console(Section):
-    pass
+    session_seconds: Seconds = 8 * 3600  # a shift
+    mask: Selectors = ()
+    mask_headers: tuple[HeaderName, ...] = ()

@@ -1,0 +1,83 @@
+"""Searching effects, and the pages of one effect and of one run."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from fastapi import Response
+
+from gateway.engine import dossiers, lookups
+from gateway.engine.office import effect_id
+from gateway.engine.views import EffectPage, EffectView
+from gateway.model.effect import RUN_TOOL
+from gateway.model.problems import Problem, invalid, shown
+from gateway.model.states import State
+from gateway.store.search import Filter
+from gateway.web.console import story
+from gateway.web.console.masking import Masks
+from gateway.web.console.visits import PAGE_SIZE, ROOT, Visit, redirect
+
+
+async def search(visit: Visit) -> Response:
+    office, get = visit.office, visit.get
+    where = Filter(
+        get("caller"), get("tool"), _state(get("state")), get("subject"), before=get("before")
+    )
+    key = [text] if (text := get("key")) else []
+    runs = await _runs(visit, run) if (run := get("run")) else []
+    if run and len(runs) != 1:
+        found = EffectPage(effects=[], next=None)
+    else:
+        where = replace(where, run=runs[0].id if runs else None)
+        found = await lookups.find(office, visit.who, where, PAGE_SIZE, key, any_operation=True)
+    # Keys are often UUIDs too, so they are tried first.
+    if text and not found.effects and (effect := await _by_id(visit, text)):
+        return redirect(f"{ROOT}/effects/{effect.id}")
+    return await visit.page(
+        "effects",
+        found=found,
+        runs=runs,
+        states=State,
+        tools=office.config.tools,
+        masks=Masks(office.config),
+    )
+
+
+async def page(visit: Visit, refusal: Problem | None = None) -> Response:
+    told = await story.read(visit, visit.named("id"))
+    return await visit.page("effect", refusal, story=told, masks=Masks(visit.office.config))
+
+
+async def proof(visit: Visit) -> Response:
+    wanted = effect_id(visit.named("id"))
+    headers = {"content-disposition": f'attachment; filename="{wanted}.tlog-proof"'}
+    return Response(str(await visit.reader.prove_effect(wanted)), 200, headers, "text/plain")
+
+
+async def run(visit: Visit) -> Response:
+    office, wanted = visit.office, visit.named("id")
+    effect, steps = await dossiers.of_run(office, visit.who, wanted, visit.get("after"), PAGE_SIZE)
+    return await visit.page(
+        "run", run=EffectView.of(effect), found=steps, masks=Masks(office.config)
+    )
+
+
+async def _runs(visit: Visit, run: str) -> list[EffectView]:
+    """Several callers may have a run of one id. The id of a run's own effect is taken too."""
+    where = Filter(visit.get("caller"), RUN_TOOL)
+    if found := (await lookups.find(visit.office, visit.who, where, PAGE_SIZE, [run])).effects:
+        return found
+    effect = await _by_id(visit, run)
+    return [effect] if effect and effect.tool == RUN_TOOL else []
+
+
+async def _by_id(visit: Visit, text: str) -> EffectView | None:
+    with suppress(Problem):
+        return await lookups.show(visit.office, visit.who, effect_id(text))
+    return None
+
+
+def _state(text: str | None) -> State | None:
+    try:
+        return State(text) if text else None
+    except ValueError:
+        raise invalid(f"{shown(text or '')} is no state. Known: {', '.join(State)}.") from None

@@ -1,0 +1,100 @@
+"""What waits for a person, and the three decisions. Each names what its form showed."""
+
+from collections.abc import Awaitable, Callable
+from functools import wraps
+
+from fastapi import Response
+
+from gateway.engine import interventions, oversight
+from gateway.engine.views import EffectView
+from gateway.model.interventions import Resolution
+from gateway.model.problems import Code, Problem, invalid
+from gateway.store.search import Queue
+from gateway.web.console import effects, story
+from gateway.web.console.masking import Masks
+from gateway.web.console.visits import ROOT, Visit, own_page
+
+_LISTED = 20
+
+
+async def page(visit: Visit) -> Response:
+    office, name = visit.office, visit.get("queue")
+    if name in list(Queue):
+        queue = Queue(name)
+    else:
+        lengths = await oversight.queue_lengths(office, visit.who)
+        queue = next(filter(lengths.get, Queue), Queue.APPROVAL)
+    found = await oversight.queued(office, visit.who, queue, visit.get("after"), _LISTED)
+    chosen = visit.get("effect") or next((each.id for each in found.effects), None)
+    return await visit.page(
+        "inbox",
+        queue=queue,
+        found=found,
+        story=chosen and await story.read(visit, chosen),
+        masks=Masks(office.config),
+    )
+
+
+def _decision(decide: Callable[[Visit], Awaitable[str]]) -> Callable[[Visit], Awaitable[Response]]:
+    @wraps(decide)
+    async def handle(visit: Visit) -> Response:
+        try:
+            notice = await decide(visit)
+        except Problem as refusal:
+            return await effects.page(visit, refusal)
+        return await visit.done(notice, own_page(visit.get("next") or f"{ROOT}/inbox"))
+
+    return handle
+
+
+@_decision
+async def approve(visit: Visit) -> str:
+    act, told = visit.act(), await _as_shown(visit)
+    if told.request and told.request.omissions and not visit.get("unseen"):
+        raise invalid("Part of this request is not shown. Tick the box to approve it all the same.")
+    revision = _whole(visit, "request_revision")
+    effect = await interventions.approve(visit.office, act, told.view.id, revision)
+    by = "Approved" if effect.approved_by == act.actor else f"{effect.approved_by} had approved"
+    return f"{by} {_named(effect)}. The gateway checks authority again, and then carries it out."
+
+
+@_decision
+async def reject(visit: Visit) -> str:
+    act, told = visit.act(), await _as_shown(visit)
+    effect = await interventions.reject(visit.office, act, told.view.id)
+    return f"Rejected {_named(effect)}. Nothing will happen under its key."
+
+
+@_decision
+async def resolve(visit: Visit) -> str:
+    if (said := visit.get("resolution")) not in list(Resolution):
+        raise invalid("Say whether it happened.")
+    effect = await interventions.resolve(
+        visit.office,
+        visit.act(),
+        visit.named("id"),
+        Resolution(said),
+        attempt=_whole(visit, "attempt"),
+        evidence=visit.get("evidence"),
+        force=bool(visit.get("force")),
+    )
+    return f"Resolved {_named(effect)}. It is now {effect.state}."
+
+
+async def _as_shown(visit: Visit) -> story.Story:
+    told = await story.read(visit, visit.named("id"))
+    if told.view.request_revision != _whole(visit, "request_revision"):
+        detail = "The request was replaced since you read it. This page shows the new one."
+        raise Problem(Code.CONFLICT, detail)
+    return told
+
+
+def _whole(visit: Visit, name: str) -> int:
+    text = visit.get(name) or ""
+    if not (text.isascii() and text.isdigit() and len(text) < 10):
+        raise invalid(f"The form lacks its {name}. Send it again from this page.")
+    return int(text)
+
+
+def _named(effect: EffectView) -> str:
+    return f"{effect.action or effect.tool} for {effect.caller}"

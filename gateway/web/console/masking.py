@@ -1,0 +1,337 @@
+"""Requests and answers as the console shows them: every value as it was sent, or marked as masked.
+
+A masked field is found at any depth and in any letter case, since a tool's answer wraps what it
+echoes. Where a body cannot be read field by field and may hold one, all of it is masked.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from urllib.parse import quote, quote_plus, unquote, unquote_plus
+
+from python_multipart.multipart import parse_options_header
+
+from gateway.config.settings import Config
+from gateway.engine.views import EffectView
+from gateway.model import fields, forms, paths
+from gateway.model.messages import Answer, Headers, Request, header
+from gateway.model.problems import Problem
+from gateway.tools.replies import readable
+from gateway.web.console import pieces
+from gateway.web.console.pieces import MASKED, Kind, Piece
+
+SHOWN_BYTES = 128 * 1024
+
+_MAX_INDENT = 20
+# A shorter value would be found all over an answer by chance.
+_MIN_ECHO_LENGTH, _MAX_ECHOES = 4, 200
+_TOKEN = re.compile(r'"(?:[^"\\]++|\\.?)*+"?|[{}\[\],:]|[^ \t\r\n"{}\[\],:]+', re.DOTALL)
+_LITERAL = re.compile(r"true|false|null|-?[0-9][0-9.eE+-]*")
+_OPENS_JSON = re.compile(r"[ \t\r\n]*[\[{]")
+_STEPS = re.compile(r"[^.\[\]]+")
+_NEWLINE: Piece = (Kind.PLAIN, "\n")
+
+
+@dataclass(slots=True)
+class Shown:
+    """A request or an answer."""
+
+    line: list[Piece] = field(default_factory=list)
+    query: list[Piece] = field(default_factory=list)
+    headers: list[Piece] = field(default_factory=list)
+    body: list[Piece] = field(default_factory=list)
+    masked: set[str] = field(default_factory=set)  # as the configuration names them
+    omissions: list[str] = field(default_factory=list)  # what else is not in view
+
+
+class Masks:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._trails: dict[str, dict[str, str]] = {"body": {}, "query": {}, "path": {}}
+        for selector in config.console.mask:
+            parsed = fields.field(selector)
+            self._trails[parsed.source][_trail(".", *parsed.steps)] = selector
+        self.longest = max(map(len, self._trails["body"]), default=0)
+
+    def covering(self, source: str, trail: str) -> str | None:
+        """The selector that masks the field, or one that it lies within."""
+        return next((name for part, name in self._trails[source].items() if part in trail), None)
+
+    def named_in(self, text: str) -> set[str]:
+        """The masked fields of a body whose names occur anywhere in a text."""
+        folded = text.casefold()
+        trails = self._trails["body"].items()
+        return {name for trail, name in trails if trail[:-1].rpartition(".")[2] in folded}
+
+    def key(self, effect: EffectView) -> list[Piece]:
+        return self._derived(effect, effect.key, "key")
+
+    def subject(self, effect: EffectView) -> list[Piece]:
+        return self._derived(effect, effect.subject, "subject")
+
+    def _derived(self, effect: EffectView, value: str | None, setting: str) -> list[Piece]:
+        """A business key and a subject are copies of fields."""
+        if value is None:
+            return []
+        tool = self._config.tools.get(effect.tool)
+        operation = tool.operations.get((effect.action or ".").partition(".")[2]) if tool else None
+        selectors = getattr(operation, setting, None) or ()
+        for each in map(fields.field, [selectors] if isinstance(selectors, str) else selectors):
+            if self.covering(each.source, _trail(".", *each.steps)):
+                return [MASKED]
+        return pieces.of(value)
+
+
+class Masker:
+    """For one effect. Show its request first: what is masked there is masked wherever it recurs.
+
+    Not within the request itself, or a caller could hide an amount by sending it as a password too.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._masks = config, Masks(config)
+        self._values: set[str] = set()
+        self._unread: set[str] = set()  # masked fields whose values could not be collected
+        self._echo: re.Pattern[str] | None = None
+        self._shown = Shown()
+
+    def request(self, request: Request, match: str | None) -> Shown:
+        shown = self._shown = Shown()
+        shown.line = [(Kind.NAME, f"{request.method} "), *self._path(request.path or "/", match)]
+        shown.query = self._form("query", request.query)
+        self._message(Answer(0, request.headers, request.body))
+        echoed = {value for value in self._values if len(value) >= _MIN_ECHO_LENGTH}
+        if len(echoed) > _MAX_ECHOES:
+            self._unread |= shown.masked
+        elif echoed:
+            raw = [value.encode(errors="replace") for value in echoed]
+            escaped = {json.dumps(value)[1:-1] for value in echoed}
+            spellings = {*echoed, *escaped, *map(quote, raw), *map(quote_plus, raw)}
+            longest_first = sorted(spellings, key=len, reverse=True)
+            self._echo = re.compile("|".join(map(re.escape, longest_first)), re.IGNORECASE)
+        return shown
+
+    def answer(self, answer: Answer) -> Shown:
+        shown = self._shown = Shown(line=[(Kind.NAME, str(answer.status))])
+        if self._unread:
+            self._withhold(self._unread, "The answer may repeat a masked field")
+            return shown
+        self._message(answer)
+        self._unread = set()
+        return shown
+
+    def note(self, text: str) -> list[Piece]:
+        """What a person wrote about the effect."""
+        self._shown = Shown()
+        return self._text(text, Kind.PLAIN, "\n")
+
+    def _path(self, path: str, match: str | None) -> list[Piece]:
+        route = paths.route(match) if match and "{" in match else None
+        names = iter(route.parameters if route else ())
+        hiding = [
+            None if literal is not None else self._masks.covering("path", _trail(".", next(names)))
+            for literal in (route.literals if route else ())
+        ]
+        parts = re.findall(r"(/*)([^/]+|$)", path)[:-1]
+        if not any(hiding):
+            return pieces.of(path)
+        if len([segment for _, segment in parts if segment]) != len(hiding):
+            return [self._hide(next(filter(None, hiding)), [unquote(path)])]
+        shown: list[Piece] = []
+        for (slashes, segment), selector in zip(parts, [*hiding, None], strict=False):
+            shown.append((Kind.PLAIN, slashes))
+            shown += [self._hide(selector, [unquote(segment)])] if selector else pieces.of(segment)
+        return shown
+
+    def _message(self, message: Answer) -> None:
+        shown = self._shown
+        plain = readable(message, max(self._config.limits.max_body_bytes, len(message.body)))
+        shown.headers = self._headers(message.headers)
+        if not plain.body:
+            return
+        media_type, options = parse_options_header(header(plain.headers, "content-type").lower())
+        body = plain.body
+        if media_type == b"multipart/form-data":
+            body = self._form_data(plain) or body
+        coding = json.detect_encoding(body) if media_type.endswith(b"json") else "utf-8-sig"
+        text = body[:SHOWN_BYTES].decode(coding, "backslashreplace")
+        cut = len(body) > SHOWN_BYTES
+        if cut:
+            shown.omissions.append(
+                f"Only the first {SHOWN_BYTES:,} of {len(body):,} bytes are shown."
+            )
+            rest = body[SHOWN_BYTES // 2 :].decode(coding, "replace")
+            self._unread |= self._masks.named_in(rest)
+        elif not plain.whole:
+            shown.omissions.append("Only the start of the body was kept.")
+        encoded = header(plain.headers, "content-encoding").lower() not in ("", "identity")
+        charset = options.get(b"charset", b"utf-8").decode("latin-1")
+        if encoded or "\0" in text:
+            shown.omissions.append("The body is not text, and is shown byte by byte.")
+            if self._masks.longest:
+                self._withhold({"body"}, "The body cannot be searched for masked fields")
+                return
+        elif charset not in ("utf-8", "utf8", coding) and not text.isascii():
+            shown.omissions.append("The body declares another charset, and is shown as UTF-8.")
+        if (document := self._json(text, ".", whole=plain.whole and not cut)) is not None:
+            shown.body = document
+        elif media_type == b"application/x-www-form-urlencoded" and not _OPENS_JSON.match(text):
+            shown.body = self._form("body", text)
+        elif named := self._masks.named_in(text):
+            self._withhold(named, "The body names a masked field, and is neither JSON nor a form")
+        else:
+            shown.body = self._text(text.replace("\r\n", "\n"), Kind.PLAIN, "\n\t")
+
+    def _headers(self, headers: Headers) -> list[Piece]:
+        lines: list[Piece] = []
+        for name, value in headers:
+            lines += [*pieces.of(name, Kind.NAME), (Kind.PLAIN, ": ")]
+            if name in self._config.console.mask_headers:
+                lines.append(self._hide(f"the header {name}", [value, *value.split()[-1:]]))
+            else:
+                lines += self._text(value, Kind.PLAIN)
+            lines.append(_NEWLINE)
+        return lines[:-1]
+
+    def _form(self, source: str, text: str) -> list[Piece]:
+        """Decoded, one field a line, in the order sent."""
+        lines: list[Piece] = []
+        for pair in filter(None, text.split("&")):
+            name, _, value = (
+                unquote_plus(part, errors="backslashreplace") for part in pair.partition("=")
+            )
+            lines += [*self._text(name, Kind.NAME), (Kind.PLAIN, " = ")]
+            if selector := self._masks.covering(source, _trail(".", name)):
+                lines.append(self._hide(selector, [value]))
+            else:
+                lines += self._inner(value, _trail(".", name)) or self._text(value, Kind.VALUE)
+            lines.append(_NEWLINE)
+        return lines[:-1]
+
+    def _form_data(self, message: Answer) -> bytes | None:
+        """The fields of a multipart form as the policy reads them, in JSON."""
+        _, options = parse_options_header(header(message.headers, "content-type"))
+        nesting = self._config.limits.max_nesting
+        try:
+            parsed = forms.parse_form_data(message.body, options.get(b"boundary", b""), nesting)
+        except Problem:
+            return None
+        document = json.dumps(parsed, ensure_ascii=False).encode()
+        if b'"sha256": "' in document:
+            self._shown.omissions.append("A file is shown by its size and digest, not its content.")
+        return document
+
+    def _json(
+        self, text: str, trail: str, *, whole: bool, inner: bool = False
+    ) -> list[Piece] | None:
+        """Indented, with numbers as they were written. None where it is not JSON, or its start."""
+        if not _OPENS_JSON.match(text) or not _is_json(text, tokens := _TOKEN.findall(text), whole):
+            return None
+        shown: list[Piece] = []
+        trails, stream = [trail], zip(tokens, [*tokens[1:], ""], strict=True)
+
+        def new_line() -> str:
+            return " " if inner else "\n" + "  " * min(len(trails) - 1, _MAX_INDENT)
+
+        for token, following in stream:
+            if token + following in ("{}", "[]"):
+                shown.append((Kind.PLAIN, token + next(stream)[0]))
+            elif token in "{[":
+                trails.append(trail)
+                shown.append((Kind.PLAIN, token + new_line()))
+            elif token in "}]":
+                del trails[max(len(trails) - 1, 1) :]
+                shown.append((Kind.PLAIN, new_line() + token))
+            elif token == ",":
+                trail = trails[-1]
+                shown.append((Kind.PLAIN, token + new_line()))
+            elif token[0] != '"':
+                shown += self._text(token, Kind.VALUE)
+            elif following != ":":
+                value = _string(token)
+                nested = self._inner(value, trail, inner)
+                shown += _quoted(nested) if nested else self._string(value, Kind.VALUE)
+            else:
+                next(stream)
+                trail = _trail(trails[-1][-self._masks.longest - 1 :], _string(token))
+                shown += [*self._string(_string(token), Kind.NAME), (Kind.PLAIN, ": ")]
+                if selector := self._masks.covering("body", trail):
+                    shown.append(self._hide(selector, _values(stream)))
+        return shown
+
+    def _inner(self, value: str, trail: str, too_deep: bool = False) -> list[Piece] | None:
+        """JSON within a value, as in an MCP tool's result. None where nothing in it is masked."""
+        if not self._masks.longest or not _OPENS_JSON.match(value):
+            return None
+        document = None if too_deep else self._json(value, trail, whole=False, inner=True)
+        if document is not None:
+            return document if MASKED in document else None
+        named = self._masks.named_in(value)
+        return [self._hide(min(named), [value])] if named else None
+
+    def _string(self, value: str, kind: Kind) -> list[Piece]:
+        return _quoted(self._text(value.replace("\\", "\\\\").replace('"', '\\"'), kind), kind)
+
+    def _text(self, text: str, kind: Kind, layout: str = "") -> list[Piece]:
+        first, *others = self._echo.split(text) if self._echo else [text]
+        shown = pieces.of(first, kind, layout)
+        for part in others:
+            self._shown.masked.add("values masked in the request")
+            shown += [MASKED, *pieces.of(part, kind, layout)]
+        return shown
+
+    def _hide(self, selector: str, values: Iterable[str]) -> Piece:
+        self._shown.masked.add(selector)
+        self._values.update(values)
+        return MASKED
+
+    def _withhold(self, selectors: set[str], cause: str) -> None:
+        self._unread = self._unread | selectors
+        self._shown.body = [MASKED]
+        self._shown.masked |= selectors
+        self._shown.omissions.append(f"{cause}, so all of it is masked.")
+
+
+def _trail(outer: str, *names: str) -> str:
+    """`.card.number.` for card[number], Card.Number or card[0][number]."""
+    steps = (step for name in names for step in _STEPS.findall(name.casefold()))
+    return outer + "".join(f"{step}." for step in steps if not step.isdigit())
+
+
+def _is_json(text: str, tokens: Sequence[str], whole: bool) -> bool:
+    if not whole:
+        return all(each[0] in '"{}[],:' or _LITERAL.fullmatch(each) for each in tokens[:-1])
+    try:
+        json.loads(text, parse_int=str)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _string(token: str) -> str:
+    """The last one of a body that was cut may be open, even within an escape."""
+    for ending in (token, token + '"', token.rpartition("\\")[0] + '"'):
+        with suppress(ValueError):
+            return str(json.loads(ending, strict=False))
+    return token
+
+
+def _values(stream: Iterator[tuple[str, str]]) -> Iterator[str]:
+    """Take one value from the stream, and give the strings and numbers in it."""
+    depth = 0
+    for token, following in stream:
+        depth += (token in "{[") - (token in "}]")
+        if token[0] == '"' and following != ":":
+            yield _string(token)
+        elif token[0] in "-0123456789":
+            yield token
+        if depth <= 0:
+            return
+
+
+def _quoted(inside: list[Piece], kind: Kind = Kind.VALUE) -> list[Piece]:
+    if len(inside) == 1 and inside[0][0] is kind:
+        return [(kind, f'"{inside[0][1]}"')]
+    return [(kind, '"'), *inside, (kind, '"')]

@@ -1,0 +1,34 @@
+"""The first page."""
+
+import logging
+
+from fastapi import Response
+
+from gateway.engine import oversight
+from gateway.store.database import StoreError
+from gateway.web.api.routing import replica_of
+from gateway.web.console import chart
+from gateway.web.console.visits import Visit
+
+log = logging.getLogger(__name__)
+
+
+async def page(visit: Visit) -> Response:
+    chosen = name if (name := visit.get("period")) in chart.PERIODS else "day"
+    period = chart.PERIODS[chosen]
+    tally: oversight.Tally = visit.request.app.state.tally
+    drawn = None
+    try:
+        drawn = chart.draw(
+            period, await tally.spans(visit.office, visit.who, period.width, period.bars)
+        )
+    except StoreError as error:  # the rest of the page matters more
+        log.warning("the console's chart was left out: %s", error)
+    return await visit.page(
+        "overview",
+        overview=await oversight.overview(visit.office, visit.who),
+        halted=replica_of(visit.request).scribe.sequencer.halted,
+        chart=drawn,
+        periods=chart.PERIODS,
+        chosen=chosen,
+    )

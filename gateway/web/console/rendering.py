@@ -1,0 +1,103 @@
+"""Templates, and how they write times, numbers and other people's text."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
+
+from fastapi import Response
+from fastapi.responses import HTMLResponse
+
+from gateway.engine import office, oversight
+from gateway.model.effect import RUN_TOOL
+from gateway.model.interventions import MAX_REASON_LENGTH
+from gateway.model.problems import Problem
+from gateway.web.console import pieces
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+_FOLDER = Path(__file__).parent
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+
+
+async def page(template: str, refusal: Problem | None, **values: Any) -> Response:
+    def render() -> str:
+        return _environment().get_template(f"{template}.html").render(values, refusal=refusal)
+
+    # Off the event loop, which is carrying calls.
+    return HTMLResponse(await asyncio.to_thread(render), refusal.code.status if refusal else 200)
+
+
+@cache
+def static_files() -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in (_FOLDER / "static").iterdir()}
+
+
+def words(name: str) -> str:
+    return name.replace("_", " ").capitalize()
+
+
+def moment(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _span(time: datetime, now: datetime) -> str:
+    seconds = abs((now - time).total_seconds())
+    unit, length = next((each for each in _UNITS if seconds >= 2 * each[1]), _UNITS[-1])
+    return f"{int(seconds // length)} {unit}"
+
+
+def _number(amount: int | Decimal) -> str:
+    return f"{Decimal(amount):,f}"
+
+
+def _counted(length: int) -> str:
+    return f"{oversight.MAX_COUNTED - 1}+" if length >= oversight.MAX_COUNTED else str(length)
+
+
+def _link(path: str, fields: dict[str, str] | None = None, **changed: str | None) -> str:
+    query = urlencode({name: value for name, value in ((fields or {}) | changed).items() if value})
+    return f"/console{path}?{query}" if query else f"/console{path}"
+
+
+def _static(name: str) -> str:
+    return _link(f"/static/{name}", v=hashlib.sha256(static_files()[name]).hexdigest()[:12])
+
+
+@cache
+def _environment() -> Environment:
+    import jinja2  # a gateway whose console nobody opens need not hold it
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER / "templates"),
+        autoescape=True,
+        auto_reload=False,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "words": words,
+        "moment": moment,
+        "span": _span,
+        "number": _number,
+        "counted": _counted,
+        "pieces": pieces.of,
+    }
+    environment.globals |= {
+        "link": _link,
+        "static": _static,
+        "APPROVERS": office.APPROVERS,
+        "AUDITORS": office.AUDITORS,
+        "OPERATORS": office.OPERATORS,
+        "RUN_TOOL": RUN_TOOL,
+        "MAX_REASON_LENGTH": MAX_REASON_LENGTH,
+    }
+    return environment
