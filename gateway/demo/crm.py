@@ -9,11 +9,16 @@ from urllib.parse import parse_qs, urlsplit
 
 
 class Crm(ThreadingHTTPServer):
-    """POST /tasks adds to its ledger, and GET /tasks?claim= searches it."""
+    """POST /tasks adds to its ledger, and GET /tasks?claim= searches it.
+
+    POST /refunds pays, and GET /refunds lists what it paid.
+    """
 
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.ledger: list[dict[str, Any]] = []
+        self.refunds: list[dict[str, Any]] = []
+        self.overloaded = False  # then a refund is paid, and answered with an error
         self.writing = threading.Lock()
         # While this is clear, tasks are made but not answered for, as by a slow server.
         self.answering = threading.Event()
@@ -37,6 +42,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         task = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if self.path == "/refunds":
+            self._refund(task)
+            return
         with self.server.writing:
             task = {"task": len(self.server.ledger) + 1, **task}
             self.server.ledger.append(task)
@@ -44,8 +52,20 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer(201, task)
 
     def do_GET(self) -> None:
-        [claim] = parse_qs(urlsplit(self.path).query)["claim"]
+        if self.path == "/refunds":
+            self._answer(200, {"refunds": self.server.refunds})
+            return
+        [claim] = parse_qs(urlsplit(self.path).query).get("claim", [""])
         self._answer(200, {"tasks": self.server.tasks(claim)})
+
+    def _refund(self, asked: dict[str, Any]) -> None:
+        with self.server.writing:
+            paid = {"refund": len(self.server.refunds) + 1, "claim": asked["claim"]}
+            self.server.refunds.append(paid | {"amount": asked["amount"]})
+        if self.server.overloaded:
+            self._answer(504, {"error": "The bank did not confirm the transfer in time."})
+        else:
+            self._answer(201, paid)
 
     def _answer(self, status: int, document: dict[str, Any]) -> None:
         body = json.dumps(document).encode()

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from email.message import Message
 from http.client import HTTPConnection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from gateway.demo import narration
 from gateway.demo.crm import Crm
@@ -39,6 +39,18 @@ match = "POST /tasks"
 subject = "body.claim"
 recovery = "probe"
 probe = {{ request = "GET /tasks?claim={{body.claim}}", found = "body.tasks" }}
+
+[tools.billing]
+url = "http://127.0.0.1:{crm_port}"
+settle_seconds = 0
+
+[tools.billing.operations.refund]
+match = "POST /refunds"
+key = ["body.claim"]
+subject = "body.customer"
+
+[console]
+mask = ["body.iban"]
 """
 
 
@@ -126,6 +138,19 @@ class Stage(ExitStack):
             mark = "  (replayed)" if reply.replayed else ""
             narration.result(f"{reply.status} {json.dumps(reply.document)}{mark}")
         return reply
+
+    def refund(self, token: str, refund: dict[str, Any]) -> Reply:
+        """Show and make another agent's call."""
+        narration.action(f"POST /tools/billing/refunds  {refund['claim']}  {refund['amount']}")
+        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+        reply = self._ask_gateway("POST", "/tools/billing/refunds", headers, json.dumps(refund))
+        narration.result(f"{reply.status} {reply.problem or json.dumps(reply.document)}")
+        return reply
+
+    def watch_gateway(self) -> NoReturn:
+        self._gateway.wait()
+        log = (self.folder / "serve.log").read_text()
+        raise GatewayError(f"The demo's gateway stopped:\n{log}")
 
     def look_up(self, key: str) -> dict[str, Any]:
         """The effect under a key, with its receipts. Looking never executes anything."""

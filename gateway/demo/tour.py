@@ -2,6 +2,7 @@
 
 import signal
 
+from gateway.demo import encore
 from gateway.demo.narration import say, title
 from gateway.demo.scenes import SCENES
 from gateway.demo.stage import Stage
@@ -9,7 +10,7 @@ from gateway.demo.stage import Stage
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def play() -> None:
+def play(keep: bool = False) -> None:
     for number in _ENDINGS:
         signal.signal(number, _interrupt)
     with Stage() as stage:
@@ -20,6 +21,8 @@ def play() -> None:
             for position, (name, scene) in enumerate(SCENES, start=1):
                 title(f"{position}. {name}")
                 scene(stage)
+            if keep:
+                encore.play(stage)
         finally:
             _ignore_signals()
     title("Every check held, and nothing is left running.")
