@@ -1,11 +1,13 @@
 """`effect-gateway demo` checks its claims, and leaves nothing behind however it ends."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
 from contextlib import suppress
 
+import httpx
 import psutil
 import pytest
 
@@ -35,11 +37,15 @@ def start(tmp_path):
     }
     started = []
 
-    def start(command=COMMAND):
+    def start(command=COMMAND, *arguments):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         started.append(
             subprocess.Popen(
-                [*command, "demo"], cwd=home, env=environment, process_group=0, **options
+                [*command, "demo", *arguments],
+                cwd=home,
+                env=environment,
+                process_group=0,
+                **options,
             )
         )
         return started[-1]
@@ -62,10 +68,22 @@ def working_in(folder):
     ]
 
 
-def test_every_claim_of_the_demo_holds(start):
-    demo = start()
-    output, _ = demo.communicate()
+def test_every_claim_of_the_demo_holds_and_a_kept_one_opens_its_console(start):
+    demo, output = start(COMMAND, "--keep"), ""
+    while "Ctrl-C" not in output and (line := demo.stdout.readline()):
+        output += line
+    way_in = dict(re.findall(r"^ +(Console|Token|Ledger) +(\S+)$", output, re.MULTILINE))
+    assert len(way_in) == 3, output
+    with httpx.Client(trust_env=False, timeout=60) as http:
+        http.post(f"{way_in['Console']}/sign-in", data={"token": way_in["Token"]})
+        assert "Damaged in transit" in http.get(f"{way_in['Console']}/inbox").text
+        assert "Resolve attempt 1" in http.get(f"{way_in['Console']}/inbox?queue=doubt").text
+        paid = http.get(way_in["Ledger"]).json()["refunds"]
+        assert [refund["claim"] for refund in paid] == ["C-201", "C-205"]
+    os.killpg(demo.pid, signal.SIGINT)
+    output += demo.communicate()[0]
     assert demo.returncode == 0, output
+    assert "nothing is left running" in output
     assert "$ kill -9" in output
     assert "ok The CRM's ledger has 1 task for C-102." in output
     assert "Traceback" not in output

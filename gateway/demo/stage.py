@@ -27,6 +27,7 @@ _COMMAND = (sys.executable, "-m", "gateway.cli")
 _PATIENCE_SECONDS = 60  # reached only when something is broken
 _CONFIGURATION = """\
 [server]
+name = "demo"
 listen = "127.0.0.1:0"
 state_dir = "state"
 lease_seconds = 2  # short, so that a killed process is soon missed

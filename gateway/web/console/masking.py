@@ -107,7 +107,7 @@ class Masker:
             self._unread |= shown.masked
         elif echoed:
             raw = [value.encode(errors="replace") for value in echoed]
-            escaped = {json.dumps(value)[1:-1] for value in echoed}
+            escaped = {json.dumps(value)[1:-1] for value in echoed} | set(map(_escaped, echoed))
             spellings = {*echoed, *escaped, *map(quote, raw), *map(quote_plus, raw)}
             longest_first = sorted(spellings, key=len, reverse=True)
             self._echo = re.compile("|".join(map(re.escape, longest_first)), re.IGNORECASE)
@@ -272,7 +272,7 @@ class Masker:
         return [self._hide(min(named), [value])] if named else None
 
     def _string(self, value: str, kind: Kind) -> list[Piece]:
-        return _quoted(self._text(value.replace("\\", "\\\\").replace('"', '\\"'), kind), kind)
+        return _quoted(self._text(_escaped(value), kind), kind)
 
     def _text(self, text: str, kind: Kind, layout: str = "") -> list[Piece]:
         first, *others = self._echo.split(text) if self._echo else [text]
@@ -316,6 +316,10 @@ def _string(token: str) -> str:
         with suppress(ValueError):
             return str(json.loads(ending, strict=False))
     return token
+
+
+def _escaped(value: str) -> str:
+    return value.replace("\\", "\\\\").replace('"', '\\"')
 
 
 def _values(stream: Iterator[tuple[str, str]]) -> Iterator[str]:

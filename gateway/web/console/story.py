@@ -10,7 +10,7 @@ from gateway.engine import dossiers
 from gateway.engine.dossiers import Dossier
 from gateway.engine.views import EffectView
 from gateway.model.receipts import Type
-from gateway.model.states import Grounds
+from gateway.model.states import Grounds, State
 from gateway.web.console.masking import Masker, Shown
 from gateway.web.console.pieces import Piece
 from gateway.web.console.rendering import words
@@ -114,7 +114,7 @@ def _tell(config: Config, dossier: Dossier) -> Story:
     return Story(
         dossier,
         EffectView.of(effect),
-        _in_words(effect.grounds),
+        _in_words(effect.grounds, effect.state),
         request,
         latest,
         attempts.get(effect.answer_revision) if latest else None,
@@ -133,7 +133,7 @@ def _event(receipt: dict[str, Any], masker: Masker, answer: Shown | None) -> Eve
         receipt["time"],
         title,
         receipt.get("state") if changed else None,
-        _in_words(receipt.get("grounds")) if concludes else None,
+        _in_words(receipt.get("grounds"), kind) if concludes else None,
         {label: str(receipt[name]) for name, label in _FACTS.items() if name in receipt},
         {
             words(name): masker.note(receipt[name])
@@ -144,5 +144,7 @@ def _event(receipt: dict[str, Any], masker: Masker, answer: Shown | None) -> Eve
     )
 
 
-def _in_words(grounds: str | None) -> str | None:
+def _in_words(grounds: str | None, state: str) -> str | None:
+    if (grounds, state) == (Grounds.TOOL_ANSWERED, State.IN_DOUBT):
+        return "The tool's answer does not show whether it happened"
     return grounds and _GROUNDS.get(grounds, words(grounds))

@@ -175,7 +175,7 @@ def _to_sign_in(request: Request) -> Response:
 def _check_source(request: Request) -> None:
     headers = request.headers
     # The console has no script, and one on another page of this origin must not read it.
-    if headers.get("sec-fetch-mode", "navigate") != "navigate":
+    if "sec-fetch-site" in headers and headers.get("sec-fetch-mode") != "navigate":
         raise Problem(Code.DENIED, "The console is for people. A program uses the API at /v1.")
     if request.method != "POST":
         return

@@ -1,0 +1,255 @@
+"""What the pages show and decide, over plain HTTP."""
+
+import gzip
+import re
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from bench import console as bench
+from gateway.model import keys
+from gateway.model.effect import RUN_TOOL, new_id
+from tests.support.deployment import history
+from tests.support.tool import DROP, Say
+from tests.support.waiting import until
+
+IBAN = "XX00SECRET11"
+
+
+def alert(page):
+    return page.status_code, re.search(r'role="alert">([^<]*)', page.text)[1]
+
+
+@pytest.mark.parametrize("verb", ["approve", "reject"])
+def test_a_decision_is_about_the_request_that_was_shown(site, operator, agent, pending, verb):
+    form = operator.form(f"/effects/{pending}")
+    lapse = "update effect_gateway.effects set deadline = now(), due_at = now() where id = %s"
+    site.sql(lapse, [pending])
+    agent.wait_for("released", "held")
+    agent.call("api/pay", "held", {"amount": 250, "iban": IBAN}, headers={"X-Account": "another"})
+
+    refused = operator.submit(f"/effects/{pending}/{verb}", form, reason="As I read it")
+    assert alert(refused) == (
+        409,
+        "The request was replaced since you read it. This page shows the new one.",
+    )
+    assert "another" in refused.text
+    assert "As I read it</textarea>" in refused.text
+    unnamed = operator.submit(f"/effects/{pending}/{verb}", form, reason="r", request_revision="")
+    assert unnamed.status_code == 400
+    assert history(agent.effect("held")) == ["pending", "released", "pending"]
+
+
+def test_a_resolution_is_about_the_attempt_that_was_shown(operator, agent, ledger, in_doubt):
+    path = f"/effects/{in_doubt}/resolve"
+    form = operator.form(f"/effects/{in_doubt}") | {"resolution": "not-executed", "force": "yes"}
+    assert operator.submit(path, form, reason="Not in the ledger").status_code == 303
+    agent.call("api/pay", "lost", {"amount": 5})
+
+    status, said = alert(operator.submit(path, form, reason="Not in the ledger"))
+    assert (status, "The latest attempt is 2, not 1" in said) == (409, True)
+    assert operator.submit(path, form, reason="r", attempt="").status_code == 400
+    assert (agent.effect("lost")["state"], len(ledger)) == ("in_doubt", 2)
+    # The operator's word on attempt 1 is no evidence about attempt 2.
+    assert "None to attempt 2" in operator.read(f"/effects/{in_doubt}")
+
+
+def test_every_change_needs_a_reason(operator, agent, pending, in_doubt):
+    form = operator.form(f"/effects/{pending}") | {"attempt": 1, "resolution": "succeeded"}
+    for path in (
+        *(f"/effects/{pending}/approve", f"/effects/{pending}/reject"),
+        *(f"/effects/{in_doubt}/resolve", "/tools/spare/pause", "/tools/spare/resume"),
+        *(f"/grants/{agent.grant}/revoke", f"/callers/{agent.name}/revoke"),
+    ):
+        refused = operator.submit(path, form, reason=" \r\n")
+        assert alert(refused) == (400, "Give a reason. It goes into the receipt."), path
+
+
+def test_nobody_approves_their_own_effect(site, operator):
+    site.grant(operator.caller, approve_over={"body.amount": 1})
+    own = operator.caller.call("api/pay", json={"amount": 2}).headers["effect-id"]
+    sent = operator.submit(f"/effects/{own}/approve", operator.form(f"/effects/{own}"), reason="r")
+    assert alert(sent) == (403, "A caller cannot approve its own effect.")
+
+
+def test_what_is_not_in_view_is_approved_only_knowingly(operator, agent, ledger):
+    body = {"amount": 101, "padding": "x" * 200_000, "to": "elsewhere"}
+    path = "/effects/" + agent.call("api/pay", json=body).headers["effect-id"]
+    assert "Only the first 131,072 of" in operator.read(path)
+    form = operator.form(path) | {"reason": "r"}
+    assert "not shown" in alert(operator.submit(f"{path}/approve", form))[1]
+    assert operator.submit(f"{path}/approve", form, unseen="yes").status_code == 303
+    ledger.wait_for(1)
+
+
+def test_a_conflict_waits_in_the_inbox_until_it_is_acknowledged(site, operator, agent):
+    effect_id = agent.call("api/pay", json={"amount": 1}).headers["effect-id"]
+    site.sql("update effect_gateway.effects set conflict = true where id = %s", [effect_id])
+    form = operator.form("/inbox?queue=conflict")
+    sent = operator.submit(f"/effects/{effect_id}/resolve", form, reason="Refunded the duplicate")
+    page = operator.get(sent.headers["location"]).text
+    assert "Resolved api.post" in page
+    assert "Nothing waits here" in page
+    assert "Resolved api.post" not in operator.read("/inbox")
+
+
+def test_a_revocation_names_what_it_could_not_stop(operator, agent, in_doubt):
+    path = f"/grants/{agent.grant}/revoke"
+    sent = operator.submit(path, operator.form(path), reason="Leaked")
+    assert f"In doubt: {in_doubt}" in operator.get(sent.headers["location"]).text
+    assert agent.grant not in operator.read("/grants", caller=agent.name)
+    assert agent.grant in operator.read("/grants", caller=agent.name, ended="yes")
+
+
+def test_a_masked_field_shows_on_no_page(operator, agent, ledger):
+    error = gzip.compress(b"No account %s for pin 90210" % IBAN.encode())
+    ledger.answers(Say(500, error, {"Content-Encoding": "gzip", "Location": f"/x/{IBAN}"}))
+    made = agent.call("api/mandates?pin=90210", data={"iban": IBAN, "amount": "7"})
+    path = "/effects/" + made.headers["effect-id"]
+    pages = [operator.read(path), operator.read("/inbox", queue="doubt", effect=path[9:])]
+    form = operator.form(path) | {"resolution": "succeeded", "evidence": f"Paid to {IBAN}"}
+    operator.submit(f"{path}/resolve", form, reason=f"Found {IBAN}")
+    pages += [operator.read(path), operator.read("/effects", caller=agent.name)]
+    for page in pages:
+        assert 'class="masked"' in page
+        assert not re.search(rf"{IBAN}|\b90210\b", page)
+    assert all("No account " in page for page in pages[:3])
+    assert IBAN.encode() in ledger.effects[0].body
+
+
+def test_search_finds_by_each_field(site, operator, agent, ledger):
+    ledger.answers(Say(), Say(400), DROP)
+    paid, refused, lost = (
+        answer.headers["effect-id"]
+        for answer in (
+            agent.call("api/refunds", json={"order": agent.name, "customer": "Zoë", "amount": 1}),
+            agent.call("spare/pay", f"a&b={agent.name}", {"amount": 1}),
+            agent.call("api/pay", json={"amount": 1}),
+        )
+    )
+    mine = {"caller": f" {agent.name} "}
+    for query, wanted in [
+        (mine, [lost, refused, paid]),
+        (mine | {"tool": "api"}, [lost, paid]),
+        (mine | {"state": "failed"}, [refused]),
+        (mine | {"tool": "api", "state": "failed"}, []),
+        ({"subject": "Zoë"}, [paid]),
+        ({"key": f"a&b={agent.name}"}, [refused]),
+        ({"key": agent.name}, [paid]),
+        ({"key": f'refund:["{agent.name}"]'}, [paid]),
+        ({"key": "é" * 300}, []),
+    ]:
+        assert operator.listed(**query) == wanted, query
+    found = operator.get("/console/effects", params={"key": lost.upper()})
+    assert found.headers["location"] == f"/console/effects/{lost}"
+
+    site.operator.post(f"/v1/effects/{paid}/erase")
+    assert operator.listed(key=agent.name) == [paid]
+    assert "It was erased" in operator.read(f"/effects/{paid}")
+
+
+def test_a_run_lists_its_steps_in_order(site, operator, agent):
+    run, *steps = (
+        agent.call("api/pay", f"k{n}", {"amount": n}).headers["effect-id"] for n in range(3)
+    )
+    change = "update effect_gateway.effects set {} where id = any(%s::uuid[])"
+    digest = keys.plain("claim-7").digest(agent.name, RUN_TOOL)
+    site.sql(
+        change.format("tool = %s, key = 'claim-7', key_digest = %s"), [RUN_TOOL, digest, [run]]
+    )
+    site.sql(change.format("run = %s, step = 'step of ' || key"), [run, steps])
+    assert operator.listed(f"/runs/{run}") == steps
+    assert "step of k2" in operator.read(f"/runs/{run}")
+    assert operator.listed(run="claim-7") == operator.listed(run=run) == steps[::-1]
+    assert operator.listed(run="claim-8") == []
+    assert f'href="/console/runs/{run}"' in operator.read(f"/effects/{steps[0]}")
+    assert operator.get(f"/console/runs/{steps[0]}").status_code == 404
+
+
+def test_the_chart_follows_an_old_effect_as_its_state_changes(site, operator, agent, in_doubt):
+    def totals():
+        legend = operator.read("", period="month").partition('class="legend"')[2]
+        return {
+            state: int(n) for state, n in re.findall(r'state=(\w+)">[^<]*<strong>(\d+)', legend)
+        }
+
+    def stored():
+        return dict(site.sql("select state, count(*) from effect_gateway.effects group by state"))
+
+    old = new_id(datetime.now(UTC) - timedelta(days=3))
+    site.sql("update effect_gateway.effects set id = %s where id = %s", [old, in_doubt])
+    assert totals() == totals() == stored()
+    site.operator.post(f"/v1/effects/{old}/resolve", **{"as": "succeeded", "reason": "r"})
+    assert totals() == stored()
+
+
+def test_the_overview_shows_the_replicas_and_the_checkpoint(gateway, person):
+    someone = person("approver", gateway)
+    assert all(f"process {each.process.pid}<" in someone.read("") for each in gateway.replicas)
+    until(lambda: someone.caller.request("GET", "/v1/checkpoint").text in someone.read(""))
+
+
+def test_an_altered_receipt_fails_its_proof(site, operator, agent):
+    effect_id = agent.call("api/pay", json={"amount": 1}).headers["effect-id"]
+    until(lambda: "which the signed checkpoint" in operator.read(f"/effects/{effect_id}"))
+    alter = "update effect_gateway.receipts set version = version + %s where effect_id = %s"
+    site.sql(alter, [1, effect_id])
+    page = operator.read(f"/effects/{effect_id}")
+    site.sql(alter, [-1, effect_id])
+    assert "does not check" in page
+
+
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [
+        ("/", 303),
+        ("/nowhere", 404),
+        ("/static/nothing.css", 404),
+        ("?period=decade", 200),
+        ("/inbox?queue=x&after=x", 404),
+        ("/effects?state=done", 400),
+        ("/effects?before=x", 404),
+        ("/effects?caller=%00", 400),
+        ("/effects?subject=%ff&run=%ed%a0%80&path=1&fields=2", 200),
+        ("/effects/x", 404),
+        ("/effects/x/proof", 404),
+        ("/callers?after=%27&name=%25", 200),
+        ("/callers/%00/revoke", 400),
+        ("/grants?before=x", 200),
+        ("/grants/x/revoke", 404),
+        ("/tools/x/pause", 404),
+    ],
+)
+def test_a_wrong_address_gets_a_clear_answer(operator, path, status):
+    assert operator.get(f"/console{path}").status_code == status
+
+
+def test_a_wrong_form_gets_a_clear_answer(operator):
+    form = operator.form("/export") | {"format": "csv"}
+    assert "is no time" in alert(operator.submit("/export", form, since="31/01/2031"))[1]
+    assert "Choose a format" in alert(operator.submit("/export", form, format="xls"))[1]
+    assert operator.submit("/export", form, caller="x" * 100_000).status_code == 413
+
+
+def test_paging_gives_what_plain_sql_gives_on_the_benchmarks_table(deploy, tool, person):
+    deployment = deploy(bench.TOOLS.format(url=tool.url), replicas=0)
+    bench.fill(deployment, tool, 1000)
+    operator = person("operator", deployment)
+    for path, holds in bench.pages(deployment):
+        assert holds(operator.read(path)), path
+    for query in ("tool=billing", "state=failed", "caller=retired&tool=legacy", "run=run-1"):
+        condition = bench.SEARCHES.get(query, "caller = 'retired' and tool = 'legacy'")
+        wanted = f"select id::text from effect_gateway.effects where {condition} order by id desc"
+        assert [(each,) for each in operator.listed(f"/effects?{query}")] == deployment.sql(wanted)
+
+    first = deployment.operator.get("/v1/effects", limit=2)
+    second = deployment.operator.get("/v1/effects", limit=2, before=first["next"])
+    both = deployment.operator.get("/v1/effects", limit=4)
+    assert first["effects"] + second["effects"] == both["effects"]
+
+    for path, cursor, row in (
+        ("/callers", "after", r'Effects of ([\w-]+)"'),
+        ("/grants", "before", r"grant_\w+(?=<)"),
+    ):
+        page = re.findall(row, operator.read(path))
+        assert re.findall(row, operator.read(path, **{cursor: page[9]}))[:40] == page[10:]
