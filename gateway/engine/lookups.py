@@ -13,7 +13,7 @@ from gateway.model.effect import Effect
 from gateway.model.keys import Key
 from gateway.model.messages import Answer, Request
 from gateway.model.problems import Code, Problem, invalid, shown
-from gateway.store import authority, effects, search
+from gateway.store import effects, search
 from gateway.store.database import Transaction
 from gateway.store.search import Filter
 
@@ -107,9 +107,6 @@ async def _digests(
     any_operation: bool,
 ) -> list[bytes]:
     """Keys are found by digest, so one whose clear text has expired is found too."""
-    names = (
-        [where.caller] if where.caller else [each.name for each in await authority.find_callers(tx)]
-    )
     if operation is not None and where.tool is None:
         raise invalid("An operation belongs to a tool: name the tool too.")
     scoped = []
@@ -128,4 +125,9 @@ async def _digests(
                 ]
         else:
             scoped.append((tool, key_of(config, tool, values, operation)))
-    return [key.digest(caller, tool) for caller in names for tool, key in scoped]
+    # Each digest costs a read at a random place, so only callers that used the tool are tried.
+    names = {
+        tool: [where.caller] if where.caller else await search.callers_of(tx, tool)
+        for tool in dict(scoped)
+    }
+    return [key.digest(caller, tool) for tool, key in scoped for caller in names[tool]]

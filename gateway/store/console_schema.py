@@ -26,9 +26,10 @@ Index(
     postgresql_where=text(UNUSUAL),
 )
 Index(
-    "effects_succeeded",
+    "effects_by_tool",
     effects.c.tool,
     effects.c.caller,
     effects.c.id,
-    postgresql_where=text("state = 'succeeded'"),
+    postgresql_include=["state"],
+    postgresql_where=text("state <> 'running'"),
 )

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import (
     ARRAY,
+    CTE,
     ColumnElement,
     Select,
     Text,
@@ -21,6 +22,7 @@ from sqlalchemy import (
     select,
     text,
     true,
+    union,
     union_all,
 )
 from sqlalchemy.dialects.postgresql import array
@@ -57,6 +59,7 @@ _QUEUES = {
     Queue.CONFLICT: text("conflict"),
 }
 _ID = effects.c.id
+_RUNNING, _NOT_RUNNING = text("state = 'running'"), text("state <> 'running'")
 
 
 async def find_effects(
@@ -92,13 +95,13 @@ def _sources(
         yield _along(matching, limit, "subject" if where.run is None else "run")
     elif where.tool is None and where.state in (None, State.SUCCEEDED):
         yield _along(matching, limit, None if where.caller is None else "caller")
+    elif where.state is State.RUNNING:
+        yield _along(matching, limit)
+    elif where.state not in (None, State.SUCCEEDED):
+        yield _along(matching, limit, "state")
     else:
-        for state in [where.state] if where.state else State:
-            in_state = matching.where(_is("state", state))
-            if state is State.SUCCEEDED:
-                yield _succeeded(where, in_state, limit)
-            else:
-                yield _along(in_state, limit, None if state is State.RUNNING else "state")
+        yield _along(matching.where(_RUNNING), limit)
+        yield _of_tool(where, matching.where(_NOT_RUNNING), limit)
 
 
 def _is(name: str, value: object) -> ColumnElement[bool]:
@@ -112,21 +115,33 @@ def _along(matching: Select[Any], limit: int, leading: str | None = None) -> Sel
     return matching.order_by(*(column.desc() for column in order)).limit(limit)
 
 
-def _succeeded(where: Filter, matching: Select[Any], limit: int) -> Select[Any]:
-    """A tool's successes are indexed by caller, so take the newest of each of its callers."""
+def _of_tool(where: Filter, matching: Select[Any], limit: int) -> Select[Any]:
+    """A tool's effects are indexed by caller, so take the newest of each of its callers."""
     if where.caller is not None:
         return _along(matching.where(effects.c.caller == where.caller), limit, "tool")
+    names = _callers_of(where.tool)
+    of_each = _along(matching.where(effects.c.caller == names.c.caller), limit, "tool").lateral()
+    return select(of_each.c.id).select_from(names.join(of_each, true()))
+
+
+def _callers_of(tool: str | None) -> CTE:
+    """Of its effects that are not running, by one step through the index for each. Then a null."""
     least = (
         select(effects.c.caller)
-        .where(text("state = 'succeeded'"), _is("tool", where.tool))
+        .where(_NOT_RUNNING, _is("tool", tool))
         .order_by(effects.c.tool, effects.c.caller)
         .limit(1)
     )
-    names = select(least.scalar_subquery().label("name")).cte("names", recursive=True)
-    following = least.where(effects.c.caller > names.c.name).correlate(names).scalar_subquery()
-    names = names.union_all(select(following).where(names.c.name.is_not(None)))
-    of_each = _along(matching.where(effects.c.caller == names.c.name), limit, "tool").lateral()
-    return select(of_each.c.id).select_from(names.join(of_each, true()))
+    names = select(least.scalar_subquery().label("caller")).cte(recursive=True)
+    following = least.where(effects.c.caller > names.c.caller).correlate(names).scalar_subquery()
+    return names.union_all(select(following).where(names.c.caller.is_not(None)))
+
+
+async def callers_of(tx: Transaction, tool: str) -> list[str]:
+    """Those that have an effect of the tool."""
+    running = select(effects.c.caller).where(_RUNNING, effects.c.tool == tool)
+    rows = await tx.run(union(select(_callers_of(tool)), running))
+    return [row["caller"] for row in rows if row["caller"] is not None]
 
 
 async def queued(tx: Transaction, queue: Queue, after: str | None, limit: int) -> list[Effect]:

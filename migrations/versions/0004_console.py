@@ -32,9 +32,10 @@ def upgrade() -> None:
         postgresql_where=sa.text("state <> 'running' AND state <> 'succeeded'"),
     )
     op.create_index(
-        "effects_succeeded",
+        "effects_by_tool",
         "effects",
         ["tool", "caller", "id"],
         schema=SCHEMA,
-        postgresql_where=sa.text("state = 'succeeded'"),
+        postgresql_include=["state"],
+        postgresql_where=sa.text("state <> 'running'"),
     )

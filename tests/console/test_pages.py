@@ -148,6 +148,18 @@ def test_search_finds_by_each_field(site, operator, agent, ledger):
     assert "It was erased" in operator.read(f"/effects/{paid}")
 
 
+def test_a_callers_first_effect_is_found_while_it_runs(operator, agent, ledger):
+    gate = ledger.holds()
+    call = agent.begin("spare/pay", agent.name, {"amount": 1})
+    ledger.wait_for(1)
+    (running,) = operator.listed(key=agent.name)
+    assert operator.listed(tool="spare")[0] == running
+    assert operator.listed(tool="spare", state="running") == [running]
+    assert running not in operator.listed(tool="spare", state="succeeded")
+    gate.open()
+    assert call.result().headers["effect-id"] == running
+
+
 def test_a_run_lists_its_steps_in_order(site, operator, agent):
     run, *steps = (
         agent.call("api/pay", f"k{n}", {"amount": n}).headers["effect-id"] for n in range(3)
@@ -236,7 +248,7 @@ def test_paging_gives_what_plain_sql_gives_on_the_benchmarks_table(deploy, tool,
     bench.fill(deployment, tool, 1000)
     operator = person("operator", deployment)
     for path, holds in bench.pages(deployment):
-        assert holds(operator.read(path)), path
+        assert holds(operator.read(path.replace("N", "0"))), path
     for query in ("tool=billing", "state=failed", "caller=retired&tool=legacy", "run=run-1"):
         condition = bench.SEARCHES.get(query, "caller = 'retired' and tool = 'legacy'")
         wanted = f"select id::text from effect_gateway.effects where {condition} order by id desc"

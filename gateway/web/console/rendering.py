@@ -51,7 +51,7 @@ def moment(time: datetime) -> str:
 def _span(time: datetime, now: datetime) -> str:
     seconds = abs((now - time).total_seconds())
     unit, length = next((each for each in _UNITS if seconds >= 2 * each[1]), _UNITS[-1])
-    return f"{round(seconds / length)} {unit}"
+    return f"{round(seconds / length)}\u00a0{unit}"
 
 
 def _number(amount: int | Decimal) -> str:
