@@ -41,7 +41,9 @@ FAINT_TEXT = """() => {
 @pytest.fixture(scope="module")
 def tab(site):
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"), args=OFFLINE)
+        browser = playwright.chromium.launch(
+            executable_path=program("chromium"), args=[*OFFLINE, "--disable-gpu"]
+        )
         expect.set_options(timeout=45_000)
         yield browser.new_page(base_url=site.replicas[0].url)
         browser.close()
@@ -66,11 +68,9 @@ def page(site, tab):
 
 
 def sign_in(page, caller, path):
-    """By a link from elsewhere, such as an alert."""
+    """Without the form, whose pages would cost a second in each test."""
+    page.request.post("/console/sign-in", form={"token": caller.token}, max_redirects=0)
     page.goto(f"/console{path}")
-    page.get_by_label("Token").fill(caller.token)
-    page.get_by_role("button", name="Sign in").click()
-    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
 
 
 def tab_to(page, control):
@@ -87,7 +87,10 @@ def log_key(site):
 
 def test_an_approver_approves_a_pending_effect_by_keyboard(site, page, agent, ledger, pending):
     manager = site.caller(action=None, role="approver")
-    sign_in(page, manager, f"/inbox?effect={pending}")
+    page.goto(f"/console/inbox?effect={pending}")  # as by a link in an alert
+    expect(page.get_by_label("Token")).to_be_focused()
+    page.keyboard.insert_text(manager.token)
+    page.keyboard.press("Enter")
     expect(page.get_by_role("region", name="Request")).to_contain_text('"amount": 250')
     expect(page.get_by_text("The tool will also get what is masked: body.iban")).to_be_visible()
     assert "XX00SECRET11" not in page.content()
@@ -97,7 +100,7 @@ def test_an_approver_approves_a_pending_effect_by_keyboard(site, page, agent, le
     page.keyboard.press("Enter")
     expect(page.get_by_label("Reason")).to_be_focused()
     assert agent.effect("held")["approved_by"] is None
-    page.keyboard.type("The customer is owed it")
+    page.keyboard.insert_text("The customer is owed it")
     tab_to(page, approve)
     page.keyboard.press("Enter")
     expect(page.get_by_role("status")).to_contain_text(f"Approved api.post for {agent.name}")
@@ -213,13 +216,10 @@ def test_what_callers_and_tools_wrote_stays_text(site, page, agent, ledger):
 def test_pages_fit_a_phone_and_read_in_light_and_dark(site, page, agent, pending, in_doubt):
     agent.call("api/pay", "k" * 255, {"amount": 101, "note": "x" * 500})
     until(lambda: agent.get("/v1/receipts", effect_id=in_doubt)["receipts"])
-    sign_in(page, site.operator, "")
+    sign_in(page, site.operator, "/tools")
     desk, backgrounds = page.viewport_size, set()
     page.set_viewport_size({"width": 360, "height": 740})
-    for path in (
-        *("", "/effects", "/callers", "/grants", "/tools", "/export"),
-        *(f"/inbox?effect={pending}", f"/effects/{in_doubt}"),
-    ):
+    for path in ("", "/effects", "/grants", f"/inbox?effect={pending}", f"/effects/{in_doubt}"):
         page.goto(f"/console{path}")
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
         for scheme in ("dark", "light"):

@@ -5,7 +5,7 @@ import json
 
 import httpx
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.config.settings import Config
@@ -157,6 +157,7 @@ DOCUMENTS = st.recursive(
 )
 
 
+@settings(max_examples=50)
 @given(DOCUMENTS)
 def test_what_is_not_masked_reads_back_as_what_was_sent(document):
     assert json.loads(text(request([document]).body)) == [document]

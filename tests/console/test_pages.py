@@ -109,6 +109,7 @@ def test_a_masked_field_shows_on_no_page(operator, agent, ledger):
     pages = [operator.read(path), operator.read("/inbox", queue="doubt", effect=path[9:])]
     form = operator.form(path) | {"resolution": "succeeded", "evidence": f"Paid to {IBAN}"}
     operator.submit(f"{path}/resolve", form, reason=f"Found {IBAN}")
+    agent.post("/v1/effects/cancel", tool="api", operation="mandate", key=f"{IBAN}-unused")
     pages += [operator.read(path), operator.read("/effects", caller=agent.name)]
     for page in pages:
         assert 'class="masked"' in page

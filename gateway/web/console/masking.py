@@ -15,7 +15,7 @@ from python_multipart.multipart import parse_options_header
 
 from gateway.config.settings import Config
 from gateway.engine.views import EffectView
-from gateway.model import fields, forms, paths
+from gateway.model import fields, forms, keys, paths
 from gateway.model.messages import Answer, Headers, Request, header
 from gateway.model.problems import Problem
 from gateway.tools.replies import readable
@@ -66,22 +66,28 @@ class Masks:
         return {name for trail, name in trails if trail[:-1].rpartition(".")[2] in folded}
 
     def key(self, effect: EffectView) -> list[Piece]:
-        return self._derived(effect, effect.key, "key")
+        if effect.key is None:
+            return []
+        business = keys.from_text(effect.key)
+        if business is not None and self._copies_one(effect.tool, business.operation, "key"):
+            return [MASKED]
+        return pieces.of(effect.key)
 
     def subject(self, effect: EffectView) -> list[Piece]:
-        return self._derived(effect, effect.subject, "subject")
-
-    def _derived(self, effect: EffectView, value: str | None, setting: str) -> list[Piece]:
-        """A business key and a subject are copies of fields."""
-        if value is None:
+        if effect.subject is None:
             return []
-        tool = self._config.tools.get(effect.tool)
-        operation = tool.operations.get((effect.action or ".").partition(".")[2]) if tool else None
-        selectors = getattr(operation, setting, None) or ()
-        for each in map(fields.field, [selectors] if isinstance(selectors, str) else selectors):
-            if self.covering(each.source, _trail(".", *each.steps)):
-                return [MASKED]
-        return pieces.of(value)
+        if self._copies_one(effect.tool, (effect.action or "").partition(".")[2], "subject"):
+            return [MASKED]
+        return pieces.of(effect.subject)
+
+    def _copies_one(self, tool: str, operation: str | None, setting: str) -> bool:
+        """Whether an operation's key or subject is made from a masked field, or may have been."""
+        operations = self._config.tools[tool].operations if tool in self._config.tools else {}
+        selectors = getattr(operations.get(operation or ""), setting, None)
+        if not selectors:  # the configuration has changed since
+            return bool(self._config.console.mask)
+        parsed = map(fields.field, [selectors] if isinstance(selectors, str) else selectors)
+        return any(self.covering(each.source, _trail(".", *each.steps)) for each in parsed)
 
 
 class Masker:
