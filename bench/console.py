@@ -1,0 +1,250 @@
+"""The console's pages with a million effects stored. Each must answer in under 200 ms."""
+
+import argparse
+import re
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+import httpx
+
+from bench.sample import WrongResult, require
+from gateway.model import keys
+from gateway.model.effect import RUN_TOOL
+from gateway.store import schema
+from tests.support.cluster import Cluster
+from tests.support.deployment import Deployment
+from tests.support.tool import Say, Tool
+
+MAX_MS = 200
+REPEATS = 10
+CALLERS = 500
+STEPS = 120
+
+TOOLS = """
+[console]
+mask = ["body.iban"]
+[tools.crm]
+url = "{url}"
+[tools.billing]
+url = "{url}"
+[tools.billing.operations.refund]
+match = "POST /refunds"
+key = ["body.order"]
+[tools.legacy]
+url = "{url}"
+[tools.rare]
+url = "{url}"
+[tools.unused]
+url = "{url}"
+"""
+
+# Effect n began n / total of the way through the last 29 days. The values are skewed as a planner
+# least expects: a busy caller and a busy tool that never met, and a tool that was busy long ago.
+_SHAPES = f"""
+SELECT n, now() - interval '29 days' * (1 - n::float8 / %(total)s) AS time,
+    CASE WHEN n <= 3 THEN 'rare' WHEN n <= %(total)s / 5 THEN 'legacy'
+         WHEN n %% 2 = 0 THEN 'crm' ELSE 'billing' END AS tool,
+    CASE WHEN n <= %(total)s / 5 THEN 'retired' WHEN n %% 2 = 0 THEN 'busy'
+         ELSE 'agent-' || n / 2 %% {CALLERS} END AS caller,
+    CASE WHEN n BETWEEN 4 AND 6 THEN 'cancelled' WHEN n %% 23 = 22 THEN 'failed'
+         WHEN n %% 47 = 46 THEN 'released' WHEN n %% 499 = 498 THEN 'pending'
+         WHEN n %% 997 = 996 THEN 'in_doubt' ELSE 'succeeded' END AS state
+FROM generate_series(1, %(total)s::int) n
+"""
+_OWN = {
+    "id": """(lpad(to_hex((extract(epoch FROM s.time) * 1000)::bigint), 12, '0')
+              || '7' || left(md5(n::text), 19))::uuid""",
+    "key": "'key-' || n",
+    "key_digest": """sha256(format('["effect-key/1","%%s","%%s",null,["key-%%s"]]',
+                                   s.caller, s.tool, n)::bytea)""",
+    "subject": "'customer-' || n / 10",
+    "action": "s.tool || '.post'",
+    "doubt": "s.state = 'in_doubt'",
+    "conflict": "n = 7",
+    "deadline": "CASE s.state WHEN 'pending' THEN now() + interval '7 days' ELSE s.time END",
+    **dict.fromkeys(("created_at", "updated_at", "first_sent_at"), "s.time"),
+    **{name: f"s.{name}" for name in ("caller", "tool", "state")},
+}
+_COLUMNS = schema.effects.columns.keys()
+# Copies of one real effect, with its receipts and its payloads.
+_FILL = [
+    f"""
+    INSERT INTO effect_gateway.effects ({", ".join(_COLUMNS)})
+    SELECT {", ".join(_OWN.get(name, f"model.{name}") for name in _COLUMNS)}
+    FROM ({_SHAPES}) s, effect_gateway.effects model WHERE model.id = %(model)s
+    """,
+    """
+    INSERT INTO effect_gateway.receipts
+        (time, authority_version, version, revision, effect_id, type, caller, tool, facts)
+    SELECT e.created_at, authority_version, version, r.revision, e.id, type, e.caller, e.tool, facts
+    FROM effect_gateway.effects e, effect_gateway.receipts r
+    WHERE e.key LIKE 'key-%%' AND r.effect_id = %(model)s
+    """,
+    """
+    INSERT INTO effect_gateway.payloads
+    SELECT e.id, p.revision, p.message FROM effect_gateway.effects e, effect_gateway.payloads p
+    WHERE e.key LIKE 'key-%%' AND p.effect_id = %(model)s
+    """,
+    f"""
+    INSERT INTO effect_gateway.callers (name, role, created_at)
+    SELECT name, 'agent', now() FROM (
+        SELECT 'agent-' || n FROM generate_series(0, {CALLERS - 1}) n
+        UNION VALUES ('busy'), ('retired')
+    ) names (name) ON CONFLICT DO NOTHING
+    """,
+    """
+    INSERT INTO effect_gateway.grants (id, caller, action, max, approve_over, budgets, created_at)
+    SELECT 'grant_' || left(md5(c.name || n), 16), c.name, action, max, approve_over, budgets, now()
+    FROM effect_gateway.callers c, generate_series(1, 10) n, effect_gateway.grants
+    """,
+    f"""
+    UPDATE effect_gateway.effects SET tool = '{RUN_TOOL}', key = 'run-1', key_digest = %(run)s
+    WHERE subject = 'customer-1' AND key = 'key-10'
+    """,
+    f"""
+    UPDATE effect_gateway.effects
+    SET step = key, run = (SELECT id FROM effect_gateway.effects WHERE key_digest = %(run)s)
+    WHERE id IN (SELECT id FROM effect_gateway.effects ORDER BY id OFFSET 10 LIMIT {STEPS})
+    """,
+]
+
+_COUNT = "SELECT count(*) FROM effect_gateway.effects WHERE "
+# Each search, and the same question in plain SQL. N is another digit each time, since keys lie
+# at random in their index and a repeat would find its pages in memory.
+SEARCHES = {
+    "": "true",
+    "key=key-2N": "key = 'key-20'",
+    "key=none-N": "false",
+    "caller=busy": "caller = 'busy'",
+    "caller=retired": "caller = 'retired'",
+    "caller=nobody": "false",
+    "tool=billing": "tool = 'billing'",
+    "tool=legacy": "tool = 'legacy'",
+    "tool=rare": "tool = 'rare'",
+    "tool=unused": "false",
+    "subject=customer-2": "subject = 'customer-2'",
+    "subject=nobody": "false",
+    "run=run-1": "run IS NOT NULL",
+    "run=none": "false",
+    "state=succeeded": "state = 'succeeded'",
+    "state=failed": "state = 'failed'",
+    "state=cancelled": "state = 'cancelled'",
+    "state=running": "state = 'running'",
+    "caller=busy&tool=billing": "caller = 'busy' AND tool = 'billing'",
+    "caller=busy&state=cancelled": "caller = 'busy' AND state = 'cancelled'",
+    "caller=nobody&state=failed": "false",
+    "tool=rare&state=failed": "tool = 'rare' AND state = 'failed'",
+    "caller=retired&tool=crm&state=succeeded": "caller = 'retired' AND tool = 'crm'",
+}
+
+
+def fill(deployment, tool, total):
+    """Returns once every receipt is signed, and a new replica runs."""
+    (replica,) = deployment.start()
+    ledger = tool.ledger()
+    agent = deployment.caller(
+        ledger, approve_over={"body.amount": 500}, budgets=["body.amount=9000/month"]
+    )
+    body = {"amount": 120, "iban": "XX00EXAMPLE", "note": "A refund. " * 25}
+    ledger.answers(Say(201, body))
+    model = agent.call("crm/tasks", "model", body).headers["effect-id"]
+    replica.stop()
+    run = keys.plain("run-1").digest("retired", RUN_TOOL)
+    for statement in _FILL:
+        deployment.sql(statement, {"total": total, "model": model, "run": run})
+    with deployment.connect(autocommit=True) as connection:
+        connection.execute("VACUUM ANALYZE")  # as autovacuum would have, over 29 days
+    replica.start()
+    unsigned = """
+    SELECT (SELECT max(id) FROM effect_gateway.receipts) > signed_size FROM effect_gateway.log
+    """
+    while deployment.sql(unsigned)[0][0]:
+        require(replica.process.poll() is None, replica.log)
+        time.sleep(0.5)
+    deployment.sql("CHECKPOINT")
+
+
+def pages(deployment):
+    """Each path, and a check of its page."""
+
+    def one(query):
+        return deployment.sql(query)[0][0]
+
+    def lists(count):
+        return lambda page: page.count('<td class="lead">') == min(count, 50)
+
+    def says(text):
+        return lambda page: text in page
+
+    for period in ("hour", "day", "week"):
+        yield f"?period={period}", says("Latest checkpoint")
+    succeeded = one(_COUNT + "state = 'succeeded'")
+    yield "?period=month", says(f"Succeeded <strong>{succeeded:,}<")
+    for query, condition in SEARCHES.items():
+        yield f"/effects?{query}", lists(one(_COUNT + condition))
+    early = one("SELECT id FROM effect_gateway.effects WHERE key = 'key-100'")
+    yield f"/effects?before={early}", lists(99)
+    yield f"/effects/{early}", says("which the signed checkpoint")
+    yield f"/effects/{early}/proof", says("tlog-proof")
+    run = one(f"SELECT id FROM effect_gateway.effects WHERE tool = '{RUN_TOOL}'")
+    yield f"/runs/{run}", lists(STEPS)
+    yield "/inbox?queue=approval", says("Approve or reject")
+    yield "/inbox?queue=doubt", says("Resolve attempt 1")
+    yield "/inbox?queue=conflict", says("Acknowledge")
+    yield "/callers", lists(CALLERS)
+    yield "/grants", lists(CALLERS)
+    yield "/tools", lists(5)
+
+
+def measure(deployment):
+    """Print the figures, and yield each page that misses the bar."""
+    with httpx.Client(base_url=deployment.replicas[0].url, trust_env=False, timeout=60) as http:
+        http.post("/console/sign-in", data={"token": deployment.operator.token})
+        http.get("/console/export")  # loads the template engine
+        print("| Page | First ms | Median ms | Slowest ms |\n| --- | --: | --: | --: |")
+        for path, holds in list(pages(deployment)):
+            times = []
+            for repeat in range(REPEATS):
+                began = time.perf_counter()
+                page = http.get("/console" + path.replace("N", str(repeat)))
+                times.append((time.perf_counter() - began) * 1000)
+                require(
+                    page.status_code == 200 and holds(page.text), f"{path}: {page.text[-2000:]}"
+                )
+            name = re.sub(r"[0-9a-f-]{36}", "ID", path)
+            print(
+                f"| `{name}` | {times[0]:.0f} | {median(times):.0f} | {max(times):.0f} |",
+                flush=True,
+            )
+            if max(times) >= MAX_MS:
+                yield f"{name} took {max(times):.0f} ms."
+
+
+def rig(stack, total):
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+    cluster, tool = stack.enter_context(Cluster()), stack.enter_context(Tool())
+    deployment = stack.enter_context(Deployment(folder, cluster.url(), TOOLS.format(url=tool.url)))
+    fill(deployment, tool, total)
+    return deployment
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m bench.console", description=__doc__)
+    parser.add_argument("--effects", type=int, default=1_000_000, help="(default: 1000000)")
+    options = parser.parse_args()
+    if options.effects < 1000:
+        parser.error("--effects is at least 1000")
+    try:
+        with ExitStack() as stack:
+            missed = list(measure(rig(stack, options.effects)))
+    except WrongResult as error:
+        sys.exit(f"Wrong result: {error}")
+    sys.exit("\n".join(missed) or None)
+
+
+if __name__ == "__main__":
+    main()
