@@ -196,8 +196,8 @@ class Masker:
             lines += [*pieces.of(name, Kind.NAME), (Kind.PLAIN, ": ")]
             if name in self._config.console.mask_headers:
                 lines.append(self._hide(f"the header {name}", [value, *value.split()[-1:]]))
-            else:
-                lines += self._text(value, Kind.PLAIN)
+            else:  # an MCP call's `_meta` and answers are JSON in a header
+                lines += self._inner(value, ".") or self._text(value, Kind.PLAIN)
             lines.append(_NEWLINE)
         return lines[:-1]
 
