@@ -16,6 +16,7 @@ AUDITORS = {"auditor", "operator"}
 
 NO_EFFECT = "00000000-0000-7000-a000-000000000000"
 SUBJECT = {"issuer": "https://id.example.com", "subject": "s"}
+WORKER = {"id": "roles", "worker": NO_EFFECT}
 
 # Changes name things that do not exist, so that whoever may make them is told just that.
 ROUTES = {
@@ -28,6 +29,13 @@ ROUTES = {
     "POST /v1/effects/{effect_id}/resolve": (OPERATORS, {"as": "succeeded", "reason": "r"}),
     "POST /v1/effects/{effect_id}/reopen": (OPERATORS, {}),
     "POST /v1/effects/{effect_id}/erase": (OPERATORS, {}),
+    "GET /v1/runs": (ANYONE, None),
+    "GET /v1/runs/{run_id}": (ANYONE, None),
+    "POST /v1/runs/claim": (ANYONE, WORKER),
+    "POST /v1/runs/pick-up": (ANYONE, {"worker": NO_EFFECT, "functions": ["f"]}),
+    "POST /v1/runs/heartbeat": (ANYONE, WORKER),
+    "POST /v1/runs/note": (ANYONE, WORKER | {"step": "1", "note": "1"}),
+    "POST /v1/runs/end": (ANYONE, WORKER | {"ending": "succeeded"}),
     "GET /v1/callers": (AUDITORS, None),
     "POST /v1/callers": (OPERATORS, {"name": "ops"}),
     "POST /v1/callers/{name}/rotate": (OPERATORS, {}),

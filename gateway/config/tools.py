@@ -49,6 +49,8 @@ _PROFILE_BINDS = {
     "openai": ("openai-beta", "openai-organization", "openai-project"),
     "anthropic": ("anthropic-beta", "anthropic-version"),
 }
+# OpenAI's Agents SDK makes this up anew in each process, and it changes no answer.
+_PROFILE_IGNORES = {"openai": ("body.prompt_cache_key",)}
 _CREDENTIAL = re.compile(r"auth|key|token|secret|password|cookie|signature|credential")
 
 
@@ -224,6 +226,7 @@ class HttpTool(BaseTool, RecoverySettings):
         values["destination"] = hashlib.sha256(where).hexdigest()[:16]
         bound = {*self.bind_headers, *_PROFILE_BINDS.get(self.profile or "", ())}
         ignore = operation.ignore if operation else ()
+        ignore += _PROFILE_IGNORES.get(self.profile or "", ())
         return Terms(Binding(FINGERPRINT_VERSION, ignore, tuple(sorted(bound))), **values)
 
     @model_validator(mode="after")

@@ -5,6 +5,7 @@ refusal is not, so before the next step it is noted, which the gateway allows on
 step can have had no effect. Otherwise the attempt stops, even where its code caught the error.
 """
 
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ RETRACE_SECONDS = 10.0
 
 _LOOK_AGAIN_SECONDS = 0.02
 _REMEMBER = "remember()"
+# The profile `openai` ignores it too. With it in the hint, each step would wait to be retraced.
+_VOLATILE = re.compile(rb'"prompt_cache_key": ?"[^"]*"')
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,7 +223,7 @@ class Journal:
 
 
 def _digest(asked: str, content: bytes = b"") -> str:
-    return sha256(asked.encode() + b"\n" + content).hexdigest()
+    return sha256(asked.encode() + b"\n" + _VOLATILE.sub(b"", content)).hexdigest()
 
 
 def _hides(refusal: Answer | EffectError) -> bool:

@@ -1,0 +1,1 @@
+"""A call-centre assistant that is finished by another worker when its own is killed."""
