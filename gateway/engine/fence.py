@@ -76,6 +76,8 @@ class Fence:
         if replays and (step is None or could_send):
             detail = f"{name} has no recorded answer. The run is finished, so it only replays."
             return self._refuse(call, Problem(Code.CONFLICT, detail), Rule.RUN_RECORD)
+        if step is None and (await store.size(self._tx, run.id))[0] >= runs.MAX_STEPS:
+            return self._refuse(call, runs.too_long(), Rule.RUN_RECORD)
         return None
 
     async def bind(self, ruled: Sequence[tuple[Call, Ruling]]) -> list[bool]:

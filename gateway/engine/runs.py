@@ -30,8 +30,6 @@ from gateway.store.database import Database, Transaction
 
 log = logging.getLogger(__name__)
 
-# Each takeover is handed all of a run's notes.
-MAX_NOTED_BYTES = 4 * 1024 * 1024
 _LOT = 256
 _SCAN_SECONDS, _EXPIRY_SECONDS = 1, 60
 
@@ -126,9 +124,9 @@ class Runs:
             for step in await store.steps(tx, [(run.id, marks.step)]):
                 await _check_passable(tx, step)
             noted = await store.note(tx, run.id, marks.step, marks.hint, text)
-            if await store.noted_bytes(tx, run.id) > MAX_NOTED_BYTES:
-                detail = f"A run's notes are at most {MAX_NOTED_BYTES} bytes in all."
-                raise Problem(Code.TOO_LARGE, detail)
+            count, noted_bytes = await store.size(tx, run.id)
+            if count > runs.MAX_STEPS or noted_bytes > runs.MAX_NOTED_BYTES:
+                raise runs.too_long()
         return noted
 
     async def end(

@@ -26,6 +26,10 @@ from gateway.model.problems import Code, Problem, invalid, shown
 from gateway.model.receipts import Type
 from gateway.model.states import Grounds, State
 
+# Each takeover is handed a run's whole record.
+MAX_STEPS = 10_000
+MAX_NOTED_BYTES = 4 * 1024 * 1024
+
 _FUNCTION = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 
 
@@ -159,6 +163,14 @@ def superseded(run: Effect) -> Problem:
         f"This worker no longer holds the run {shown(run.key or run.id)}, and its request was not "
         "carried out. Stop working on it: its lease ran out, or its attempt has ended.",
         run=run.id,
+    )
+
+
+def too_long() -> Problem:
+    return Problem(
+        Code.TOO_LARGE,
+        f"A run has at most {MAX_STEPS} steps, and {MAX_NOTED_BYTES} bytes of notes. Divide the "
+        "task into several runs.",
     )
 
 

@@ -53,8 +53,8 @@ ON CONFLICT (run, step) DO UPDATE SET note = coalesce(s.note, excluded.note)
 RETURNING note
 """
 
-_NOTED_BYTES = """
-SELECT coalesce(sum(octet_length(note)), 0) FROM effect_gateway.steps WHERE run = $1::uuid
+_SIZE = """
+SELECT count(*), coalesce(sum(octet_length(note)), 0) FROM effect_gateway.steps WHERE run = $1::uuid
 """
 
 # No revision and no receipt: the state is unchanged. A locked row waits for the next heartbeat.
@@ -140,8 +140,9 @@ async def note(tx: Transaction, run: str, step: str, hint: str | None, text: str
     return str(await tx.value(_NOTE, run, step, hint, text))
 
 
-async def noted_bytes(tx: Transaction, run: str) -> int:
-    return int(await tx.value(_NOTED_BYTES, run))
+async def size(tx: Transaction, run: str) -> tuple[int, int]:
+    """How many steps it has, and how many bytes of notes."""
+    return (await tx.rows(_SIZE, run))[0]
 
 
 async def renew(tx: Transaction, leases: Sequence[tuple[Effect, datetime]]) -> None:

@@ -8,7 +8,7 @@ import threading
 import httpx
 import pytest
 
-from effect_client import AsyncClient, StreamCut
+from effect_client import AsyncClient, RunDiverged, StreamCut
 from effect_client.hooks.httpx import AsyncTransport, Transport
 from gateway.tools.streams import Events, Unfinished
 from tests.support import programs
@@ -184,6 +184,25 @@ def test_a_run_that_repeats_a_cut_call_gets_the_recorded_answer(client, agent, m
                 pause.set()
         assert http.post(f"{MODEL}/chat", json={}).content == word("second") + END
     assert len(agent.get("/v1/runs/r")["steps"]) == 1 and len(model.asked) == 2
+
+
+def test_a_step_taken_on_part_of_a_cut_stream_is_not_taken_again(client, model, ledger):
+    model.scripts = [[word("first"), pause := Pause()], [word("second"), END]]
+    http = httpx.Client(transport=Transport(client, {"gpt": MODEL}))
+
+    def act_on_the_stream(run):
+        with http.stream("POST", f"{MODEL}/chat", json={}) as response:
+            for piece in response.iter_bytes():
+                run.call("api", "POST", "/pay", content=piece)
+                pause.set()
+
+    with pytest.raises(StreamCut), client.run("r") as run:
+        with pytest.raises(StreamCut):
+            act_on_the_stream(run)
+        act_on_the_stream(run)
+    with pytest.raises(RunDiverged), client.run("r") as run:
+        act_on_the_stream(run)
+    assert len(ledger) == 1
 
 
 def test_anthropics_sdk_streams_and_replays_with_only_its_address_changed(site, agent, model):

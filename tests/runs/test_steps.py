@@ -21,6 +21,7 @@ from effect_client import (
     RunDiverged,
     RunFailed,
     RunSuperseded,
+    TooLarge,
     Unauthenticated,
     journal,
     keyed,
@@ -416,6 +417,17 @@ def test_an_unfinished_runs_steps_outlast_their_retention(site, client, agent):
     assert client.effect(first.effect_id).fields["step"] is None
     site.operator.post(f"/v1/effects/{run.effect_id}/erase")
     assert steps(agent) == []
+
+
+def test_a_run_is_bounded(site, client, ledger):
+    fill = """insert into effect_gateway.steps (run, step, note)
+              select %s, 'x' || n, '1' from generate_series(2, 10000) n"""
+    with pytest.raises(TooLarge, match="10000 steps"), client.run("r") as run:
+        site.sql(fill, [run.effect_id])
+        assert run.call("api", "POST", "/last").ok
+        with suppress(TooLarge):
+            run.call("api", "POST", "/one-more")
+    assert targets(ledger) == ["/last"]
 
 
 WORKER = {"id": "r", "worker": str(uuid.UUID(int=1))}

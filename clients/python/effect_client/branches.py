@@ -1,6 +1,5 @@
 """Where in a run the running code is. The context carries it into tasks."""
 
-import asyncio
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +12,8 @@ if TYPE_CHECKING:
 
 
 def _strand() -> object:
+    import asyncio  # late, since every command of the gateway imports this package
+
     try:
         return asyncio.current_task() or threading.current_thread()
     except RuntimeError:

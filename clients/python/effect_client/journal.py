@@ -68,6 +68,7 @@ class Journal:
         self._places = Places(claim["steps"])
         self._refused: dict[str, tuple[Step, Answer | EffectError]] = {}  # and not yet noted
         self._under_way: set[str] = set()
+        self._latest: Place | None = None
         self._moved_at = time.monotonic()
 
     def call(
@@ -109,7 +110,7 @@ class Journal:
             self.stop(_as_error(refusal))  # there is no way to note it from here
         self._check()
         digest = _digest(asked, content)
-        place = self._places.insist(branch, digest, watched=False)
+        place = self._latest = self._places.insist(branch, digest, watched=False)
         if place.note is not None:
             raise self._diverge(Step(self, place, (), asked, digest), notes.asked(place.note))
         return self._headers(place)
@@ -145,6 +146,13 @@ class Journal:
                 vars(diverged).update(vars(heard))
                 self.stop(diverged)
         self._refused[step.place.name] = step, error
+
+    def cut(self, step: Step, error: EffectError) -> None:
+        """A step's stream was read in part, and cannot be finished."""
+        self.fail(step, error)
+        if self._latest is not step.place:
+            # A later step may rest on that part. On another answer the code would take it again.
+            self.stop(error)
 
     def stop(self, error: EffectError) -> EffectError:
         """No further step is sent. The first cause stands."""
@@ -187,7 +195,7 @@ class Journal:
                 break
             yield Sleep(_LOOK_AGAIN_SECONDS)
             self._check()
-        self._moved_at = time.monotonic()
+        self._moved_at, self._latest = time.monotonic(), place
         step = Step(self, place, branch.labels, asked, digest)
         if place.note is not None and notes.asked(place.note) != asked:
             raise self._diverge(step, notes.asked(place.note))

@@ -5,6 +5,7 @@ begins with what the reader has seen: the gateway may have asked the model again
 """
 
 from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from hashlib import sha256
 
 import httpx
@@ -12,7 +13,7 @@ import httpx
 from effect_client.async_client import AsyncClient
 from effect_client.calls import Progress
 from effect_client.client import Client
-from effect_client.errors import StreamCut
+from effect_client.errors import EffectError, StreamCut
 from effect_client.messages import Answer
 
 
@@ -35,9 +36,16 @@ class _Seen:
         )
         error.tool, error.key, error._progress = call.tool, call.key, call
         error.effect_id, error.state = recorded.effect_id, recorded.state
-        if call.step is not None:
-            call.step.journal.fail(call.step, error)
         raise error
+
+    @contextmanager
+    def mending(self) -> Iterator[None]:
+        try:
+            yield
+        except EffectError as error:
+            if step := self._call.step:
+                step.journal.cut(step, error)
+            raise
 
 
 class Blocking:
@@ -50,7 +58,9 @@ class Blocking:
             yield from map(seen.add, self._response.iter_bytes())
         except httpx.RequestError:
             self.close()
-            yield seen.rest_of(self._client._run(self._client._again(self._call)))
+            with seen.mending():
+                rest = seen.rest_of(self._client._run(self._client._again(self._call)))
+            yield rest
 
     def close(self) -> None:
         self._response.close()
@@ -67,7 +77,9 @@ class Awaiting:
                 yield seen.add(piece)
         except httpx.RequestError:
             await self.aclose()
-            yield seen.rest_of(await self._client._run(self._client._again(self._call)))
+            with seen.mending():
+                rest = seen.rest_of(await self._client._run(self._client._again(self._call)))
+            yield rest
 
     async def aclose(self) -> None:
         await self._response.aclose()
