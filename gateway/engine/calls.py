@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from effect_client.keys import step_key
 from gateway.authority.judge import LARGE_BYTES
 from gateway.config.settings import Config
 from gateway.config.tools import SqlTool, Tool
@@ -43,7 +44,7 @@ async def understand(
     marks: Marks | None = None,
 ) -> Call:
     if marks is not None and not key_headers:
-        key_headers = [marks.key.text]
+        key_headers = [step_key(marks.run_id, marks.step)]
 
     def work() -> Call:
         tool, limits = config.tools[tool_name], config.limits
@@ -82,7 +83,7 @@ def as_step(call: Call, marks: Marks) -> Call:
     """In a run a read is recorded too, since what the run does next depends on its answer."""
     if call.intent is not None:
         return replace(call, marks=marks)
-    key, terms = marks.key, call.terms
+    key, terms = keys.plain(step_key(marks.run_id, marks.step)), call.terms
     recovery = terms.recovery if terms.recovery is Recovery.TRANSACTION else Recovery.REPEAT
     tries = min(terms.max_attempts, _READ_ATTEMPTS)
     terms = replace(terms, read=True, recovery=recovery, max_attempts=tries, probe=None)

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from effect_client.keys import step_key
 from gateway.model import keys
 from gateway.model.effect import RUN_TOOL
 from gateway.model.keys import Key
@@ -27,11 +26,6 @@ class Marks(Struct, frozen=True):
     # The admission fills these in from the run's row.
     run: str | None = None
     run_attempt: int | None = None
-
-    @property
-    def key(self) -> Key:
-        """For a step that brings no key of its own."""
-        return keys.plain(step_key(self.run_id, self.step))
 
 
 class Step(Struct, frozen=True):

@@ -155,7 +155,7 @@ class PayloadMismatch(EffectError, code=Code.PAYLOAD_MISMATCH):
     """The key belongs to another request. `state` and `happened` are about that one."""
 
 
-class RunDiverged(PayloadMismatch):
+class RunDiverged(EffectError):
     """A step asks for something other than what its run has on record. The run is stopped."""
 
 
