@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
 from pydantic import Field, PrivateAttr, model_validator
 
 from gateway.config.statement import statement
@@ -49,6 +50,8 @@ _PROFILE_BINDS = {
     "openai": ("openai-beta", "openai-organization", "openai-project"),
     "anthropic": ("anthropic-beta", "anthropic-version"),
 }
+# OpenAI's Agents SDK makes this up anew in each process, and it changes no answer.
+_PROFILE_IGNORES = {"openai": ("body.prompt_cache_key",)}
 _CREDENTIAL = re.compile(r"auth|key|token|secret|password|cookie|signature|credential")
 
 
@@ -281,6 +284,11 @@ class HttpTool(RemoteTool):
         if isinstance(table, dict):
             return _PROFILES.get(str(table.get("profile")), {}) | table
         return table
+
+    def _terms(self, operation: Operation | None) -> Terms:
+        terms = super()._terms(operation)
+        ignore = terms.binding.ignore + _PROFILE_IGNORES.get(self.profile or "", ())
+        return replace(terms, binding=replace(terms.binding, ignore=ignore))
 
     @property
     def _bound_headers(self) -> tuple[str, ...]:
