@@ -1,12 +1,17 @@
 """effect-gateway init, check, serve, psql and migrate"""
 
-import logging
-from typing import Annotated
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gateway.cli import common
 from gateway.cli.common import Reason, act, say
+
+if TYPE_CHECKING:
+    from gateway.config.settings import Config
+    from gateway.engine.office import Office
 
 app = common.group("")
 
@@ -45,9 +50,11 @@ def check(
 ) -> None:
     """Check gateway.toml, and show the actions that it defines. Only --tool calls a tool."""
     from gateway.engine import inspection
+    from gateway.telemetry import tracing
 
     config = common.configuration(need_secrets=True)
     inspection.check_files(config)
+    tracing.exporters()
     if database:
         with common.database(config) as endpoint:
             common.run_at(config, endpoint, inspection.check_database)
@@ -64,6 +71,16 @@ def check(
 @app.command()
 def serve(
     listen: Listen = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", help="Replicas to run on the one port. Linux only.")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Serve HTTPS with this PEM chain.")
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Require client certificates from this CA.")
+    ] = None,
     confirm_key_change: Annotated[
         bool,
         typer.Option("--confirm-key-change", help="Accept that old retries would be new effects."),
@@ -71,26 +88,53 @@ def serve(
     reason: Reason = None,
 ) -> None:
     """Run the gateway. SIGTERM or Ctrl-C drains it."""
-    import uvloop
-
     from gateway.engine import business_keys, inspection, ticket_keys
+    from gateway.receipts.sequencer import Sequencer
+    from gateway.telemetry import logs, tracing
     from gateway.web import server
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("alembic").setLevel(logging.WARNING)
-    config = common.configuration(need_secrets=True)
+    config = _with_options(
+        common.configuration(need_secrets=True),
+        workers=workers,
+        tls_cert_file=tls_cert and tls_cert.absolute(),
+        tls_key_file=tls_key and tls_key.absolute(),
+        tls_client_ca_file=tls_client_ca and tls_client_ca.absolute(),
+    )
+    if config.server.workers > 1 and sys.platform != "linux":
+        raise typer.BadParameter("Only Linux spreads one port's connections over workers.")
+    logs.configure(config.telemetry)
     inspection.check_files(config)
+    tracing.exporters()
+
+    async def prepare(office: "Office") -> None:
+        """Before any fork, so that the first keys are made once, and a fault is told once."""
+        await inspection.check_sql_tools_login(office)
+        await business_keys.register(office, act(reason), confirm_key_change)
+        await ticket_keys.register(office, act(reason))
+        sequencer = Sequencer(office.database, config)
+        sequencer.signer(await sequencer.open())
+
     with (
         server.bind(listen or config.server.listen) as listener,
         common.database(config) as endpoint,
     ):
-        common.run_at(
-            config,
-            endpoint,
-            lambda office: business_keys.register(office, act(reason), confirm_key_change),
-        )
-        common.run_at(config, endpoint, lambda office: ticket_keys.register(office, act(reason)))
-        uvloop.run(server.serve(config, endpoint, listener))
+        common.run_at(config, endpoint, prepare)
+        server.run(config, endpoint, listener)
+
+
+def _with_options(config: "Config", **options: object) -> "Config":
+    """An option stands for the key of [server] with its name."""
+    from pydantic import ValidationError
+
+    from gateway.config.load import describe
+    from gateway.config.settings import Server
+
+    given = {name: value for name, value in options.items() if value is not None}
+    try:
+        server = Server.model_validate(dict(config.server) | given)
+    except ValidationError as error:
+        raise typer.BadParameter(describe(error.errors()[0])) from None
+    return config.model_copy(update={"server": server})
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -114,13 +158,26 @@ def psql(context: typer.Context) -> None:
 
 
 @app.command()
-def migrate() -> None:
+def migrate(
+    gateway_role: Annotated[
+        str | None, typer.Option(metavar="ROLE", help="Give it the least that replicas need.")
+    ] = None,
+    tools_role: Annotated[
+        str | None, typer.Option(metavar="ROLE", help="Give it the least that SQL tools need.")
+    ] = None,
+) -> None:
     """Bring the database's schema to this release's version."""
+    from gateway.store import privileges
     from gateway.store.location import locate
     from gateway.store.migrate import ensure_schema
 
+    if tools_role is not None and gateway_role is None:
+        raise typer.BadParameter("--tools-role needs --gateway-role.")
     with locate(common.configuration().server) as endpoint:
         before = ensure_schema(endpoint, upgrade=True)
         after = ensure_schema(endpoint, upgrade=False)
-    change = "" if before == after else f"; it was {f'at {before}' if before else 'absent'}"
-    say(f"The schema is at version {after}{change}.")
+        change = "" if before == after else f"; it was {f'at {before}' if before else 'absent'}"
+        say(f"The schema is at version {after}{change}.")
+        if gateway_role is not None:
+            privileges.grant(endpoint, gateway_role, tools_role)
+            say(f"Set the privileges of {' and '.join(filter(None, (gateway_role, tools_role)))}.")

@@ -15,6 +15,7 @@ from gateway.config.values import UNSET, Mistake
 from gateway.model.errors import GatewayError
 
 _VARIABLE = re.compile(r"\$(\$)?\{([^{}]*)\}")
+_SECRETS = {("signing_key",), ("metrics_token",), ("sql_tools_database_url",)}
 _WORDING = {
     "missing": "this key is required",
     "tuple_type": "write a list, in [brackets]",
@@ -50,7 +51,7 @@ def load(path: Path, *, need_secrets: bool = True) -> Config:
     except Mistake as mistake:
         raise ConfigError(f"{path}: {'.'.join(mistake.key)}: {mistake}") from None
     except ValidationError as error:
-        lines = (f"{path}: {_describe(details)}" for details in error.errors())
+        lines = (f"{path}: {describe(details)}" for details in error.errors())
         raise ConfigError("\n".join(lines)) from None
     for name, tool in config.tools.items():
         if isinstance(tool, HttpTool):
@@ -88,10 +89,10 @@ def _expand(value: Any, key: tuple[str, ...], need_secrets: bool) -> Any:
 def _is_secret(key: tuple[str, ...]) -> bool:
     if key[0] == "webhooks":
         return key[-1] in ("secret", "url")
-    return key[-2:-1] == ("headers",) or key[1:] == ("signing_key",)
+    return key[-2:-1] == ("headers",) or key[1:] in _SECRETS
 
 
-def _describe(details: ErrorDetails) -> str:
+def describe(details: ErrorDetails) -> str:
     key = [str(step) for step in details["loc"] if step != "[key]"]
     if key[:1] == ["tools"]:
         del key[2:3]  # the kind, which pydantic counts as a step

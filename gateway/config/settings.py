@@ -9,6 +9,7 @@ from gateway.config.console import Console
 from gateway.config.policy import Issuer, Policy
 from gateway.config.receipts import Receipts, SigningKey, Webhook
 from gateway.config.runs import Runs
+from gateway.config.telemetry import Telemetry
 from gateway.config.tools import HttpTool, SqlTool
 from gateway.config.values import (
     MIB,
@@ -25,11 +26,17 @@ from gateway.config.values import (
     checked_by,
 )
 
+# Each takes up to 25 connections to the database.
+MAX_WORKERS = 64
+
 
 class Server(Section):
     name: GatewayName | None = None
     listen: Annotated[str, checked_by(address)] = "127.0.0.1:8470"
     database_url: Annotated[str, Field(min_length=1)] | None = Field(default=None, repr=False)
+    sql_tools_database_url: Annotated[str, Field(min_length=1)] | None = Field(
+        default=None, repr=False
+    )
     state_dir: File = Field(default=Path(".effect-gateway"), validate_default=True)
     lease_seconds: Annotated[Seconds, Field(ge=0.5)] = 10
     attach_seconds: SecondsOrZero = 30
@@ -38,6 +45,18 @@ class Server(Section):
     database_timeout_seconds: Seconds = 10
     prepared_statements: bool = True
     retention_days: Days = 30
+    workers: Annotated[Count, Field(le=MAX_WORKERS)] = 1
+    tls_cert_file: File | None = None
+    tls_key_file: File | None = None  # unless the certificate's file holds it
+    tls_client_ca_file: File | None = None
+
+    @model_validator(mode="after")
+    def _check_companions(self) -> Self:
+        if self.tls_cert_file is None and (self.tls_key_file or self.tls_client_ca_file):
+            raise Mistake("tls_cert_file", fix="the other TLS settings need a certificate")
+        if self.sql_tools_database_url and self.database_url is None:
+            raise Mistake("sql_tools_database_url", fix="the embedded database has only one login")
+        return self
 
 
 class Limits(Section):
@@ -74,6 +93,7 @@ class Config(Section):
     runs: Runs = Runs()
     console: Console = Console()
     receipts: Receipts = Receipts()
+    telemetry: Telemetry = Telemetry()
     tickets: SigningKey = SigningKey()
     webhooks: dict[Name, Webhook] = {}
     tools: dict[Name, _Tool] = {}

@@ -8,6 +8,7 @@ from msgspec import Struct
 from gateway.authority.engines import Deferred
 from gateway.authority.judge import Judge
 from gateway.config.settings import Config
+from gateway.engine import observed
 from gateway.engine.dispatch import Attempt, Dispatcher
 from gateway.engine.docket import Docket, approver_credential
 from gateway.engine.lanes import Lanes
@@ -53,7 +54,8 @@ class Admitter:
 
     async def admit(self, ask: Ask) -> Admission:
         """Raises the problem where the call is refused."""
-        return await self._lanes.submit(ask)
+        with observed.Admitting(ask):
+            return await self._lanes.submit(ask)
 
     def _has_room(self) -> bool:
         # Attempts outlive their requests while their outcomes cannot be recorded.
@@ -96,6 +98,7 @@ class Admitter:
                     assert ruling.effect is not None
                     self._dispatcher.disown(ruling.effect)
             raise
+        observed.ruled(asks, ruled)
         # The claims are durable. They are carried out from here, whether or not anyone still waits.
         return [self._act_on(ask, each, began) for ask, each in zip(asks, ruled, strict=True)]
 
@@ -109,5 +112,5 @@ class Admitter:
         assert ruling.effect is not None
         if time.monotonic() - ask.made_at >= self._config.server.database_timeout_seconds:
             began = float("-inf")  # its caller has been told 503, so the claim is given back
-        attempt = self._dispatcher.start(ask.call, ruling.effect, began)
+        attempt = self._dispatcher.start(ask.call, ruling.effect, began, observed.behind(ask))
         return Admission(Verdict.STARTED, ruling.effect, attempt)

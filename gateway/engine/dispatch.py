@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from gateway.authority.judge import Judge
-from gateway.engine import calls, transact
+from gateway.engine import calls, observed, transact
 from gateway.engine.lease import Lease
 from gateway.engine.settle import Settler
 from gateway.engine.ticketing import Ticketing
@@ -21,6 +21,7 @@ from gateway.model.outcomes import Outcome
 from gateway.model.states import Grounds, State
 from gateway.store import effects
 from gateway.store.database import Database, StoreError
+from gateway.telemetry.activity import Activity
 from gateway.tools.http import HttpCarrier
 from gateway.tools.replies import Rest, Sent
 from gateway.tools.sql import SqlCarrier
@@ -67,12 +68,12 @@ class Dispatcher:
     def count(self) -> int:
         return len(self._tasks)
 
-    def start(self, call: Call, claimed: Effect, began: float) -> Attempt:
+    def start(self, call: Call, claimed: Effect, began: float, asker: Activity | None) -> Attempt:
         """`began` is before the claim's transaction, so our deadline is never after the row's."""
         if claimed.terms.recovery is not Recovery.TRANSACTION:
             call = calls.shed(call)
         return _spawn(
-            self._tasks, self._carry(call, claimed, began + claimed.terms.timeout_seconds)
+            self._tasks, self._carry(call, claimed, began + claimed.terms.timeout_seconds, asker)
         )
 
     def disown(self, claimed: Effect) -> None:
@@ -85,7 +86,11 @@ class Dispatcher:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _carry(self, call: Call, claimed: Effect, deadline: float) -> Settled:
+    async def _carry(
+        self, call: Call, claimed: Effect, deadline: float, asker: Activity | None
+    ) -> Settled:
+        watch = observed.Carrying(claimed, asker)
+        call = watch.traced(call)
         carrier = self._carriers[call.tool]
         is_sql = claimed.terms.recovery is Recovery.TRANSACTION
         try:
@@ -107,13 +112,16 @@ class Dispatcher:
                     carrier, self._judge, call, claimed, deadline, self._max_answer_bytes
                 )
                 if committed is not None:
+                    watch.committed(committed, sent.outcome)
                     return Settled(committed, sent.outcome, sent.rest)
         except Exception:
             log.exception("effect %s met an error in the gateway", claimed.id)
             state = State.RELEASED if is_sql else State.IN_DOUBT
             sent = Sent(Outcome(state, Grounds.GATEWAY_ERROR, note="The gateway met an error."))
+        watch.sent(sent.outcome)
         effect = await self._settler.settle(claimed, sent.outcome)
         outcome = outcomes.weigh(effect, claimed, sent.outcome)
+        watch.settled(effect, outcome)
         if "unpermitted" in outcome.facts:
             log.error("%s succeeded with no permit: that route is no receiver", claimed.action)
         return Settled(effect, outcome, sent.rest)

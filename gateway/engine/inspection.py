@@ -9,6 +9,8 @@ from gateway.config.tools import HttpTool, SqlTool
 from gateway.engine import business_keys
 from gateway.engine.office import Office
 from gateway.model.errors import GatewayError
+from gateway.store import privileges
+from gateway.store.database import Database, StoreError
 
 
 def actions(config: Config) -> list[tuple[str, str, str, str | None]]:
@@ -38,14 +40,45 @@ def check_files(config: Config) -> None:
             tls.context(ca_file)
         except GatewayError as error:
             raise GatewayError(f"{section}.{error}") from None
+    if (server := config.server).tls_cert_file is not None:
+        tls.serving(server.tls_cert_file, server.tls_key_file, server.tls_client_ca_file)
 
 
 async def check_database(office: Office) -> None:
     if changed := await business_keys.unconfirmed(office):
         raise GatewayError(business_keys.refusal(changed))
-    for name, tool in office.config.tools.items():
+    await check_sql_tools_login(office)
+    database = Database(office.database.endpoint.of_sql_tools, 1)
+    try:
+        await _check_statements(office.config, database)
+    finally:
+        await database.close()
+
+
+async def check_sql_tools_login(office: Office) -> None:
+    """Whoever names a login for SQL tools relies on its limits, so their lack is an error."""
+    if not (endpoint := office.database.endpoint.of_sql_tools).confined:
+        return
+    database = Database(endpoint, 1)
+    try:
+        async with database.transaction() as tx:
+            confined = await privileges.is_confined(tx)
+    except StoreError as error:
+        raise GatewayError(f"server.sql_tools_database_url: {error}") from None
+    finally:
+        await database.close()
+    if not confined:
+        raise GatewayError(
+            "server.sql_tools_database_url: its role is not the one that is set up for SQL tools "
+            "in this database. As the schema's owner, run `effect-gateway migrate --gateway-role "
+            "ROLE --tools-role ROLE`."
+        )
+
+
+async def _check_statements(config: Config, database: Database) -> None:
+    for name, tool in config.tools.items():
         for action, operation in tool.operations.items() if isinstance(tool, SqlTool) else ():
-            async with office.database.transaction(by_index=False) as tx:
+            async with database.transaction(by_index=False) as tx:
                 # Parsed and analysed as the unnamed statement, and never run.
                 text = statement(operation.sql).text.encode()
                 result = tx.cursor.connection.pgconn.prepare(b"", text)

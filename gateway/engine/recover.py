@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 
-from gateway.engine import calls, dispatch
+from gateway.engine import calls, dispatch, observed
 from gateway.engine.admit import Admitter
 from gateway.engine.dispatch import Carrier
 from gateway.engine.lease import Lease
@@ -22,7 +22,7 @@ from gateway.model.outcomes import Outcome
 from gateway.model.problems import Problem
 from gateway.model.receipts import Type
 from gateway.model.states import Grounds, State
-from gateway.store import effects, scans
+from gateway.store import scans
 from gateway.store.database import Database, StoreError
 from gateway.tools.http import HttpCarrier
 
@@ -61,7 +61,7 @@ class Recoverer:
                 tx.now - timedelta(seconds=self._lease_seconds) if self._lease.steady else None
             )
             abandoned = await scans.abandoned(tx, overdue, _ABANDON_SIZE)
-            await effects.write(tx, [_abandon(each, overdue, tx.now) for each in abandoned])
+            await observed.recover(tx, [_abandon(each, overdue, tx.now) for each in abandoned])
         ready = [tool for tool, working in self._working.items() if len(working) < _PER_TOOL]
         due = []
         if ready and self._lease.live:
@@ -70,7 +70,7 @@ class Recoverer:
         for effect in due:
             working = self._working[effect.tool]
             if (effect.id, effect.revision) not in working.values():
-                task = asyncio.create_task(self._recover(effect, tx.now))
+                task = asyncio.create_task(observed.recovering(self._recover, effect, tx.now))
                 working[task] = (effect.id, effect.revision)
                 task.add_done_callback(working.pop)
         return len(abandoned) == _ABANDON_SIZE or len(due) == _SCAN_SIZE
@@ -89,7 +89,7 @@ class Recoverer:
                 return
             if self._has_moved(effect):
                 async with self._database.transaction() as tx:
-                    await effects.write(tx, [claims.stand_down(effect, tx.now, Rule.TOOL_MOVED)])
+                    await observed.recover(tx, [claims.stand_down(effect, tx.now, Rule.TOOL_MOVED)])
                 return
             if effect.state is State.IN_DOUBT and effect.terms.recovery is Recovery.RECEIVER:
                 await self._fence(effect, now)
@@ -97,7 +97,7 @@ class Recoverer:
             stored = await self._payloads.read(effect.id, effect.request_revision)
             if stored is None:
                 async with self._database.transaction() as tx:
-                    await effects.write(tx, [claims.stand_down(effect, tx.now)])
+                    await observed.recover(tx, [claims.stand_down(effect, tx.now)])
                 return
             call = await calls.recall(effect, stored)
             if effect.state is State.IN_DOUBT and effect.terms.recovery is Recovery.PROBE:
@@ -143,7 +143,7 @@ class Recoverer:
             if answer is not None and (
                 found or (found is False and asked_after >= effect.quiet_at)
             ):
-                await effects.write(tx, [_probed(effect, bool(found), answer, tx.now)])
+                await observed.recover(tx, [_probed(effect, bool(found), answer, tx.now)])
             else:
                 await scans.reschedule(tx, effect, schedule.after_no_progress(effect, tx.now))
 
@@ -157,12 +157,12 @@ class Recoverer:
             else:
                 kind = Type(outcome.state)
                 found = outcomes.conclude(effect, effect, outcome.state, outcome, tx.now, kind)
-                await effects.write(tx, [found])
+                await observed.recover(tx, [found])
 
     async def _lapse(self, effect: Effect) -> None:
         async with self._database.transaction() as tx:
             if approvals.has_lapsed(effect, tx.now):
-                await effects.write(tx, [approvals.lapse(effect, tx.now)])
+                await observed.recover(tx, [approvals.lapse(effect, tx.now)])
 
 
 def _abandon(effect: Effect, overdue: datetime | None, now: datetime) -> Change:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from gateway.engine import observed
 from gateway.engine.attach import Watcher
 from gateway.model import outcomes
 from gateway.model.effect import Effect
@@ -10,6 +11,7 @@ from gateway.model.outcomes import Outcome
 from gateway.store import effects
 from gateway.store.batcher import Batcher
 from gateway.store.database import Contended, Database, DatabaseAway
+from gateway.telemetry import metrics
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +63,7 @@ class Settler:
                     for index in unwritten
                     if (change := outcomes.settle(current[index], *reports[index], tx.now))
                 }
-                written = await effects.write(tx, list(changes.values()))
+                written = await observed.settle(tx, list(changes.values()))
                 unwritten = []
                 for (index, change), took_hold in zip(changes.items(), written, strict=True):
                     current[index] = change.after
@@ -72,6 +74,7 @@ class Settler:
                     latest = await effects.by_key(tx, keys)
                     for index, key in zip(unwritten, keys, strict=True):
                         current[index] = latest[key]
+        metrics.BATCH_SIZE.observe(len(reports), "settle")
         return current
 
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextvars import Context
 from typing import Any, Generic, TypeVar
 
 from gateway.store.database import DatabaseAway, StatementRefused
@@ -114,7 +115,8 @@ class Batcher(Generic[Item, Result]):
                 await self._run_batch([entry])
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
+        # A batch serves many, so it must not pass for the work of whoever submitted first.
+        task = asyncio.create_task(work, context=Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 

@@ -9,7 +9,7 @@ import os
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import Enum
 from functools import lru_cache
@@ -85,6 +85,12 @@ class Endpoint:
     timeout_seconds: float = 10
     prepare: bool = True
     revive: Callable[[], None] | None = None  # restarts an embedded server
+    tools_url: str | None = None
+    confined: bool = False  # it logs in as the SQL tools' role
+
+    @property
+    def of_sql_tools(self) -> "Endpoint":
+        return replace(self, url=self.tools_url, confined=True) if self.tools_url else self
 
     @property
     def deadline_seconds(self) -> float:
@@ -98,17 +104,20 @@ class Endpoint:
         try:
             given = conninfo_to_dict(self.url.replace("postgresql+psycopg:", "postgresql:", 1))
         except psycopg.ProgrammingError:
+            key = "sql_tools_database_url" if self.confined else "database_url"
             raise GatewayError(
-                "server.database_url is malformed. Write postgresql://user:password@host/name, "
+                f"server.{key} is malformed. Write postgresql://user:password@host/name, "
                 "with special characters in the password percent-encoded."
             ) from None
         return _CONNECT | given
 
 
 class Transaction:
-    def __init__(self, connection: Connection, lock_seconds: float) -> None:
+    def __init__(self, connection: Connection, lock_seconds: float, confined: bool = False) -> None:
         self.cursor = psycopg.AsyncRawCursor(connection)
         self.now: datetime  # the database's clock, read after any lock was granted
+        self.confined = confined
+        self.after_commit: list[Callable[[], None]] = []
         self._lock_seconds = lock_seconds
 
     async def rows(
@@ -153,7 +162,7 @@ class Database:
         self._deadline_seconds = deadline_seconds
         self._watchdogs: dict[Connection, asyncio.TimerHandle] = {}
         self.label = "effect-gateway"  # names our transactions, so that they can be ended
-        self._endpoint = endpoint
+        self.endpoint = endpoint
         self._parameters = endpoint.parameters()
         self._slots = asyncio.Semaphore(size)
         self._idle: list[Connection] = []
@@ -171,7 +180,7 @@ class Database:
 
         `planned_once` suits only statements whose best plan is the same for any parameters.
         """
-        patience = lock_seconds or self._endpoint.timeout_seconds
+        patience = lock_seconds or self.endpoint.timeout_seconds
         script = _beginning(self.label, by_index, planned_once, lock, patience)
         await self._take_slot()
         connection = None
@@ -179,6 +188,8 @@ class Database:
             connection, transaction = await self._begin(script, patience)
             yield transaction
             await _commit(transaction)
+            for tell in transaction.after_commit:
+                tell()
         except psycopg.Error as error:
             raise translated(error) from error
         finally:
@@ -197,7 +208,7 @@ class Database:
             await self._slots.acquire()
             return
         try:
-            async with asyncio.timeout(self._endpoint.timeout_seconds):
+            async with asyncio.timeout(self.endpoint.timeout_seconds):
                 await self._slots.acquire()
         except TimeoutError:
             raise DatabaseAway("No database connection came free in time.") from None
@@ -206,7 +217,7 @@ class Database:
         while True:
             reused = bool(self._idle)
             connection = self._idle.pop() if reused else await self._connect()
-            transaction = Transaction(connection, patience)
+            transaction = Transaction(connection, patience, self.endpoint.confined)
             if self._deadline_seconds is not None:
                 loop = asyncio.get_running_loop()
                 self._watchdogs[connection] = loop.call_later(
@@ -225,14 +236,14 @@ class Database:
                 return connection, transaction
 
     async def _connect(self) -> Connection:
-        if self._endpoint.revive is not None:
+        if self.endpoint.revive is not None:
             try:
-                await asyncio.to_thread(self._endpoint.revive)
+                await asyncio.to_thread(self.endpoint.revive)
             except GatewayError as error:
                 raise DatabaseAway(str(error)) from error
         return await psycopg.AsyncConnection.connect(
             autocommit=True,
-            prepare_threshold=0 if self._endpoint.prepare else None,
+            prepare_threshold=0 if self.endpoint.prepare else None,
             **self._parameters,
         )
 

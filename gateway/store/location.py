@@ -13,7 +13,8 @@ def locate(server: Server) -> Iterator[Endpoint]:
     """An embedded server runs for as long as the block does."""
     timeout_seconds, prepare = server.database_timeout_seconds, server.prepared_statements
     if server.database_url is not None:
-        yield Endpoint(server.database_url, timeout_seconds, prepare)
+        tools_url = server.sql_tools_database_url
+        yield Endpoint(server.database_url, timeout_seconds, prepare, tools_url=tools_url)
         return
     with EmbeddedPostgres(server.state_dir) as embedded:
         yield Endpoint(embedded.url, timeout_seconds, prepare, embedded.ensure_running)

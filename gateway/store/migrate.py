@@ -36,7 +36,7 @@ def ensure_schema(endpoint: Endpoint, *, upgrade: bool, create: bool = True) -> 
         if (found := _version(connection)) == known[0]:
             return found
         # Whoever comes second waits here, and then finds the work done.
-        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        take_turn(connection)
         found = _version(connection)
         if found is not None and found not in known:
             raise SchemaError(
@@ -54,6 +54,10 @@ def ensure_schema(endpoint: Endpoint, *, upgrade: bool, create: bool = True) -> 
         return found
 
 
+def take_turn(connection: Connection) -> None:
+    connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+
+
 @contextmanager
 def connect(endpoint: Endpoint) -> Iterator[Connection]:
     """One transaction through SQLAlchemy, as Alembic needs."""
@@ -69,6 +73,8 @@ def connect(endpoint: Endpoint) -> Iterator[Connection]:
     except DBAPIError as error:
         assert isinstance(error.orig, psycopg.Error)
         raise translated(error.orig) from error
+    except psycopg.Error as error:
+        raise translated(error) from error
 
 
 def _check_server(connection: Connection) -> None:

@@ -1,23 +1,28 @@
-"""Running one replica behind a socket, until a signal drains it."""
+"""Running replicas behind a socket, until a signal drains them."""
 
 import asyncio
 import gc
 import logging
 import resource
-import signal
 import socket
+import ssl
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
 
 import uvicorn
+import uvloop
 
 from gateway.config.settings import Config
 from gateway.config.values import address
 from gateway.engine import replica
+from gateway.engine.gauges import Gauges
 from gateway.model.errors import GatewayError
 from gateway.store.database import Endpoint
-from gateway.web import app, protocol
+from gateway.telemetry import metrics, tracing
+from gateway.web import app, observed, protocol
+from gateway.web.certificate import Certificate
+from gateway.web.supervisor import SIGNALS, Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +37,41 @@ class _Server(uvicorn.Server):
         yield  # ours come first: the socket stays open while the replica drains
 
 
-def bind(listen: str) -> socket.socket:
+class _Orders:
+    """The first signal says to drain, and the second to stop at once.
+
+    Ctrl-C reaches a worker twice, by itself and through its parent. So only the parent's count.
+    """
+
+    def __init__(self, parent: socket.socket | None) -> None:
+        self.drain, self.stop = asyncio.Event(), asyncio.Event()
+        self._left = iter((self.drain, self.stop))
+        loop = asyncio.get_running_loop()
+        for number in SIGNALS:
+            loop.add_signal_handler(number, self.drain.set if parent else self._next)
+        if parent is not None:
+            loop.add_reader(parent.fileno(), self._hear, parent)
+
+    def _next(self) -> None:
+        next(self._left, self.stop).set()
+
+    def _hear(self, parent: socket.socket) -> None:
+        with suppress(ConnectionError):
+            if parent.recv(1):
+                return self._next()
+        log.warning("the parent process has gone")
+        asyncio.get_running_loop().remove_reader(parent.fileno())
+        return self.drain.set()
+
+
+def bind(listen: str, shared: bool = False) -> socket.socket:
     """Claim the address. Connections are refused until the gateway can answer them."""
     try:
         family, kind, _, _, where = socket.getaddrinfo(*address(listen), type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if shared:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         listener.bind(where)
     except ValueError as error:
         raise GatewayError(f"Cannot listen on {listen!r}: {error}.") from None
@@ -48,14 +82,54 @@ def bind(listen: str) -> socket.socket:
     return listener
 
 
-async def serve(config: Config, endpoint: Endpoint, listener: socket.socket) -> None:
-    signals: asyncio.Queue[None] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-    async with replica.start(config, endpoint) as running:
+def run(config: Config, endpoint: Endpoint, listener: socket.socket) -> None:
+    settings = config.server
+    host, port = listener.getsockname()[:2]
+    listen = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    secure = Certificate(settings).context if settings.tls_cert_file else None
+    metrics.allocate(config.tools, 1 + settings.workers)
+
+    def announce() -> None:
+        log.info("listening on %s://%s", "https" if secure else "http", listen)
+        if not config.tools:
+            log.warning("no tool is configured: add a [tools.NAME] section")
+
+    def work(parent: socket.socket) -> None:
+        def report() -> None:
+            with suppress(OSError):
+                parent.send(b".")
+
+        # A socket each, among which the kernel deals connections out. The parent's is not shared
+        # and never listens: binding it has shown that no other gateway is on this port.
+        listener.close()
+        with bind(listen, shared=True) as own, tracing.started():
+            uvloop.run(_serve(config, endpoint, own, secure, report, parent))
+
+    if settings.workers == 1:
+        with tracing.started():
+            uvloop.run(_serve(config, endpoint, listener, secure, announce, None))
+    else:
+        gc.freeze()  # a collection in a worker would copy every page that it shares
+        Supervisor(settings.workers, work, announce).run()
+    log.info("stopped")
+
+
+async def _serve(
+    config: Config,
+    endpoint: Endpoint,
+    listener: socket.socket,
+    secure: ssl.SSLContext | None,
+    on_listening: Callable[[], None],
+    parent: socket.socket | None,
+) -> None:
+    orders = _Orders(parent)
+    async with (
+        replica.start(config, endpoint) as running,
+        aclosing(Gauges(config, endpoint)) as gauges,
+    ):
         server = _Server(
             uvicorn.Config(
-                app.build(running),
+                observed.around(app.build(running), config.telemetry, gauges),
                 http=protocol.limited_by(config.limits),
                 ws="none",
                 lifespan="off",
@@ -68,25 +142,23 @@ async def serve(config: Config, endpoint: Endpoint, listener: socket.socket) -> 
                 backlog=_BACKLOG,
                 timeout_keep_alive=_KEEPALIVE_SECONDS,
                 timeout_graceful_shutdown=2,
+                reset_contextvars=True,  # or one call's ids could label the next on its connection
+                ssl_context_factory=(lambda *_: secure) if secure else None,
             )
         )
         _tune()
         listener.listen(_BACKLOG)
-        host, port = listener.getsockname()[:2]
         serving = asyncio.create_task(server.serve([listener]))
-        log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        if not config.tools:
-            log.warning("no tool is configured: add a [tools.NAME] section")
-        await _first(serving, asyncio.create_task(signals.get()))
+        on_listening()
+        await _first(serving, asyncio.create_task(orders.drain.wait()))
         log.info("draining; a second signal stops at once")
-        await _first(asyncio.create_task(running.drain()), asyncio.create_task(signals.get()))
+        await _first(asyncio.create_task(running.drain()), asyncio.create_task(orders.stop.wait()))
         await running.give_up()
         server.should_exit = True
         await serving
-    log.info("stopped")
 
 
-async def _first(*tasks: asyncio.Task[None]) -> None:
+async def _first(*tasks: asyncio.Task[object]) -> None:
     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
 
 

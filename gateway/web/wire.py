@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import re
+import time
 import zlib
 from collections.abc import Callable
 
@@ -10,12 +10,12 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.model.messages import Answer, Headers
 from gateway.model.problems import Code, Problem
+from gateway.telemetry import activity
 from gateway.tools.replies import Rest
 from gateway.tools.transport import FAULTS
 
 log = logging.getLogger(__name__)
 
-_TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-.*")
 _PIECE_BYTES = 256 * 1024
 _BODILESS = (204, 304)
 
@@ -33,10 +33,9 @@ def bearer_token(scope: Scope) -> str:
 
 
 def trace_id(scope: Scope) -> str | None:
-    for value in values(scope, b"traceparent"):
-        if parent := _TRACEPARENT.fullmatch(value):
-            return parent[1]
-    return None
+    """Of the call that is being served: its caller's, or the one that tracing has begun."""
+    served = activity.current.get()
+    return served.trace_id if served else None
 
 
 async def read_body(
@@ -50,7 +49,7 @@ async def read_body(
     declared = int(next(iter(values(scope, b"content-length")), 0))
     if declared > max_bytes:
         raise _too_large(max_bytes)
-    chunks, size = [], 0
+    chunks, size, began = [], 0, time.monotonic()
     try:
         async with asyncio.timeout(timeout_seconds):
             while (message := await receive())["type"] == "http.request":
@@ -60,6 +59,8 @@ async def read_body(
                     raise _too_large(max_bytes)
                 hold(len(chunks[-1]))
                 if not message["more_body"]:
+                    if served := activity.current.get():
+                        served.aside_seconds += time.monotonic() - began
                     return b"".join(chunks)
     except TimeoutError:
         pass

@@ -17,7 +17,10 @@ from gateway.web.api.routing import Body, Reasoned, TheOffice, Who, make_router,
 
 router = make_router("policy")
 
-_BUNDLE = {"application/gzip": {"schema": {"type": "string", "format": "binary"}}}
+_BUNDLE = {
+    media_type: {"schema": {"type": "string", "format": "binary"}}
+    for media_type in ("application/gzip", "application/octet-stream")
+}
 
 
 class Chosen(Body):

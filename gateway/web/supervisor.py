@@ -1,0 +1,135 @@
+"""`serve --workers`: a parent that forks replicas onto one port, and keeps them running.
+
+Each worker has a socket pair with the parent. The worker writes to it once it listens, and the
+parent once for each signal that it gets. Either learns of the other's death when it closes.
+"""
+
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from gateway.model.errors import GatewayError
+from gateway.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# A worker that cannot start, as while the database is away, is tried again ever more slowly.
+_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.1, 5.0
+
+
+@dataclass(slots=True)
+class _Worker:
+    number: int  # from 1, and its row of the metrics
+    pid: int = 0
+    link: socket.socket | None = None  # None while it is down
+    has_served: bool = False
+    start_at: float = 0
+    pause_seconds: float = _FIRST_PAUSE_SECONDS
+
+
+class Supervisor:
+    """`work` runs in each worker, and is given its link. This process must have no threads."""
+
+    def __init__(
+        self, count: int, work: Callable[[socket.socket], None], announce: Callable[[], None]
+    ) -> None:
+        self._workers = [_Worker(number) for number in range(1, count + 1)]
+        self._work, self._announce = work, announce
+        self._signals, self._alarm = socket.socketpair()
+        self._announced = self._stopping = False
+        self._fault: str | None = None
+
+    def run(self) -> None:
+        self._alarm.setblocking(False)
+        signal.set_wakeup_fd(self._alarm.fileno())
+        for number in SIGNALS:
+            signal.signal(number, lambda *_: None)
+        while not self._stopping or any(worker.link for worker in self._workers):
+            self._run_once()
+        if self._fault:
+            raise GatewayError(self._fault)
+
+    def _run_once(self) -> None:
+        down = [] if self._stopping else [each for each in self._workers if each.link is None]
+        for worker in down:
+            if worker.start_at <= time.monotonic():
+                self._fork(worker)
+        links = {worker.link: worker for worker in self._workers if worker.link}
+        waits = [max(each.start_at - time.monotonic(), 0) for each in down if each.link is None]
+        readable, _, _ = select.select([self._signals, *links], [], [], min(waits, default=None))
+        if self._signals in readable:
+            self._signals.recv(1)
+            self._tell_all_to_stop()
+        for link in links.keys() & readable:
+            self._hear(links[link], link)
+
+    def _tell_all_to_stop(self) -> None:
+        self._stopping = True
+        for worker in self._workers:
+            if worker.link is not None:
+                with suppress(OSError):
+                    worker.link.send(b"!")
+
+    def _hear(self, worker: _Worker, link: socket.socket) -> None:
+        with suppress(ConnectionError):
+            if link.recv(1):
+                worker.has_served, worker.pause_seconds = True, _FIRST_PAUSE_SECONDS
+                if not self._announced and all(each.has_served for each in self._workers):
+                    self._announced = True
+                    self._announce()
+                return
+        link.close()
+        worker.link = None
+        status = os.waitstatus_to_exitcode(os.waitpid(worker.pid, 0)[1])
+        how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+        ended = f"worker {worker.number} (process {worker.pid}) {how}"
+        if self._stopping:
+            if status:
+                self._fault = self._fault or f"The {ended}."
+        elif not worker.has_served:
+            self._fault = f"The {ended} before it could serve. The log has the cause."
+            self._tell_all_to_stop()
+        else:
+            log.warning("%s, and is started again", ended)
+            metrics.RESTARTS.add()
+            worker.start_at = time.monotonic() + worker.pause_seconds
+            worker.pause_seconds = min(worker.pause_seconds * 2, _MAX_PAUSE_SECONDS)
+
+    def _fork(self, worker: _Worker) -> None:
+        ours, theirs = socket.socketpair()
+        worker.link = ours
+        # Held back until the worker has let go of the alarm, or its signal would count as ours.
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        worker.pid = os.fork()
+        if worker.pid == 0:
+            status = 1
+            try:
+                self._become(worker, theirs)
+                status = 0
+            except GatewayError as error:
+                log.error("worker %d cannot serve: %s", worker.number, error)
+            except Exception:
+                log.exception("worker %d failed", worker.number)
+            finally:
+                with suppress(OSError):
+                    sys.stdout.flush()
+                os._exit(status)  # what the parent has opened is the parent's to close
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        theirs.close()
+
+    def _become(self, worker: _Worker, link: socket.socket) -> None:
+        signal.set_wakeup_fd(-1)
+        for inherited in (self._signals, self._alarm, *(each.link for each in self._workers)):
+            if inherited is not None:
+                inherited.close()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        metrics.count_in(worker.number)
+        self._work(link)
