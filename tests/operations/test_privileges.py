@@ -190,7 +190,7 @@ def test_a_sql_tool_cannot_alter_receipts_grants_or_effects(site, agent):
         "select from payments",
     ],
 )
-def test_nor_can_a_replica_rewrite_the_log_or_forget_a_key(site, sql):
+def test_nor_can_a_replica_rewrite_the_log_or_delete_an_effect(site, sql):
     with psycopg.connect(site.urls[GATEWAY]) as connection, pytest.raises(InsufficientPrivilege):
         connection.execute(sql)
 

@@ -55,7 +55,9 @@ async def list_effects(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> EffectPage:
     """Newest first. An agent sees only its own."""
-    where = Filter(caller or None, tool or None, state, subject or None, conflict, before or None)
+    where = Filter(
+        caller or None, tool or None, state, subject or None, conflict, before=before or None
+    )
     return await lookups.find(office, who, where, limit, list(filter(None, key or ())), operation)
 
 

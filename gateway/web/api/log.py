@@ -10,6 +10,7 @@ from gateway.engine.log_keys import KeyView
 from gateway.engine.webhooks import WebhookView
 from gateway.model.receipt_filter import period
 from gateway.receipts.reconcile import Reconciliation
+from gateway.receipts.stream import START
 from gateway.store.census import Scope
 from gateway.web.api.routing import NO_REASON, Reasoned, TheOffice, Who, make_router, read_body
 
@@ -36,7 +37,7 @@ class Webhooks(BaseModel):
 
 
 class Move(Reasoned):
-    after: int = Field(description="Delivery goes on with the receipt after this index.")
+    after: int = Field(ge=START, description="Delivery goes on with the receipt after this index.")
 
 
 @router.post("/reconcile", openapi_extra={"requestBody": _RECORD})
