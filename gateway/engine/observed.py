@@ -56,7 +56,7 @@ class Admitting:
             activity.effect = self.ruling.effect
         else:
             activity.asked = (ask.call.identity.caller, ask.call.action)
-        if activity.span is not None:
+        if activity.span is not None and activity.span.is_recording():
             self._trace(activity, error)
 
     def _trace(self, activity: Activity, error: BaseException | None) -> None:

@@ -72,6 +72,8 @@ class Tracer:
         follows: Effect | None = None,
     ) -> Span:
         """A span that `follows` an effect is linked to the one that `accepts` it."""
+        if parent is not None and not parent.get_span_context().trace_flags.sampled:
+            return parent  # it records nothing, and carries the context as well as a child would
         links = []
         if follows is not None and follows.trace_id is not None:
             links = [Link(SpanContext(int(follows.trace_id, 16), _anchor(follows), True))]
