@@ -100,7 +100,7 @@ def run(config: Config, endpoint: Endpoint, listener: socket.socket) -> None:
                 parent.send(b".")
 
         # A socket each, among which the kernel deals connections out. The parent's is not shared
-        # and never listens: binding it has shown that no other gateway is on this port.
+        # and never listens: binding it has shown that nothing else listens on this port.
         listener.close()
         with bind(listen, shared=True) as own, tracing.started():
             uvloop.run(_serve(config, endpoint, own, secure, report, parent))
@@ -110,8 +110,20 @@ def run(config: Config, endpoint: Endpoint, listener: socket.socket) -> None:
             uvloop.run(_serve(config, endpoint, listener, secure, announce, None))
     else:
         gc.freeze()  # a collection in a worker would copy every page that it shares
-        Supervisor(settings.workers, work, announce).run()
+        with _alone_on(listen):
+            Supervisor(settings.workers, work, announce).run()
     log.info("stopped")
+
+
+@contextmanager
+def _alone_on(listen: str) -> Iterator[None]:
+    """Two gateways that started together would share the port, and one key could run in both."""
+    with socket.socket(socket.AF_UNIX) as claim:
+        try:
+            claim.bind(f"\0effect-gateway {listen}")  # a name that is freed with its last holder
+        except OSError:
+            raise GatewayError(f"Cannot listen on {listen}: another gateway has it.") from None
+        yield
 
 
 async def _serve(

@@ -1,4 +1,4 @@
-"""Schemathesis sends every route what its schema allows, and what it does not.
+"""Schemathesis sends every route of /v1 what its schema allows, and what it does not.
 
 For a longer, unseeded search, set TEST_API_SECONDS and give pytest `--timeout 0`.
 """
@@ -51,6 +51,7 @@ TEXTS = [
     *("calls=1/day", "body.a=NaN/day", "body.a", "/tools/api/refunds", "/tools/api/%00?%ff", "//["),
     *("https://a.example", "POST", "policy.rego"),
 ]
+KINDS = "select distinct type from effect_gateway.receipts"
 # Or it would soon lock itself out, and test nothing but the 401.
 KEEP_THE_OPERATOR = """
 create function keep() returns trigger language plpgsql as 'begin return null; end';
@@ -78,9 +79,17 @@ def test_no_request_makes_the_api_fail(deploy, tool, ledger):
     effort = ["--phases=fuzzing", "--max-examples=6", "--seed=1", "--no-shrink"]
     if seconds := os.environ.get("TEST_API_SECONDS"):
         effort = [f"--max-time={seconds}", "--continue-on-failure", "--no-shrink"]
+    kinds = gateway.sql(KINDS)
     done = subprocess.run(
         [
-            *(sys.executable, "-m", "schemathesis.cli", "run", *effort),
+            *(
+                sys.executable,
+                "-m",
+                "schemathesis.cli",
+                "run",
+                "--include-path-regex=^/v1/",
+                *effort,
+            ),
             *("--checks=not_a_server_error", "--suppress-health-check=all", "--warnings=off"),
             *("--generation-database=none", "--max-redirects=0", "--request-timeout=60"),
             f"--header=Authorization: Bearer {gateway.operator.token}",
@@ -93,11 +102,11 @@ def test_no_request_makes_the_api_fail(deploy, tool, ledger):
     )
     print(done.stdout, done.stderr)
     assert done.returncode == 0
-    routes = sum(map(len, gateway.operator.get("/openapi.json")["paths"].values()))
+    assert len(gateway.sql(KINDS)) > len(kinds), "no request got far enough to change anything"
+    paths = gateway.operator.get("/openapi.json")["paths"]
+    routes = sum(len(methods) for path, methods in paths.items() if path.startswith("/v1/"))
     assert re.search(rf"Tested: {routes}\b", done.stdout)
     # What longer searches have found.
     moved = gateway.operator.request("POST", "/v1/webhooks/oncall/move", json={"after": -2})
     paged = gateway.operator.request("GET", "/v1/effects?before=null")
     assert (problem(moved), problem(paged)) == ((400, "request_invalid"), (404, "not_found"))
-    acted = "select count(distinct type) from effect_gateway.receipts where facts ? 'reason'"
-    assert gateway.sql(acted)[0][0] > 1

@@ -12,6 +12,7 @@ import trustme
 from gateway.config import tls
 from gateway.config.load import ConfigError, load
 from gateway.model.errors import GatewayError
+from gateway.web import server
 from tests.operations.signals import Scrape
 from tests.support.deployment import Replica, problem
 from tests.support.ports import ReservedPort
@@ -58,8 +59,10 @@ def test_workers_share_the_port_and_the_metrics_and_outlive_each_other(deploy, t
     keys = "select count(*) from effect_gateway.log_keys, effect_gateway.ticket_keys"
     assert deployment.sql(keys) == [(1,)]
     # SO_REUSEPORT would let a second gateway take half of the calls.
-    second = deployment.cli("serve", "--workers=2", f"--listen=127.0.0.1:{parent.port}", status=1)
-    assert "Address already in use" in second.stderr
+    with pytest.raises(GatewayError, match="Address already in use"):
+        server.bind(f"127.0.0.1:{parent.port}")
+    with pytest.raises(GatewayError, match="another gateway has it"):
+        server._alone_on(f"127.0.0.1:{parent.port}").__enter__()
 
     ledger.answers(ledger.gate(), Say())
     agent.begin("api/t", "cut")
@@ -166,6 +169,9 @@ def test_tls_with_client_certificates_follows_a_renewal(deploy, tool, ledger):
     issue(renewed, deployment.folder)
     until(lambda: send(renewed))
     assert (send(first), send(renewed, None), send(renewed, first)) == (None, None, None)
+    first.cert_pem.write_to_path(deployment.folder / "clients.pem")
+    until(lambda: send(renewed, first))
+    assert send(renewed, clients) is None
     replica.stop()
     assert "Traceback" not in replica.log
 
