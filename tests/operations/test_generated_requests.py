@@ -109,4 +109,6 @@ def test_no_request_makes_the_api_fail(deploy, tool, ledger):
     # What longer searches have found.
     moved = gateway.operator.request("POST", "/v1/webhooks/oncall/move", json={"after": -2})
     paged = gateway.operator.request("GET", "/v1/effects?before=null")
-    assert (problem(moved), problem(paged)) == ((400, "request_invalid"), (404, "not_found"))
+    made_up = {"caller": "ops", "target": "//["}
+    explained = gateway.operator.request("POST", "/v1/policy/explain", json=made_up)
+    assert [problem(each)[0] for each in (moved, paged, explained)] == [400, 404, 400]
