@@ -23,6 +23,7 @@ from gateway.model.outcomes import Outcome
 from gateway.model.problems import Code, Problem
 from gateway.model.states import Grounds, State
 from gateway.store.mailbox import Mailbox
+from gateway.telemetry import trace_context
 from gateway.tools import headers, transport
 from gateway.tools.http import lost
 from gateway.tools.mcp import link, readings
@@ -67,7 +68,7 @@ class McpCarrier:
     ) -> Sent:
         """Make one attempt, which ends by `deadline` on the monotonic clock."""
         assert effect.upstream_key is not None
-        marks = {meta.KEY: effect.upstream_key, meta.EFFECT_ID: effect.id}
+        marks = {meta.KEY: effect.upstream_key, meta.EFFECT_ID: effect.id, **trace_context()}
         if ticket := header(request.headers, tickets.TICKET_HEADER):
             marks |= {meta.TICKET: ticket, meta.ARGUMENTS: request.body.decode()}
         added = ((self.tool.key_header, effect.upstream_key), ("effect-id", effect.id))

@@ -19,6 +19,7 @@ from gateway.model.jsonrpc import Malformed, Members, Message
 from gateway.model.mcp import Peer, Session
 from gateway.model.messages import Answer, Headers, header
 from gateway.model.problems import Code, Problem, shown
+from gateway.telemetry import Served, metrics
 from gateway.tools.mcp.carrier import McpCarrier
 from gateway.web import problems, wire
 from gateway.web.mcp import inbound
@@ -153,7 +154,7 @@ class _Exchange:
             reads = watched is not None and bytes(watched) not in (b"null", b"[]")
             return await self._stream((self._perform if reads else self._relay)(message, peer))
         if method == mcp.CALL or method in inbound.READING:
-            return await self._outlet.carry(self._perform(message, peer))
+            return await self._outlet.carry(self._observed(message, peer))
         if method not in inbound.CONNECTING:
             detail = f"The gateway does not pass on the method {shown(str(method))}."
             raise Malformed(jsonrpc.METHOD_NOT_FOUND, detail)
@@ -161,12 +162,32 @@ class _Exchange:
             self._outlet.may_stream = False  # the session's id goes in the answer's head
         return await self._outlet.carry(self._relay(message, peer))
 
+    async def _observed(self, message: Message, peer: Peer) -> Answer:
+        given = jsonrpc.inner(message.params, "_meta")
+        names = ("traceparent", "tracestate")
+        context = [jsonrpc.member(given, name, str) for name in names]
+        if context[0] is None:
+            context = [",".join(wire.values(self._scope, name.encode())) for name in names]
+        verb = mcp.CALL if message.method == mcp.CALL else "read"
+        with Served(self._tool, context[0], context[1], verb) as served:
+            try:
+                answer = await self._perform(message, peer)
+            except Problem as problem:
+                served.answered(problem.code)
+                raise
+            except asyncio.CancelledError:
+                served.answered(metrics.ABANDONED)
+                raise
+            names_given = dict(answer.headers)
+            result = metrics.ANSWERED if "effect-id" in names_given else metrics.READ
+            served.answered(metrics.REPLAYED if "idempotent-replayed" in names_given else result)
+            return answer
+
     async def _perform(self, message: Message, peer: Peer) -> Answer:
         settings = self._carrier.tool
         request = inbound.request(message, settings, self._asker.version, self._passed)
         operation = settings.operations.get(mcp.name_of(request))
         self._asker.keyed_by_arguments = operation is not None and bool(operation.key)
-        parent = jsonrpc.member(jsonrpc.inner(message.params, "_meta"), "traceparent", str)
         try:
             reply = await self._desk.perform(
                 self._identity,
@@ -174,7 +195,7 @@ class _Exchange:
                 request,
                 inbound.keys(self._scope, message),
                 peer,
-                wire.trace_id_in([parent] if parent else wire.values(self._scope, b"traceparent")),
+                wire.trace_id(self._scope),
                 inbound.marks(self._scope, message) if message.method == mcp.CALL else None,
                 self._room,
             )
