@@ -1,14 +1,15 @@
 """Fixtures. Most tests share `gateway`, as separate callers; those that do it harm `deploy`."""
 
 import itertools
-import os
+import sys
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
 
 from tests.support.cluster import Cluster
-from tests.support.deployment import Deployment
+from tests.support.deployment import COMMAND, Deployment, launcher
+from tests.support.launcher import Launcher
 from tests.support.ports import ReservedPort
 from tests.support.tool import Tool
 
@@ -16,9 +17,6 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150
 )
 settings.load_profile("seeded")
-
-# Tests start hundreds of processes, and each would compile the gateway anew.
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 SECRET = "tool-secret-5f2a9c"
 
@@ -115,6 +113,22 @@ create table payments (
 _databases = itertools.count(1)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: runs first, so that no run ends waiting for it alone")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forking():
+    Launcher.forking = sys.platform == "linux"  # macOS's own libraries do not survive a fork
+    yield
+    launcher.close()
+
+
 @pytest.fixture(scope="session")
 def cluster():
     with Cluster(max_connections=300) as cluster:
@@ -153,7 +167,9 @@ def gateway(tmp_path_factory, new_database, tool):
     folder = tmp_path_factory.mktemp("gateway")
     with Deployment(folder, new_database(), tools, {"TOOL_SECRET": SECRET}) as deployment:
         deployment.sql(PAYMENTS)
-        deployment.start(2)
+        # One is no fork: it imports as users' replicas do, and has a hash seed of its own.
+        deployment.start(command=COMMAND)
+        deployment.start()
         yield deployment
         deployment.check_logs()
     closed.close()

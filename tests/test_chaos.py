@@ -15,6 +15,7 @@ from tests.chaos.run import run
 TIMED, UNTIMED = ("freeze_before_send", "time_out_tool"), ("delay_claim", "revoke")
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_no_promise_breaks_under_every_kind_of_fault(tmp_path):
     result = run(Plan(seed=1, kinds=KINDS, faults=len(KINDS), effects=1000, rate=50), tmp_path)
@@ -22,6 +23,7 @@ def test_no_promise_breaks_under_every_kind_of_fault(tmp_path):
     assert [name for name, count in figures(result.evidence).items() if not count] == []
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_a_rolling_restart_leaves_no_doubt_and_one_callback_for_each_customer(tmp_path):
     # Nothing here may time out, however busy the machine is.

@@ -41,6 +41,7 @@ def wheel_files(packages, project):
     return {name for name in names if ".dist-info/" not in name}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("installed_from", ["wheel", "git"])
 def test_the_installed_command_runs_the_demo_outside_the_checkout(
     packages, tmp_path, installed_from

@@ -145,6 +145,7 @@ def test_alembic_writes_the_tables_migration(new_database):
     engine.dispose()
 
 
+@pytest.mark.long
 def test_the_recovery_test_goes_as_documented(tmp_path):
     try:
         import langgraph.checkpoint.sqlite  # noqa: F401

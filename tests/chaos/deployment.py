@@ -4,15 +4,15 @@ import asyncio
 import os
 import signal
 import subprocess
-import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import aiohttp
 
 from tests.chaos import plants
 from tests.chaos.plan import HASTY_PROBE
 from tests.support.cluster import Cluster
+from tests.support.launcher import Launcher
 from tests.support.ports import ReservedPort
 from tests.support.relay import Relay
 
@@ -108,10 +108,7 @@ class Replica:
         self.log = deployment.folder / f"{name}.log"
 
     async def start(self):
-        with self.log.open("ab") as log:
-            self.process = self._deployment.spawn(
-                ["serve", "--listen", self.url.removeprefix("http://")], self.relay.port, log, log
-            )
+        self.process = self._deployment.serve(self.url, self.relay.port, self.log)
         await self.wait_ready()
 
     async def wait_ready(self):
@@ -145,6 +142,11 @@ class Deployment:
         self.replicas = []
         self.mishaps = []
         self._stack = ExitStack()
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("EFFECT_GATEWAY_")}
+        # The copy is ours to write in, and compiling it at every start is slow.
+        inherited.pop("PYTHONDONTWRITEBYTECODE", None)
+        self._environment = inherited | {"PYTHONPATH": str(folder / "source")}
+        self._launcher = self._stack.enter_context(closing(Launcher(self._environment)))
 
     def __enter__(self):
         return self
@@ -170,31 +172,24 @@ class Deployment:
         await asyncio.gather(*(replica.start() for replica in self.replicas))
         return token.strip()
 
-    def spawn(self, arguments, database_port, stdout, stderr):
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("EFFECT_GATEWAY_")}
-        # The copy is ours to write in, and compiling it at every start is slow.
-        inherited.pop("PYTHONDONTWRITEBYTECODE", None)
-        return subprocess.Popen(
-            [sys.executable, "-m", "gateway.cli", *arguments],
-            cwd=self.folder,
-            env=inherited
-            | {
-                "PYTHONPATH": str(self.folder / "source"),
-                "DATABASE_URL": self.database.url(port=database_port),
-            },
+    def serve(self, url, database_port, log):
+        return self._launcher.spawn(
+            ["serve", "--listen", url.removeprefix("http://")],
+            self.folder,
+            self._environment | {"DATABASE_URL": self.database.url(port=database_port)},
+            log,
+            log,
             stdin=subprocess.DEVNULL,
-            stdout=stdout,
-            stderr=stderr,
             start_new_session=True,  # so that it gets no signal but ours
         )
 
     async def command(self, *arguments):
         """Run `effect-gateway`, and return what it printed."""
-        with self.spawn(arguments, None, subprocess.PIPE, subprocess.PIPE) as process:
-            output, errors = await asyncio.to_thread(process.communicate)
-        if process.returncode != 0:
-            raise CommandFailed(f"{' '.join(arguments)}: {(output + errors).decode()[-2000:]}")
-        return output.decode()
+        environment = self._environment | {"DATABASE_URL": self.database.url()}
+        done = await asyncio.to_thread(self._launcher.run, arguments, self.folder, environment)
+        if done.returncode != 0:
+            raise CommandFailed(f"{' '.join(arguments)}: {(done.stdout + done.stderr)[-2000:]}")
+        return done.stdout
 
     async def sql(self, query, *parameters):
         return await asyncio.to_thread(self.database.sql, query, parameters or None)

@@ -4,8 +4,7 @@ import itertools
 import json
 import os
 import signal
-import subprocess
-import sys
+import socket
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,10 +17,15 @@ from gateway.config.load import load
 from gateway.engine import callers
 from gateway.model.call import Role
 from gateway.model.interventions import Act
+from tests.support.launcher import COMMAND as COMMAND
+from tests.support.launcher import Launcher, execute
 from tests.support.ports import ReservedPort
 from tests.support.waiting import until
 
-COMMAND = [sys.executable, "-m", "gateway.cli"]
+# Tests start hundreds of processes, and each would compile the gateway anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+launcher = Launcher(os.environ)
 
 _numbers = itertools.count(1)
 _http = httpx.Client(
@@ -33,8 +37,10 @@ _threads = ThreadPoolExecutor(256)
 
 
 class Replica:
-    def __init__(self, deployment, *arguments, command=COMMAND):
-        self._deployment, self._command = deployment, [*command, "serve", *arguments]
+    """`command=COMMAND` starts the executable itself, where the tests would otherwise fork."""
+
+    def __init__(self, deployment, *arguments, command=None):
+        self._deployment, self._command, self._arguments = deployment, command, arguments
         self._reserved = ReservedPort()
         self.port = self._reserved.number
         self.url = f"http://127.0.0.1:{self.port}"
@@ -46,14 +52,12 @@ class Replica:
         return self._log.read_text()
 
     def spawn(self):
-        with self._log.open("a") as log:
-            self.process = subprocess.Popen(
-                [*self._command, "--listen", f"127.0.0.1:{self.port}"],
-                cwd=self._deployment.folder,
-                env=self._deployment.environment,
-                stdout=log,
-                stderr=log,
-            )
+        arguments = ["serve", *self._arguments, "--listen", f"127.0.0.1:{self.port}"]
+        place = (self._deployment.folder, self._deployment.environment, self._log, self._log)
+        if self._command:
+            self.process = execute([*self._command, *arguments], *place)
+        else:
+            self.process = launcher.spawn(arguments, *place)
         return self
 
     def start(self):
@@ -66,8 +70,10 @@ class Replica:
 
     def ready(self):
         try:
+            # Far cheaper than a request, for the many tries that are refused.
+            socket.create_connection(("127.0.0.1", self.port), 60).close()
             return _http.get(f"{self.url}/readyz").status_code == 200
-        except httpx.TransportError:
+        except (OSError, httpx.TransportError):
             return False
 
     def signal(self, number):
@@ -163,15 +169,7 @@ class Deployment(ExitStack):
         return [replica.wait_until_ready() for replica in new]
 
     def cli(self, *arguments, status=0, **options):
-        done = subprocess.run(
-            [*COMMAND, *map(str, arguments)],
-            cwd=self.folder,
-            env=self.environment,
-            capture_output=True,
-            text=True,
-            timeout=120,
-            **options,
-        )
+        done = launcher.run(arguments, self.folder, self.environment, timeout=120, **options)
         assert done.returncode == status, done.stdout + done.stderr
         assert "Traceback" not in done.stderr, done.stderr
         return done
