@@ -1,6 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := build/packages
+# pip, or uv, which is quicker if you have it.
+INSTALLER ?= pip
+
+# Each takes a virtual environment.
+pip_into = $(BIN)/python -m pip --python $(1) install --quiet --constraint constraints.txt
+uv_into = uv pip install --python $(1) --quiet --constraint constraints.txt
+INSTALL := $(call $(INSTALLER)_into,.venv)
 
 .PHONY: demo test lint policy bench chaos constraints frameworks
 .PHONY: recovery-test check-policy build/policy.wasm packages test-packages
@@ -33,16 +40,15 @@ build/policy.wasm:
 	tar -xzPOf $@.tar.gz /policy.wasm > $@
 
 # Installs the product in each way that a user can. Tests reach no package index, so this does.
+# One way is always pip's, since most users have that.
 packages: .venv/.dev
 	rm -rf $(PACKAGES)
-	$(BIN)/python -m build --quiet --outdir $(PACKAGES) .
-	$(BIN)/python -m build --quiet --outdir $(PACKAGES) clients/python
-	$(call install,wheel,$(PACKAGES)/effect_gateway-*.whl)
-	$(call install,git,"git+file://$(CURDIR)")
-	$(call install,client,$(PACKAGES)/effect_client-*.whl)
-
-install = $(BIN)/python -m venv --without-pip $(PACKAGES)/$(1) && $(BIN)/python -m pip \
-	--python $(PACKAGES)/$(1) install --quiet --no-compile --constraint constraints.txt $(2)
+	$(BIN)/python -m build --quiet --installer $(INSTALLER) --outdir $(PACKAGES) .
+	$(BIN)/python -m build --quiet --installer $(INSTALLER) --outdir $(PACKAGES) clients/python
+	for way in wheel git client; do $(BIN)/python -m venv --without-pip $(PACKAGES)/$$way || exit; done
+	$(call $(INSTALLER)_into,$(PACKAGES)/wheel) $(PACKAGES)/effect_gateway-*.whl
+	$(call pip_into,$(PACKAGES)/git) --no-compile "git+file://$(CURDIR)"
+	$(call $(INSTALLER)_into,$(PACKAGES)/client) $(PACKAGES)/effect_client-*.whl
 
 test-packages: packages
 	TEST_PACKAGES_DIR=$(PACKAGES) $(BIN)/pytest tests/test_packaging.py
@@ -68,17 +74,17 @@ $(BIN)/pip:
 
 .venv/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into .venv. The first time, this takes about a minute."
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into .venv. The first time, this takes about a minute."
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/.runtime
 
 # With these installed, `make test` also runs the client's adapters. Temporal's needs its server.
 frameworks: .venv/.dev
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[frameworks]'
+	$(INSTALL) --editable '.[frameworks]'
 
 # Needs uv. Its lock file names registry hosts, so only the export is kept.
 constraints:
