@@ -147,6 +147,8 @@ class Deployment:
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)
         self._environment = inherited | {"PYTHONPATH": str(folder / "source")}
         self._launcher = self._stack.enter_context(closing(Launcher(self._environment)))
+        if plan.rough:
+            self._launcher.forking = False  # a restart leaves as long a gap as a user's does
 
     def __enter__(self):
         return self
