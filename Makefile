@@ -8,8 +8,11 @@ INSTALLER ?= pip
 pip_into = $(BIN)/python -m pip --python $(1) install --quiet --constraint constraints.txt
 uv_into = uv pip install --python $(1) --quiet --constraint constraints.txt
 INSTALL := $(call $(INSTALLER)_into,.venv)
+# Into a folder that a process puts before .venv, for what cannot or need not be in there.
+beside = $(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(1)
+NPM := npm install --silent --ignore-scripts --no-audit --no-fund --no-package-lock
 
-.PHONY: demo test lint policy bench chaos constraints frameworks
+.PHONY: demo test lint policy bench chaos constraints frameworks mcp-peers
 .PHONY: recovery-test check-policy build/policy.wasm packages test-packages
 
 demo: .venv/.runtime
@@ -56,8 +59,15 @@ test-packages: packages
 recovery-test: frameworks
 	$(BIN)/python -m examples.recovery_test --trials 10 --output build/recovery-test.json
 
-bench: .venv/.dev
+bench: frameworks build/peers
 	$(BIN)/python -m bench.throughput
+
+# Restate's package would report its installation from a script.
+build/peers: | .venv/.dev
+	rm -rf $@.part
+	$(call beside,$@.part/python) restate-sdk==1.5.5 granian==2.8.10
+	$(NPM) --prefix $@.part @restatedev/restate-server@1.8.1
+	mv $@.part $@
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos --effects 100000 --faults 200
@@ -85,6 +95,11 @@ $(BIN)/pip:
 # With these installed, `make test` also runs the client's adapters. Temporal's needs its server.
 frameworks: .venv/.dev
 	$(INSTALL) --editable '.[frameworks]'
+
+# Needs npm. With these, `make test` also runs version 1 of the MCP SDK, and TypeScript's.
+mcp-peers: .venv/.dev
+	$(call beside,build/mcp-1) mcp==1.30.0 httpx-sse==0.4.3 langchain-mcp-adapters==0.3.2
+	cd tests/over_mcp/node && $(NPM)
 
 # Needs uv. Its lock file names registry hosts, so only the export is kept.
 constraints:
