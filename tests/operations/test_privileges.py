@@ -112,6 +112,20 @@ def test_a_sql_tool_still_commits_with_its_receipt_and_its_second_check(site, ag
     assert gateway.sql(together, [agent.name]) == [(True,)]
 
 
+def test_an_attempt_that_was_taken_over_is_still_rolled_back(site, agent):
+    gateway = site.gateway
+    with gateway.connect() as blocker:
+        blocker.execute("lock table payments")
+        call = agent.begin("db/payments", json={"account": agent.name, "amount": 1})
+        gateway.sql(
+            "update effect_gateway.effects set state = 'released', revision = revision + 1 "
+            "where id = %s",
+            [agent.wait_for("running")["id"]],
+        )
+    assert (problem(call.result()), agent.effect()["state"]) == ((503, "unavailable"), "released")
+    assert gateway.sql("select id from payments where account = %s", [agent.name]) == []
+
+
 def test_the_gateway_has_all_that_it_needs(site, agent, ledger):
     gateway, operator = site.gateway, site.gateway.operator
     ledger.answers(DROP)
