@@ -40,7 +40,7 @@ def list_effects(
     from gateway.engine import lookups
     from gateway.store.search import Filter
 
-    where = Filter(caller, tool, state, subject, conflict or None, before)
+    where = Filter(caller, tool, state, subject, conflict or None, before=before)
     page = run(lambda office: lookups.find(office, None, where, limit, key or (), operation))
     if as_json:
         common.print_json(page.effects)

@@ -96,7 +96,10 @@ async def _call(office: Office, trial: Trial, identity: Identity) -> Call:
     method = trial.method.upper()
     if method not in METHODS:
         raise invalid(f"The method {shown(trial.method)} is not one of {', '.join(METHODS)}.")
-    target = urlsplit(quote(trial.target, safe=string.punctuation))
+    try:
+        target = urlsplit(quote(trial.target, safe=string.punctuation))
+    except ValueError:
+        raise invalid(f"{shown(trial.target)} is no path, such as /tools/crm/tasks.") from None
     path = re.sub(r"^/(tools/|mcp/)?", "", target.path)
     tool, slash, path = path.partition("/")
     office.check_tool(tool)

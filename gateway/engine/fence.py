@@ -72,7 +72,11 @@ class Fence:
                 return self._refuse(call, problem, Rule.RUN_RECORD)
             receipt = receipts.of_refusal(Type.PAYLOAD_MISMATCH, self._tx.now, call, first)
             return Ruling(Verdict.DIVERGED, first, receipt=receipt)
-        could_send = effect is None or effect.state in (State.RELEASED, State.IN_DOUBT)
+        could_send = effect is None or effect.state in (
+            State.RELEASED,
+            State.IN_DOUBT,
+            State.SUSPENDED,
+        )
         if replays and (step is None or could_send):
             detail = f"{name} has no recorded answer. The run is finished, so it only replays."
             return self._refuse(call, Problem(Code.CONFLICT, detail), Rule.RUN_RECORD)

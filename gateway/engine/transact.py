@@ -13,7 +13,7 @@ from gateway.model.effect import Effect
 from gateway.model.grants import Grant, is_live
 from gateway.model.outcomes import Outcome
 from gateway.model.states import Grounds, State
-from gateway.store import effects, standing
+from gateway.store import effects, privileges, standing
 from gateway.store.database import Lock, StoreError
 from gateway.tools.replies import Rest, Sent, once
 from gateway.tools.sql import SqlCarrier, StatementFailed
@@ -53,6 +53,7 @@ async def _commit(
     async with carrier.database.transaction(by_index=False) as tx:
         execute = carrier.execute_read_only if call.is_read else carrier.execute
         answer = await execute(tx, call, deadline - time.monotonic())
+        await privileges.take_in_hand(tx, claimed)
         await tx.lock(Lock.SHARED)
         found = await standing.read(tx, None, [call.identity.credential_id])
         hearing = judge.hear(found, tx.now)

@@ -49,7 +49,8 @@ async def move(office: Office, act: Act, name: str, after: int) -> None:
             known = ", ".join(office.config.webhooks) or "none"
             detail = f"There is no webhook {shown(name)}. Configured: {known}."
             raise Problem(Code.NOT_FOUND, detail)
-        if not START <= after < (size := await _signed_size(tx)):
+        size = await _signed_size(tx)
+        if not START <= after < size:
             raise invalid(f"A cursor lies between {START} and the last index, {size - 1}.")
         await webhooks.move(tx, name, after)
         moved = receipts.receipt(Type.WEBHOOK_MOVED, tx.now, webhook=name, after=after, **act.facts)

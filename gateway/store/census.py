@@ -27,6 +27,7 @@ SELECT caller FROM found WHERE caller IS NOT NULL
 _OF_CALLER = f"""
 SELECT {_COLUMNS} FROM effect_gateway.effects e
 WHERE caller = $1 AND id > $2::uuid AND id < $3::uuid
+  AND terms->>'read' IS NULL  -- a run's recorded read is no effect to its caller
   AND (cardinality($4::text[]) = 0 OR tool = ANY($4))
   AND ($5::timestamptz IS NULL OR created_at >= $5) AND ($6::timestamptz IS NULL OR created_at < $6)
 ORDER BY e.id LIMIT $7

@@ -63,7 +63,8 @@ class _Time(Loader):
 class SqlCarrier:
     def __init__(self, name: str, tool: SqlTool, endpoint: Endpoint) -> None:
         longest = max(terms.timeout_seconds for terms in tool.terms.values())
-        self.database = Database(endpoint, tool.connections, endpoint.deadline_seconds + longest)
+        deadline_seconds = endpoint.deadline_seconds + longest
+        self.database = Database(endpoint.of_sql_tools, tool.connections, deadline_seconds)
         self._name, self._tool = name, tool
 
     async def close(self) -> None:

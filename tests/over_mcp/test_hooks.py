@@ -1,8 +1,10 @@
 """The client library gives MCP clients their keys."""
 
+from contextlib import suppress
+
 import pytest
 
-from effect_client import AsyncClient, keyed, verdicts
+from effect_client import AsyncClient, EffectError, OutcomeUnknown, keyed, verdicts
 from effect_client.hooks.mcp import Keys, call_meta
 from tests.over_mcp.support import asynchronous, connect, consent, verdict
 from tests.support.programs import framework
@@ -119,3 +121,42 @@ async def test_pydantic_ai_resumes_a_call_and_is_not_asked_to_repeat_one_in_doub
         assert isinstance(unknown, ToolReturnPart) and unknown.content.startswith(verdicts.UNKNOWN)
         assert "ticket" in done.content
     assert len(book[ref]) == 2
+
+
+@pytest.mark.parametrize("hook", ["sdk", "agents"])
+@asynchronous
+async def test_a_run_does_not_go_past_a_call_in_doubt(site, caller, book, ref, hook):
+    arguments = {"ref": ref, "then": "error1"}
+
+    async def with_the_sdk():
+        async with connect(site, caller, "json", middleware=[Keys()]) as client:
+            for _ in range(2):
+                with suppress(EffectError):
+                    await client.call_tool("create", arguments)
+
+    async def with_agents():
+        framework("agents")
+        from agents import Agent, RunConfig, Runner
+        from agents.mcp import MCPServerStreamableHttp
+        from agents.testing import ScriptedModel, assistant_message, function_call
+
+        from effect_client.openai_agents import mcp_failure, mcp_meta, mcp_result
+
+        url, headers = address(site, caller)
+        calls = [[function_call("create", arguments, call_id=f"call_{n}")] for n in range(2)]
+        async with MCPServerStreamableHttp(
+            {"url": url, "headers": headers},
+            client_session_timeout_seconds=60,
+            tool_meta_resolver=mcp_meta,
+            failure_error_function=mcp_failure,
+            custom_data_extractor=mcp_result,
+        ) as server:
+            model = ScriptedModel([*calls, [assistant_message("Done.")]])
+            agent = Agent("a", model=model, mcp_servers=[server])
+            await Runner.run(agent, "Go.", run_config=RunConfig(tracing_disabled=True))
+
+    async with AsyncClient(site.replicas[0].url, caller.token) as gateway:
+        with pytest.raises(OutcomeUnknown):
+            async with gateway.run(ref):
+                await (with_the_sdk if hook == "sdk" else with_agents)()
+    assert len(book[ref]) == 1

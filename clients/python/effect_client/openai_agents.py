@@ -35,7 +35,14 @@ def mcp_failure(context: RunContextWrapper[Any], error: Exception) -> str:
     """Its `failure_error_function`. The default tells the model to try a lost call again."""
     if isinstance(error, ModelBehaviorError):  # its arguments were not JSON
         return f"{verdicts.NOT_DONE} {error}"
+    mcp.heed_words(verdicts.UNKNOWN)
     return verdicts.UNKNOWN
+
+
+def mcp_result(call: Any) -> None:
+    """Its `custom_data_extractor`, for use in a run: the one hook that is shown a result."""
+    output = call.tool_output
+    mcp.heed({"content": output if isinstance(output, list) else [output]})
 
 
 def _step(context: RunContextWrapper[Any] | None) -> list[str]:

@@ -33,11 +33,12 @@ async def process_tool_call(
     try:
         return await call_tool(name, arguments, metadata=mcp.as_meta(headers))
     except ModelRetry as retry:
-        if retry.message.startswith(verdicts.NO_REPEAT):
-            return retry.message
-        if retry.__cause__ is not None:  # a protocol's error, such as a lost connection
-            return verdicts.UNKNOWN
-        raise
+        # One with a cause is a protocol's error, such as a lost connection.
+        words = verdicts.UNKNOWN if retry.__cause__ else retry.message
+        if not words.startswith(verdicts.NO_REPEAT):
+            raise
+        mcp.heed_words(words)
+        return words
 
 
 def _step(context: RunContext[Any] | None) -> list[str]:

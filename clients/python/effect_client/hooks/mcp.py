@@ -2,11 +2,12 @@
 
 import json
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from effect_client import branches, journal, meta
-from effect_client.errors import NoStableKey
+from effect_client import branches, journal, meta, verdicts
+from effect_client.errors import NoAnswer, NoStableKey, OutcomeUnknown
 from effect_client.keys import Part, keyed
 
 log = logging.getLogger("effect_client")
@@ -15,11 +16,42 @@ Arguments = Mapping[str, Any] | None
 
 # Calls whose next round never comes are forgotten past this.
 _MAX_UNFINISHED = 1000
+_OPEN = (verdicts.UNKNOWN, verdicts.UNFINISHED, verdicts.WAITING)
 
 
 def call_meta(name: str, arguments: Arguments = None) -> dict[str, Any]:
     """For `call_tool(name, arguments, meta=...)`. Empty outside `keyed` and outside a run."""
     return as_meta(_headers(name, arguments))
+
+
+def heed(result: Any) -> None:
+    """In a run, stop the attempt at a result that leaves its call's outcome open.
+
+    To go on would let a model repeat the call, as a new step with a new key.
+    """
+    content = (
+        result.get("content") if isinstance(result, Mapping) else getattr(result, "content", ())
+    )
+    first = content[0] if content and isinstance(content, list) else {}
+    heed_words(str(first.get("text") if isinstance(first, Mapping) else getattr(first, "text", "")))
+
+
+def heed_words(words: str) -> None:
+    if (branch := branches.current()) and words.startswith(_OPEN):
+        raise branch.journal.stop(OutcomeUnknown(words))
+
+
+@contextmanager
+def awaiting() -> Iterator[None]:
+    """Around a call. One that fails without the gateway's word may have had its effect."""
+    try:
+        yield
+    except Exception as error:
+        data = getattr(getattr(error, "error", None), "data", None)
+        marked = isinstance(data, Mapping) and meta.STATE in (data.get("_meta") or ())
+        if (branch := branches.current()) and not marked:
+            branch.journal.stop(NoAnswer(f"An MCP call got no result: {error}"))
+        raise
 
 
 class Keys:
@@ -39,7 +71,9 @@ class Keys:
         if "requestState" in params or "inputResponses" in params:
             marks = self._unfinished.pop((*call, params.get("requestState")), None)
         marks = marks or call_meta(name, arguments)
-        result = await call_next(message.with_meta(marks))
+        with awaiting():
+            result = await call_next(message.with_meta(marks))
+        heed(result)
         if result.get("resultType") == "input_required":
             self._unfinished[*call, result.get("requestState")] = marks
             if len(self._unfinished) > _MAX_UNFINISHED:
