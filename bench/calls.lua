@@ -1,15 +1,21 @@
--- wrk's script. Its arguments: the body, a file for the answers, and then "fresh" and a prefix
--- for new keys, or "replay" and a file of spent keys.
+-- wrk's script. Its arguments: files with the body, with tokens and for the answers; and then
+-- "fresh" and a prefix for new keys, or "replay" and a file of spent keys.
+
+local function lines(path)
+  local found = {}
+  for line in io.lines(path) do
+    found[#found + 1] = line
+  end
+  return found
+end
 
 function init(args)
-  body, answers, sent = args[1], assert(io.open(args[2], "w")), 0
-  if args[3] == "fresh" then
-    prefix = args[4]
+  body, tokens, answers, sent = lines(args[1])[1], lines(args[2]), assert(io.open(args[3], "w")), 0
+  holds_key = body:find("$KEY", 1, true)
+  if args[4] == "fresh" then
+    prefix = args[5]
   else
-    spent = {}
-    for key in io.lines(args[4]) do
-      spent[#spent + 1] = key
-    end
+    spent = lines(args[5])
   end
 end
 
@@ -18,7 +24,10 @@ function request()
   local key = spent and spent[sent % #spent + 1] or prefix .. sent
   -- The gateway hides the caller's key from the tool, which needs it for its ledger.
   wrk.headers["Idempotency-Key"], wrk.headers["X-Key"] = key, key
-  return wrk.format("POST", nil, wrk.headers, body)
+  if #tokens > 0 then
+    wrk.headers["Authorization"] = "Bearer " .. tokens[sent % #tokens + 1]
+  end
+  return wrk.format("POST", nil, wrk.headers, holds_key and (body:gsub("%$KEY", key)) or body)
 end
 
 function response(status, headers, text)

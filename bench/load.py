@@ -12,17 +12,20 @@ _runs = itertools.count()
 
 
 class Load:
-    """`tool` is this contender's alone."""
+    """`tool` is this contender's alone. In `body`, $KEY stands for each call's key."""
+
+    tokens = ()  # of callers that take turns, in place of the contender's own
+    unwrap = str  # gives the tool's answer from the contender's
 
     def __init__(self, wrk, folder, contender, tool, body):
         self.contender = contender
-        self._wrk, self._folder, self._tool, self._body = wrk, folder, tool, body
+        self._wrk, self._folder, self.tool, self.body = wrk, folder, tool, body
 
     def effects(self, connections, seconds):
-        before, prefix = len(self._tool.ledger()), f"run-{next(_runs)}-"
+        before, prefix = len(self.tool.ledger()), f"run-{next(_runs)}-"
         sample, answers = self._run(connections, seconds, "fresh", prefix)
-        ledger = self._tool.ledger()
-        keys = check_answers(answers, ledger, self.contender.expected(replayed=False))
+        ledger = self.tool.ledger()
+        keys = check_answers(answers, ledger, self.contender.expected(replayed=False), self.unwrap)
         require(len(set(keys)) == len(keys), "two calls got the same answer")
         require(all(key.startswith(prefix) for key in keys), "a call got an earlier run's answer")
         # When time is up, wrk hangs up on at most one call for each connection.
@@ -33,11 +36,11 @@ class Load:
 
     def replays(self, connections, seconds):
         """Go round the keys of all earlier effects."""
-        before, spent = len(self._tool.ledger()), self._folder / "spent-keys"
-        spent.write_text("\n".join(self._tool.ledger()))
+        before, spent = len(self.tool.ledger()), self._folder / "spent-keys"
+        spent.write_text("\n".join(self.tool.ledger()))
         sample, answers = self._run(connections, seconds, "replay", spent)
-        check_answers(answers, self._tool.ledger(), self.contender.expected(replayed=True))
-        require(len(self._tool.ledger()) == before, "a replay reached the tool")
+        check_answers(answers, self.tool.ledger(), self.contender.expected(replayed=True))
+        require(len(self.tool.ledger()) == before, "a replay reached the tool")
         return sample
 
     def _run(self, connections, seconds, *keys):
@@ -47,8 +50,10 @@ class Load:
             *(self._wrk, "--threads=1", f"--connections={connections}", f"--duration={seconds}s"),
             *("--timeout=30s", f"--script={SCRIPT}"),
             *(f"--header={name}: {value}" for name, value in headers.items()),
-            *(contender.url, "--", self._body, answers, *keys),
+            *(contender.url, "--", self._folder / "body", self._folder / "tokens", answers, *keys),
         ]
+        (self._folder / "body").write_text(self.body)
+        (self._folder / "tokens").write_text("\n".join(self.tokens))
         cpu_seconds = -contender.cpu_seconds()
         report = json.loads(subprocess.check_output(command).splitlines()[-1])
         contender.come_to_rest()
@@ -60,12 +65,12 @@ class Load:
         return Sample(per_second, report["p50_us"] / 1000, report["p99_us"] / 1000, cpu_ms), lines
 
 
-def check_answers(answers, ledger, expected):
+def check_answers(answers, ledger, expected, unwrap=str):
     """Each must be, byte for byte, what the tool answered under its key. Returns the keys."""
     keys = []
     for answer in answers:
         require(answer.startswith(expected), f"a call was answered with {answer}")
-        body = answer.removeprefix(expected)
+        body = unwrap(answer.removeprefix(expected))
         keys.append(json.loads(body)["key"])
         require(ledger.get(keys[-1]) == body, f"the tool never answered {body}")
     return keys

@@ -20,6 +20,7 @@ http {
     uwsgi_temp_path .; scgi_temp_path .;
     log_format ledger 'ANSWER';
     access_log off;
+    client_max_body_size 0;
     keepalive_requests 100000000;
     default_type application/json;
     server {
@@ -32,23 +33,25 @@ http {
 
 
 class Nginx(ExitStack):
-    def __init__(self, program, folder):
+    def __init__(self, program):
         super().__init__()
-        self._program, self._folder = program, folder
+        self._program = program
         self._answers = {}
 
-    def start(self):
+    def command(self, folder, port):
+        (folder / "nginx.conf").write_text(CONFIGURATION.replace("PORT", str(port)))
+        return [self._program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
+
+    def start(self, folder):
         port = self.enter_context(closing(ReservedPort())).number
         self.url = f"http://127.0.0.1:{port}"
         # As root it takes over its temporary folders, so it gets a folder to itself.
-        self._folder.mkdir()
-        (self._folder / "nginx.conf").write_text(CONFIGURATION.replace("PORT", str(port)))
-        options = ["-p", self._folder, "-c", "nginx.conf", "-e", "stderr"]
-        process = self.enter_context(subprocess.Popen([self._program, *options]))
+        folder.mkdir()
+        process = self.enter_context(subprocess.Popen(self.command(folder, port), cwd=folder))
         self.callback(process.kill)
         until(lambda: process.poll() is not None or self._is_up())
         require(process.poll() is None, "nginx did not start")
-        self._log = self.enter_context((self._folder / "ledger.log").open())
+        self._log = self.enter_context((folder / "ledger.log").open())
         return self
 
     def ledger(self):

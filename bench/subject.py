@@ -17,18 +17,32 @@ AT_REST = """
 select not exists (select from effect_gateway.effects where state = 'running')
    and (select count(*) from effect_gateway.receipts) = (select signed_size from effect_gateway.log)
 """
-COUNT = "select count(*) filter (where state = 'succeeded'), count(*) from effect_gateway.effects"
+COUNT = """
+select count(*) filter (where state = 'succeeded'), count(*) from effect_gateway.effects
+where caller <> 'earlier'
+"""
 
 
 class Gateway(Contender):
     promise = "At most once here, as the tool cannot be asked. The key is bound to its payload."
 
-    def __init__(self, folder, database_url, tool_url, workers=1):
+    def __init__(
+        self,
+        folder,
+        database_url,
+        tool_url,
+        workers=1,
+        *,
+        tools=TOOLS,
+        path="tools/crm/tasks",
+        status=201,
+    ):
         super().__init__()
         self.name = "Gateway" if workers == 1 else f"Gateway, {workers} workers"
         self._port, self._folder, self._workers = self.reserve_port(), folder, workers
-        self.url = f"http://127.0.0.1:{self._port}/tools/crm/tasks"
-        tools = TOOLS.format(url=tool_url)
+        self.address = f"http://127.0.0.1:{self._port}"
+        self.url, self._status = f"{self.address}/{path}", status
+        tools = tools.format(url=tool_url)
         self.deployment = self.enter_context(Deployment(folder, database_url, tools))
         token = self.deployment.cli("callers", "add", "agent").stdout.strip()
         self.deployment.cli("grants", "add", "agent", "crm.create_task", "--max=body.amount=5000")
@@ -40,10 +54,10 @@ class Gateway(Contender):
         self.spawn(command, self._folder / "log", f"http://{listen}/readyz", cwd=self._folder)
 
     def expected(self, replayed):
-        return f"201 succeeded {str(replayed).lower()} "
+        return f"{self._status} succeeded {str(replayed).lower()} "
 
-    def come_to_rest(self):
-        until(lambda: self.deployment.sql(AT_REST)[0][0])
+    def come_to_rest(self, seconds=120):
+        until(lambda: self.deployment.sql(AT_REST)[0][0], seconds)
 
     def check(self, count):
         [(succeeded, stored)] = self.deployment.sql(COUNT)

@@ -48,10 +48,11 @@ class Rig(ExitStack):
         self.floor = Floor(self.cluster, BODY)
         return self
 
-    def load(self, kind):
+    def load(self, kind, tool=None):
+        """`kind` is one of CONTENDERS, or a function like them."""
         folder, database = self._place()
-        tool = self.enter_context(Nginx(self._nginx, folder / "nginx")).start()
-        contender = self.enter_context(CONTENDERS[kind](folder, database, tool.url))
+        tool = self.enter_context(tool or Nginx(self._nginx)).start(folder / "tool")
+        contender = self.enter_context(CONTENDERS.get(kind, kind)(folder, database, tool.url))
         return Load(self._wrk, folder, contender, tool, BODY)
 
     def conduct(self, kind):
@@ -89,6 +90,15 @@ def measure(floor, loads, rounds, seconds):
     return samples, megabytes
 
 
+def programs():
+    nginx, wrk = (
+        shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in ("nginx", "wrk")
+    )
+    if not (nginx and wrk and sys.platform == "linux"):
+        sys.exit("This needs Linux, nginx and wrk. On Debian: apt-get install nginx-light wrk")
+    return nginx, wrk
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.throughput", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="runs of each cell (default: 3)")
@@ -98,16 +108,11 @@ def main():
     if min(options.rounds, options.seconds) < 1:
         parser.error("--rounds and --seconds are at least 1")
     kinds = list(dict.fromkeys(["gateway", *(options.only or CONTENDERS)]))
-    nginx, wrk = (
-        shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in ("nginx", "wrk")
-    )
-    if not (nginx and wrk and sys.platform == "linux"):
-        sys.exit("This needs Linux, nginx and wrk. On Debian: apt-get install nginx-light wrk")
     if not peers.INSTALLED.exists() and not all(kind.startswith("gateway") for kind in kinds):
         sys.exit("The peers are not installed. Run `make bench`, or give --only gateway.")
     try:
         with Rig() as rig:
-            loads = list(map(rig.start(nginx, wrk).load, kinds))
+            loads = list(map(rig.start(*programs()).load, kinds))
             samples, megabytes = measure(rig.floor, loads, options.rounds, options.seconds)
             seen = [rig.conduct(kind) for kind in _IN_CONDUCT if not options.only]
             [(postgresql,)] = rig.cluster.sql("show server_version")

@@ -28,8 +28,9 @@ def test_each_kind_of_run_passes_its_own_checks():
 
 
 def test_a_duplicate_at_the_tool_is_caught(tmp_path):
-    with Nginx(program("nginx"), tmp_path / "nginx") as tool, httpx.Client(trust_env=False) as http:
-        request = http.build_request("POST", f"{tool.start().url}/tasks", headers={"X-Key": "k"})
+    with Nginx(program("nginx")) as tool, httpx.Client(trust_env=False) as http:
+        tool.start(tmp_path / "nginx")
+        request = http.build_request("POST", f"{tool.url}/tasks", headers={"X-Key": "k"})
         answer = http.send(request).text
         assert tool.ledger() == {"k": answer}
         http.send(request)
