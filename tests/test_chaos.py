@@ -20,7 +20,9 @@ TIMED, UNTIMED = ("freeze_before_send", "time_out_tool"), ("delay_claim", "revok
 def test_no_promise_breaks_under_every_kind_of_fault(tmp_path):
     result = run(Plan(seed=1, kinds=KINDS, faults=len(KINDS), effects=1000, rate=50), tmp_path)
     assert not result.broken, report(result)
-    assert [name for name, count in figures(result.evidence).items() if not count] == []
+    # Only chance leaves an effect in doubt to the end. All else is aimed at.
+    unmet = [name for name, count in figures(result.evidence).items() if not count]
+    assert [name for name in unmet if "left in doubt" not in name] == []
 
 
 @pytest.mark.long

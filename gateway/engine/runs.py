@@ -137,6 +137,9 @@ class Runs:
         async with self._office.acting(_act(identity), ANYONE) as (tx, _):
             run = await _take(tx, identity, run_id)
             if runs.is_held_by(run, worker):
+                if ending is Ending.SUCCEEDED and (step := await store.unsettled_step(tx, run.id)):
+                    detail = f"Step {shown(step)} is not settled, so the run is not finished."
+                    raise Problem(Code.CONFLICT, detail, run)
                 change = runs.end(run, ending, document, tx.now)
                 await effects.write(tx, [change])
                 run = change.after

@@ -149,6 +149,7 @@ def end(run: Effect, ending: Ending, document: bytes, now: datetime) -> Change:
         grounds=Grounds.CALLER,
         doubt=doubt,
         heard=run.attempt,
+        deadline=now,
         due_at=schedule.after_attempt(run, now) if doubt and function_of(run) else None,
         answer_revision=next_revision(run),
     )

@@ -38,6 +38,12 @@ FROM effect_gateway.steps s LEFT JOIN effect_gateway.effects e USING (key_digest
 WHERE s.run = $1::uuid ORDER BY s.position
 """
 
+_UNSETTLED = """
+SELECT min(s.step) FROM effect_gateway.steps s JOIN effect_gateway.effects e USING (key_digest)
+WHERE s.run = $1::uuid AND s.note IS NULL AND e.state IN ('pending', 'running', 'in_doubt')
+  AND e.terms->>'recovery' IS DISTINCT FROM 'repeat'
+"""
+
 _BIND = """
 INSERT INTO effect_gateway.steps (run, step, hint, key_digest, fingerprint)
 SELECT run, step, hint, decode(key_digest, 'base64'), decode(fingerprint, 'base64')
@@ -128,6 +134,12 @@ async def steps_of(tx: Transaction, run: str, after: int, limit: int) -> dict[in
 async def record(tx: Transaction, run: str) -> list[tuple[str, str | None, str | None, bool]]:
     """Each step's name, hint and note, and whether its effect is released."""
     return await tx.rows(_RECORD, run)
+
+
+async def unsettled_step(tx: Transaction, run: str) -> str | None:
+    """One that may yet have its effect, or may have had it."""
+    step: str | None = await tx.value(_UNSETTLED, run)
+    return step
 
 
 async def bind(tx: Transaction, new: Collection[Step]) -> set[tuple[str, str]]:

@@ -47,9 +47,11 @@ WHERE id = ANY(ARRAY(
       AND NOT erased AND state IN ('succeeded', 'failed', 'released', 'cancelled')
       AND NOT conflict AND due_at IS NULL
       -- An unfinished run needs its steps' answers to resume.
-      AND (run IS NULL OR NOT coalesce((
-          SELECT state IN ('running', 'in_doubt') FROM effect_gateway.effects WHERE id = e.run
-      ), false))
+      AND NOT EXISTS (
+          SELECT FROM effect_gateway.steps s JOIN effect_gateway.effects r ON r.id = s.run
+          WHERE s.key_digest = e.key_digest AND r.state IN ('running', 'in_doubt', 'released')
+          OFFSET 0
+      )
     ORDER BY updated_at LIMIT $3 FOR UPDATE SKIP LOCKED
 ))
 RETURNING id::text

@@ -232,6 +232,7 @@ steps = Table(
     Column("fingerprint", LargeBinary),
     Column("note", Text),  # JSON that only workers read
     CheckConstraint("key_digest IS NOT NULL OR note IS NOT NULL", name="steps_recorded"),
+    Index("steps_by_key", "key_digest"),
 )
 
 # Requests, answers and evidence, as bytes: jsonb would rewrite them and refuse NUL.

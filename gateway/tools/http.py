@@ -142,10 +142,13 @@ class HttpCarrier:
         events, size = streams.Events(self.tool.profile), 0
         if is_gzip(head):  # though it was not asked for
             answer, rest = await self._receive(response, max_bytes, chunks)
-            if (plain := readable(answer, max_bytes)).whole:
-                events.feed(plain.body)
-                events.finish()
-            return answer, rest
+            if rest is not None:
+                rest.close()
+            if not (plain := readable(answer, max_bytes)).whole:
+                raise streams.Unfinished
+            events.feed(plain.body)
+            events.finish()
+            return answer, None
         marks = {"effect-id": effect.id, "effect-state": effect.state}
         marked = (*head.headers, *marks.items(), ("effect-attempt", str(effect.attempt)))
         try:

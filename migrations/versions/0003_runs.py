@@ -35,3 +35,4 @@ def upgrade() -> None:
         sa.CheckConstraint("key_digest IS NOT NULL OR note IS NOT NULL", name="steps_recorded"),
         schema=SCHEMA,
     )
+    op.create_index("steps_by_key", "steps", ["key_digest"], schema=SCHEMA)

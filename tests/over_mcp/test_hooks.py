@@ -1,10 +1,11 @@
 """The client library gives MCP clients their keys."""
 
-from contextlib import suppress
+import asyncio
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from effect_client import AsyncClient, EffectError, OutcomeUnknown, keyed, verdicts
+from effect_client import AsyncClient, EffectError, OutcomeUnknown, RunDiverged, keyed, verdicts
 from effect_client.hooks.mcp import Keys, call_meta
 from tests.over_mcp.support import asynchronous, connect, consent, verdict
 from tests.support.programs import framework
@@ -159,4 +160,41 @@ async def test_a_run_does_not_go_past_a_call_in_doubt(site, caller, book, ref, h
         with pytest.raises(OutcomeUnknown):
             async with gateway.run(ref):
                 await (with_the_sdk if hook == "sdk" else with_agents)()
+    assert len(book[ref]) == 1
+
+
+class Crash(Exception):
+    pass
+
+
+@asynccontextmanager
+async def clients(site, caller):
+    async with (
+        AsyncClient(site.replicas[0].url, caller.token) as gateway,
+        connect(site, caller, "json", middleware=[Keys()]) as client,
+    ):
+        yield gateway, client
+
+
+@asynchronous
+async def test_a_resumed_call_does_not_take_a_parallel_ones_step(site, caller, book, ref):
+    async with clients(site, caller) as (gateway, client):
+        with suppress(Crash):
+            async with gateway.run(ref):
+                await asyncio.gather(client.call_tool("create", {"ref": f"{ref}-a"}))
+                raise Crash
+        async with gateway.run(ref):
+            await asyncio.gather(*(client.call_tool("create", {"ref": f"{ref}-{n}"}) for n in "ba"))
+    assert len(book[f"{ref}-a"]) == len(book[f"{ref}-b"]) == 1
+
+
+@asynchronous
+async def test_a_run_that_went_past_a_refusal_stops_rather_than_repeat_a_step(site, book, ref):
+    async with clients(site, site.caller(action="json.create")) as (gateway, client):
+        for error in (Crash, RunDiverged):
+            with pytest.raises(error):
+                async with gateway.run(ref):
+                    for name in ("find", "create"):
+                        await client.call_tool(name, {"ref": ref})
+                    raise Crash
     assert len(book[ref]) == 1

@@ -1,6 +1,7 @@
 """A model's stream is passed on as it comes, and its end only once it is on record."""
 
 import asyncio
+import gzip
 import json
 import socket
 import threading
@@ -14,6 +15,7 @@ from gateway.tools.streams import Events, Unfinished
 from tests.support import programs
 from tests.support.deployment import problem, replayed
 from tests.support.relay import Relay
+from tests.support.tool import Say
 from tests.support.waiting import until
 
 MODEL = "https://model.example"
@@ -251,3 +253,13 @@ def test_openais_sdk_reads_a_problem_and_does_not_repeat_a_final_one(site, agent
         sdk.chat.completions.create(model="any", messages=[], extra_headers=marks)
     assert refused.value.code == "run_superseded"
     assert refused.value.request.headers["x-stainless-retry-count"] == "0"
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_gzip_stream_counts_only_if_it_ends(deploy, tool, ledger, cut):
+    whole = gzip.compress(word("first") + END)
+    headers = {"Content-Type": "text/event-stream", "Content-Encoding": "gzip"}
+    ledger.answers(Say(200, whole[:-12] if cut else whole, headers))
+    deployment = deploy(f'[tools.gpt]\nurl = "{tool.url}"\nprofile = "openai"\nmax_attempts = 1')
+    answer = deployment.caller(ledger).call("gpt/chat", json={})
+    assert answer.headers["effect-state"] == ("in_doubt" if cut else "succeeded")

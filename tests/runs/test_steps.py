@@ -409,6 +409,8 @@ def test_receipts_carry_the_run_and_one_trace_spans_it(site, client, agent, ledg
 def test_an_unfinished_runs_steps_outlast_their_retention(site, client, agent):
     with crashing(client) as run:
         first = run.call("brief", "POST", "/pay")
+        # As if its key had first been used outside this run.
+        site.sql("update effect_gateway.effects set run = null where id = %s", [first.effect_id])
     later = client.call("brief", "POST", "/pay", key="later")
     until(lambda: client.effect(later.effect_id).fields["erased"])
     with client.run("r") as run:
@@ -466,3 +468,47 @@ def test_a_step_with_half_its_marks_is_not_sent(agent, ledger):
         assert problem(agent.call("api/pay", headers=rest))[1] == code
     assert problem(agent.call("api/pay", headers=marks | {"Effect-Run": "s"}))[1] == "not_found"
     assert len(ledger) == 0
+
+
+def test_an_answer_is_not_noted_over_while_labelled_steps_follow_from_it(site, client, ledger):
+    def work(run):
+        try:
+            label = run.call("other", "GET", "/plan").json()["id"]
+        except Denied:
+            label = "fallback"
+        run.call("api", "POST", "/pay", label=label)
+
+    with crashing(client) as run:
+        work(run)
+    site.operator.post("/v1/tools/other/pause")
+    try:
+        with pytest.raises(Denied), client.run("r") as run:
+            work(run)
+    finally:
+        site.operator.post("/v1/tools/other/resume")
+    assert targets(ledger) == ["/pay"]
+
+
+def test_parallel_steps_that_differ_only_in_their_keys_resume_in_any_order(client, ledger):
+    def pay(run, order):
+        with ThreadPoolExecutor(1) as thread:
+            return {
+                key: thread.submit(run.call, "api", "POST", "/pay", key=key).result().content
+                for key in order
+            }
+
+    with crashing(client) as run:
+        first = pay(run, "ab")
+    with client.run("r") as run:
+        assert pay(run, "ba") == first
+    assert len(ledger) == 2
+
+
+def test_a_run_does_not_succeed_while_a_step_is_running(client, agent, ledger):
+    gate = ledger.holds()
+    with ThreadPoolExecutor(1) as thread:
+        with pytest.raises(Conflict, match="not settled"), client.run("r") as run:
+            thread.submit(run.call, "api", "POST", "/pay")
+            ledger.wait_for(1)
+        gate.open()
+    assert agent.get("/v1/runs/r")["state"] == "in_doubt"

@@ -5,6 +5,7 @@ refusal is not, so before the next step it is noted, which the gateway allows on
 step can have had no effect. Otherwise the attempt stops, even where its code caught the error.
 """
 
+import asyncio
 import re
 import time
 from collections.abc import Mapping
@@ -58,6 +59,13 @@ def marks(*parts: keys.Part, content: bytes = b"") -> dict[str, str]:
     return headers
 
 
+async def awaited_marks(*parts: keys.Part, content: bytes = b"") -> dict[str, str]:
+    """The same, for calls that tasks make in parallel."""
+    if branch := branches.current():
+        await branch.journal.turn(branch, " ".join(map(str, parts)), content)
+    return marks(*parts, content=content)
+
+
 class Journal:
     def __init__(self, claim: Mapping[str, Any], worker: str) -> None:
         self.id: str = claim["id"]
@@ -76,7 +84,8 @@ class Journal:
     ) -> Plan[Answer]:
         request = call.request
         asked = f"{request.method} {request.target.partition('?')[0]}"
-        digest = _digest(f"{request.method} {request.target}", request.body)
+        named = f" {call.key}" if own_key else ""
+        digest = _digest(f"{request.method} {request.target}{named}", request.body)
         step = self._retried(branch, digest)
         if step is None:
             step = yield from self._next(branch, gateways, asked, digest, seconds)
@@ -113,7 +122,19 @@ class Journal:
         place = self._latest = self._places.insist(branch, digest, watched=False)
         if place.note is not None:
             raise self._diverge(Step(self, place, (), asked, digest), notes.asked(place.note))
+        # The gateway's refusal would go unseen, and the call that was displaced would run again.
+        if place.recorded and not place.fits(digest):
+            raise self._diverge(Step(self, place, (), asked, digest), "another request")
+        self._moved_at = time.monotonic()
         return self._headers(place)
+
+    async def turn(self, branch: Branch, asked: str, content: bytes) -> None:
+        """Before `unwatched`: a new step comes after the recorded ones of other tasks."""
+        began = time.monotonic()
+        while self._places.must_wait(branch, _digest(asked, content)) and self.stopped is None:
+            if time.monotonic() - max(began, self._moved_at) > RETRACE_SECONDS:
+                return
+            await asyncio.sleep(_LOOK_AGAIN_SECONDS)
 
     def watch(self, step: Step, plan: Plan[Answer]) -> Plan[Answer]:
         """Carry a step out, and keep track of how it ended."""

@@ -28,7 +28,7 @@ def guarded(function: Function) -> Function:
 
 async def mcp_interceptor(request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
     """For `tool_interceptors` in langchain-mcp-adapters, which can set headers but not `_meta`."""
-    headers = mcp.step_headers(lambda: _step(request.runtime), request.name, request.args)
+    headers = await mcp.step_headers(lambda: _step(request.runtime), request.name, request.args)
     with mcp.awaiting():
         result = await handler(request.override(headers=(request.headers or {}) | headers))
     mcp.heed(result)

@@ -25,9 +25,11 @@ def guarded(function: Function) -> Function:
     return guard(function, lambda given: _step(argument(ToolContext, given)), invites_retry=True)
 
 
-def mcp_meta(call: Any) -> dict[str, Any]:
+async def mcp_meta(call: Any) -> dict[str, Any]:
     """An MCP server's `tool_meta_resolver`."""
-    headers = mcp.step_headers(lambda: _step(call.run_context), call.tool_name, call.arguments)
+    headers = await mcp.step_headers(
+        lambda: _step(call.run_context), call.tool_name, call.arguments
+    )
     return mcp.as_meta(headers)
 
 

@@ -29,6 +29,9 @@ class Place:
     note: str | None = None
     recorded: bool = False  # by an earlier attempt
 
+    def fits(self, digest: str) -> bool:
+        return self.hint[1:] in ("", digest[:_HINT_DIGITS])
+
 
 class Places:
     def __init__(self, record: Iterable[Mapping[str, Any]]) -> None:
@@ -51,7 +54,13 @@ class Places:
 
     def is_retracing(self, place: Place) -> bool:
         """Whether an earlier attempt went on from this place."""
-        return place.recorded and bool(self._ahead[place.name.rpartition("/")[0]])
+        return place.recorded and any(self._ahead.values())
+
+    def must_wait(self, branch: Branch, digest: str) -> bool:
+        """Whether other tasks may be on their way to recorded places, and none is this call's."""
+        ahead = self._ahead[_line(branch)]
+        mine = any(place.hint[1:] == digest[:_HINT_DIGITS] for place in ahead)
+        return bool(ahead) and not mine and not branch.in_order
 
     def take(self, branch: Branch, digest: str, watched: bool = True) -> Place | None:
         """None while other tasks may be on their way to recorded places: new steps come after."""

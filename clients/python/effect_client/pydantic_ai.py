@@ -29,7 +29,7 @@ async def process_tool_call(
     arguments: dict[str, Any],
 ) -> Any:
     """For an `MCPToolset`. A call that may have happened gives words, and never `ModelRetry`."""
-    headers = mcp.step_headers(lambda: _step(context), name, arguments)
+    headers = await mcp.step_headers(lambda: _step(context), name, arguments)
     try:
         return await call_tool(name, arguments, metadata=mcp.as_meta(headers))
     except ModelRetry as retry:

@@ -21,7 +21,7 @@ _OPEN = (verdicts.UNKNOWN, verdicts.UNFINISHED, verdicts.WAITING)
 
 def call_meta(name: str, arguments: Arguments = None) -> dict[str, Any]:
     """For `call_tool(name, arguments, meta=...)`. Empty outside `keyed` and outside a run."""
-    return as_meta(_headers(name, arguments))
+    return as_meta(journal.marks("tools/call", name, content=_content(arguments)))
 
 
 def heed(result: Any) -> None:
@@ -70,7 +70,7 @@ class Keys:
         # In a run, a later round must not become another step.
         if "requestState" in params or "inputResponses" in params:
             marks = self._unfinished.pop((*call, params.get("requestState")), None)
-        marks = marks or call_meta(name, arguments)
+        marks = marks or as_meta(await _headers(name, arguments))
         with awaiting():
             result = await call_next(message.with_meta(marks))
         heed(result)
@@ -81,7 +81,7 @@ class Keys:
         return result
 
 
-def step_headers(
+async def step_headers(
     step: Callable[[], Iterable[Part]], name: str, arguments: Arguments
 ) -> dict[str, str]:
     """For a framework's hook. A run outranks `step`, which names the framework's own.
@@ -89,10 +89,10 @@ def step_headers(
     With neither it gives no key: only the gateway knows whether this tool needs one.
     """
     if branches.current() is not None:
-        return _headers(name, arguments)
+        return await _headers(name, arguments)
     try:
         with keyed(*step()):
-            return _headers(name, arguments)
+            return await _headers(name, arguments)
     except NoStableKey as reason:
         log.warning("the MCP tool %s is called with no key: %s", name, reason)
         return {}
@@ -105,8 +105,8 @@ def as_meta(headers: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def _headers(name: str, arguments: Arguments) -> dict[str, str]:
-    return journal.marks("tools/call", name, content=_content(arguments))
+async def _headers(name: str, arguments: Arguments) -> dict[str, str]:
+    return await journal.awaited_marks("tools/call", name, content=_content(arguments))
 
 
 def _content(arguments: Arguments) -> bytes:
