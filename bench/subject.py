@@ -57,6 +57,7 @@ class Gateway(Contender):
         return f"{self._status} succeeded {str(replayed).lower()} "
 
     def come_to_rest(self, seconds=120):
+        super().come_to_rest()  # a large body may not even be admitted yet
         until(lambda: self.deployment.sql(AT_REST)[0][0], seconds)
 
     def check(self, count):
