@@ -18,6 +18,7 @@ app = common.group("Look effects up, and decide about those that need a person."
 
 Id = Annotated[str, typer.Argument(metavar="ID")]
 Operation = Annotated[str | None, typer.Option(help="The operation whose business key this is.")]
+Revision = Annotated[int | None, typer.Option(help="Refuse if it has changed.")]
 
 _SHOWN_FACTS = ("attempt", "status", "grounds", "rule", "grant_id", "actor", "reason", "evidence")
 _SHOWN_CHARACTERS = 4000
@@ -93,6 +94,10 @@ def resolve(
     reason: Annotated[str, typer.Option(help="Why. It goes into the receipt, for good.")],
     evidence: Annotated[str | None, typer.Option(help="Such as the tool's id for it.")] = None,
     attempt: Annotated[int | None, typer.Option(help="Refuse if another has been made.")] = None,
+    conflict: Annotated[
+        bool | None,
+        typer.Option("--conflict/--no-conflict", help="As you saw it. Refuse if it differs."),
+    ] = None,
     force: Annotated[
         bool, typer.Option("--force", help="Even if a send could still land.")
     ] = False,
@@ -108,6 +113,7 @@ def resolve(
                 effect_id,
                 resolution,
                 attempt=attempt,
+                conflict=conflict,
                 evidence=evidence,
                 force=force,
             )
@@ -116,11 +122,7 @@ def resolve(
 
 
 @app.command()
-def approve(
-    effect_id: Id,
-    request_revision: Annotated[int | None, typer.Option(help="Refuse if it has changed.")] = None,
-    reason: Reason = None,
-) -> None:
+def approve(effect_id: Id, request_revision: Revision = None, reason: Reason = None) -> None:
     """Approve a pending effect. A running gateway checks authority again and carries it out."""
     from gateway.engine import interventions
 
@@ -133,11 +135,13 @@ def approve(
 
 
 @app.command()
-def reject(effect_id: Id, reason: Reason = None) -> None:
+def reject(effect_id: Id, request_revision: Revision = None, reason: Reason = None) -> None:
     """Reject a pending effect, for good."""
     from gateway.engine import interventions
 
-    _done(run(lambda office: interventions.reject(office, act(reason), effect_id)))
+    _done(
+        run(lambda office: interventions.reject(office, act(reason), effect_id, request_revision))
+    )
 
 
 @app.command()

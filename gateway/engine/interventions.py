@@ -65,6 +65,7 @@ async def resolve(
     resolution: Resolution,
     *,
     attempt: int | None = None,
+    conflict: bool | None = None,
     evidence: str | None = None,
     force: bool = False,
 ) -> EffectView:
@@ -73,7 +74,14 @@ async def resolve(
 
     def make(effect: Effect, now: datetime) -> Change:
         return interventions.resolve(
-            effect, resolution, act, now, attempt=attempt, evidence=evidence, force=force
+            effect,
+            resolution,
+            act,
+            now,
+            attempt=attempt,
+            in_conflict=conflict,
+            evidence=evidence,
+            force=force,
         )
 
     return await _change(office, act, OPERATORS, effect_id, make)
@@ -107,10 +115,16 @@ async def approve(
     return await _change(office, act, APPROVERS, effect_id, make)
 
 
-async def reject(office: Office, act: Act, effect_id: str) -> EffectView:
-    return await _change(
-        office, act, APPROVERS, effect_id, lambda effect, now: approvals.reject(effect, act, now)
-    )
+async def reject(
+    office: Office, act: Act, effect_id: str, revision: int | None = None
+) -> EffectView:
+    def make(effect: Effect, now: datetime) -> Change:
+        if revision not in (None, effect.request_revision):
+            detail = "Its request was replaced since you read it. Read it again."
+            raise interventions.conflict(effect, detail)
+        return approvals.reject(effect, act, now)
+
+    return await _change(office, act, APPROVERS, effect_id, make)
 
 
 async def _change(
@@ -129,6 +143,10 @@ async def _change(
                 first.request_revision,
             ):
                 raise interventions.conflict(current, "It has just been tried again. Look again.")
+            if current.conflict != first.conflict:
+                raise interventions.conflict(
+                    current, "A conflict has just come or gone. Look again."
+                )
         effect = change.after if change else current
         if effect.erased:
             await scans.drop_payloads(tx, [effect.id])

@@ -86,16 +86,25 @@ def resolve(
     now: datetime,
     *,
     attempt: int | None,
+    in_conflict: bool | None,
     evidence: str | None,
     force: bool,
 ) -> Change:
-    """Record what a person found out about an effect in doubt, or acknowledge a conflict."""
+    """Record what a person found out about an effect in doubt, or acknowledge a conflict.
+
+    `attempt` and `in_conflict` say what that person saw. A revision would not do: each look-up by
+    recovery raises it.
+    """
     if not (act.reason or "").strip():
         raise invalid("A resolution needs a reason.")
     if attempt is not None and attempt != current.attempt:
         raise conflict(
             current, f"The latest attempt is {current.attempt}, not {attempt}. Look at it again."
         )
+    if in_conflict is False and current.conflict:
+        raise conflict(current, "A late success has put it in conflict. Look at it again.")
+    if in_conflict and not current.conflict:
+        raise conflict(current, "It has no conflict to acknowledge. Look at it again.")
     facts = {**act.facts, "resolution": resolution, "evidence": evidence}
     if current.conflict and current.state is not State.IN_DOUBT:
         if resolution is Resolution.NOT_EXECUTED:

@@ -2,6 +2,8 @@
 
 import gzip
 import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -37,6 +39,9 @@ def test_a_decision_is_about_the_request_that_was_shown(site, operator, agent, p
     assert "As I read it</textarea>" in refused.text
     unnamed = operator.submit(f"/effects/{pending}/{verb}", form, reason="r", request_revision="")
     assert unnamed.status_code == 400
+    seen = {"request_revision": int(form["request_revision"])}
+    stale = site.operator.request("POST", f"/v1/effects/{pending}/{verb}", json=seen)
+    assert (stale.status_code, "was replaced" in stale.text) == (409, True)
     assert history(agent.effect("held")) == ["pending", "released", "pending"]
 
 
@@ -82,11 +87,46 @@ def test_what_is_not_in_view_is_approved_only_knowingly(operator, agent, ledger)
     ledger.wait_for(1)
 
 
-def test_a_conflict_waits_in_the_inbox_until_it_is_acknowledged(site, operator, agent):
-    effect_id = agent.call("api/pay", json={"amount": 1}).headers["effect-id"]
-    site.sql("update effect_gateway.effects set conflict = true where id = %s", [effect_id])
+def test_a_conflict_is_acknowledged_only_by_someone_who_saw_it(deploy, tool, ledger, person):
+    config = f'[tools.api]\nurl = "{tool.url}"\ntimeout_seconds = 100'
+    site = deploy(config, replicas=2, lease_seconds=3)
+    agent, operator, frozen = site.caller(ledger), person("operator", site), site.replicas[1]
+    ledger.answers(gate := ledger.gate(), DROP)
+    agent.begin("api/pay", json={"amount": 1}, via=frozen)
+    ledger.wait_for(1)
+    frozen.signal(signal.SIGSTOP)
+    gate.open()
+    path = f"/effects/{agent.wait_for('in_doubt')['id']}"
+    site.operator.post(f"/v1{path}/resolve", **{"as": "not-executed"}, reason="r", force=True)
+    agent.call("api/pay", json={"amount": 1})
+    unaware = operator.form(path) | {"resolution": "succeeded", "reason": "Found attempt 2"}
+
+    def resolve(**seen):
+        said = {"as": "succeeded", "reason": "Found attempt 2", **seen}
+        return site.operator.request("POST", f"/v1{path}/resolve", json=said)
+
+    def waiting():
+        query = "select from pg_stat_activity where datname = current_database() and wait_event"
+        return len(site.sql(f"{query} in ('transactionid', 'tuple')"))
+
+    assert "no conflict to acknowledge" in resolve(conflict=True).text
+    # The late success is written between a resolution's read and its write.
+    with ThreadPoolExecutor() as threads, site.connect() as holder:
+        holder.execute("select from effect_gateway.effects for update")
+        frozen.signal(signal.SIGCONT)
+        until(lambda: waiting() == 1)
+        racing = threads.submit(resolve)
+        until(lambda: waiting() == 2)
+    assert racing.result().status_code == 409
+    assert "put it in conflict" in resolve(attempt=2, conflict=False).text
+    status, said = alert(operator.submit(f"{path}/resolve", unaware))
+    assert (status, "put it in conflict" in said) == (409, True)
+    unseen = ("--as", "succeeded", "--no-conflict", "--reason", "r")
+    site.cli("effects", "resolve", agent.effect()["id"], *unseen, status=1)
+    assert (agent.effect()["conflict"], len(ledger)) == (True, 2)
+
     form = operator.form("/inbox?queue=conflict")
-    sent = operator.submit(f"/effects/{effect_id}/resolve", form, reason="Refunded the duplicate")
+    sent = operator.submit(f"{path}/resolve", form, reason="Refunded the duplicate")
     page = operator.get(sent.headers["location"]).text
     assert "Resolved api.post" in page
     assert "Nothing waits here" in page

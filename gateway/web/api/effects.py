@@ -30,14 +30,15 @@ class Resolve(Reasoned):
     reason: str
     evidence: str | None = Field(default=None, description="Goes into the receipt, for good.")
     attempt: int | None = Field(default=None, description="Refuse if another has been made.")
+    conflict: bool | None = Field(default=None, description="As you saw it. Refuse if it differs.")
     force: bool = False
 
 
-class Approve(Reasoned):
+class Decision(Reasoned):
     request_revision: int | None = Field(default=None, description="Refuse if it has changed.")
 
 
-_ANY_REVISION = Approve()
+_ANY_REVISION = Decision()
 
 
 @router.get("/effects")
@@ -88,6 +89,7 @@ async def resolve(
         effect_id,
         body.resolution,
         attempt=body.attempt,
+        conflict=body.conflict,
         evidence=body.evidence,
         force=body.force,
     )
@@ -112,7 +114,7 @@ async def erase(
 
 @router.post("/effects/{effect_id}/approve")
 async def approve(
-    office: TheOffice, who: Who, effect_id: str, response: Response, body: Approve = _ANY_REVISION
+    office: TheOffice, who: Who, effect_id: str, response: Response, body: Decision = _ANY_REVISION
 ) -> EffectView:
     """The gateway then checks authority again and carries it out. For approvers and operators."""
     approved = await interventions.approve(office, body.by(who), effect_id, body.request_revision)
@@ -121,10 +123,11 @@ async def approve(
 
 @router.post("/effects/{effect_id}/reject")
 async def reject(
-    office: TheOffice, who: Who, effect_id: str, response: Response, body: Reasoned = NO_REASON
+    office: TheOffice, who: Who, effect_id: str, response: Response, body: Decision = _ANY_REVISION
 ) -> EffectView:
     """A rejection is final. For approvers and operators."""
-    return _marked(response, await interventions.reject(office, body.by(who), effect_id))
+    rejected = await interventions.reject(office, body.by(who), effect_id, body.request_revision)
+    return _marked(response, rejected)
 
 
 def _marked(response: Response, effect: View) -> View:

@@ -61,7 +61,7 @@ async def approve(visit: Visit) -> str:
 @_decision
 async def reject(visit: Visit) -> str:
     act, told = visit.act(), await _as_shown(visit)
-    effect = await interventions.reject(visit.office, act, told.view.id)
+    effect = await interventions.reject(visit.office, act, told.view.id, told.view.request_revision)
     return f"Rejected {_named(effect)}. Nothing will happen under its key."
 
 
@@ -75,6 +75,7 @@ async def resolve(visit: Visit) -> str:
         visit.named("id"),
         Resolution(said),
         attempt=_whole(visit, "attempt"),
+        conflict=bool(visit.get("conflict")),
         evidence=visit.get("evidence"),
         force=bool(visit.get("force")),
     )
