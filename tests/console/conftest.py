@@ -31,6 +31,10 @@ match = "POST /mandates"
 key = ["body.iban"]
 subject = "body.iban"
 
+[tools.desk]
+kind = "mcp"
+url = "{url}"
+
 [tools.spare]
 url = "{url}"
 """

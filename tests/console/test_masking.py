@@ -90,6 +90,21 @@ def test_a_field_is_masked_however_it_is_written(body, media_type, wanted):
         assert bool(shown.omissions) == (wanted == "█")
 
 
+@pytest.mark.parametrize("note", ["[passwords] send it", "[a] sequence_number", "[a] renumber"])
+def test_a_name_within_another_word_masks_nothing(note):
+    for shown in (request({"note": note}), request(note.encode(), "text/plain")):
+        assert (note in flat(shown), shown.masked, shown.omissions) == (True, set(), [])
+
+
+@pytest.mark.parametrize(
+    "note", ["[Password] send it", "{'password': 1}", "[a] %22password%22", r"[a] \npassword: 1"]
+)
+def test_a_text_that_is_masked_whole_is_an_omission(note):
+    shown = request([note, note])
+    assert (flat(shown), len(shown.omissions)) == ('[ "█", "█" ]', 1)
+    assert shown.masked == {"a text that names body.password"}
+
+
 def test_gzip_and_multipart_are_read():
     packed = request(gzip.compress(b'{"password":1}'), headers=[("content-encoding", "gzip")])
     assert flat(packed) == '{ "password": █ }'
@@ -120,6 +135,12 @@ def test_a_masked_value_is_masked_where_the_tool_repeats_it():
     assert flat(answer({"error": f"bad {SECRET}!"})) == '{ "error": "bad █!" }'
     assert flat(answer(b"see ?x=s3cret%2F%C3%A9+1", "text/plain")) == "see ?x=█"
     assert flat(answer({"id": 4242}, to={"card": {"number": 4242}})) == '{ "id": █ }'
+
+
+def test_many_like_values_are_found_in_a_long_answer():
+    sent = {"password": [f"{'a' * 200}{n}." for n in range(199)]}
+    start = "İ" + "a" * 100_000
+    assert flat(answer([f"{start}{'A' * 200}57.\0!"], to=sent)) == f'[ "{start}█\\x00!" ]'
 
 
 def test_an_answer_is_withheld_where_the_masked_values_are_not_all_known():

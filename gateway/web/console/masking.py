@@ -4,6 +4,7 @@ A masked field is found at any depth and in any letter case, since a tool's answ
 echoes. Where a body cannot be read field by field and may hold one, all of it is masked.
 """
 
+import base64
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from python_multipart.multipart import parse_options_header
 from gateway.config.settings import Config
 from gateway.engine.views import EffectView
 from gateway.model import fields, forms, keys, paths
+from gateway.model.mcp import ENVELOPE_HEADER
 from gateway.model.messages import Answer, Headers, Request, header
 from gateway.model.problems import Problem
 from gateway.tools.replies import readable
@@ -31,6 +33,8 @@ _TOKEN = re.compile(r'"(?:[^"\\]++|\\.?)*+"?|[{}\[\],:]|[^ \t\r\n"{}\[\],:]+', r
 _LITERAL = re.compile(r"true|false|null|-?[0-9][0-9.eE+-]*")
 _OPENS_JSON = re.compile(r"[ \t\r\n]*[\[{]")
 _STEPS = re.compile(r"[^.\[\]]+")
+_ECHO_OR_NOT = re.compile(r"(\0+)|[^\0]+")
+_MASKED_TEXT = "A text that names a masked field, and could not be read as JSON, is masked whole."
 _NEWLINE: Piece = (Kind.PLAIN, "\n")
 
 
@@ -60,10 +64,10 @@ class Masks:
         return next((name for part, name in self._trails[source].items() if part in trail), None)
 
     def named_in(self, text: str) -> set[str]:
-        """The masked fields of a body whose names occur anywhere in a text."""
+        """The masked fields of a body whose names occur as words in a text."""
         folded = text.casefold()
         trails = self._trails["body"].items()
-        return {name for trail, name in trails if trail[:-1].rpartition(".")[2] in folded}
+        return {name for trail, name in trails if _word(trail.split(".")[-2]).search(folded)}
 
     def key(self, effect: EffectView) -> list[Piece]:
         if effect.key is None:
@@ -100,23 +104,28 @@ class Masker:
         self._config, self._masks = config, Masks(config)
         self._values: set[str] = set()
         self._unread: set[str] = set()  # masked fields whose values could not be collected
-        self._echo: re.Pattern[str] | None = None
+        self._echoes: list[str] = []  # folded, the longest first
         self._shown = Shown()
 
     def request(self, request: Request, match: str | None) -> Shown:
         shown = self._shown = Shown()
         shown.line = [(Kind.NAME, f"{request.method} "), *self._path(request.path or "/", match)]
         shown.query = self._form("query", request.query)
-        self._message(Answer(0, request.headers, request.body))
+        envelope = tuple(pair for pair in request.headers if pair[0] == ENVELOPE_HEADER)
+        others = tuple(pair for pair in request.headers if pair[0] != ENVELOPE_HEADER)
+        self._message(Answer(0, others, request.body))
+        self._headers(envelope)  # for its masked values
         echoed = {value for value in self._values if len(value) >= _MIN_ECHO_LENGTH}
         if len(echoed) > _MAX_ECHOES:
             self._unread |= shown.masked
         elif echoed:
             raw = [value.encode(errors="replace") for value in echoed]
             escaped = {json.dumps(value)[1:-1] for value in echoed} | set(map(_escaped, echoed))
-            spellings = {*echoed, *escaped, *map(quote, raw), *map(quote_plus, raw)}
-            longest_first = sorted(spellings, key=len, reverse=True)
-            self._echo = re.compile("|".join(map(re.escape, longest_first)), re.IGNORECASE)
+            encoded = {f"=?base64?{base64.b64encode(value).decode()}?=" for value in raw}
+            spellings = {*echoed, *escaped, *encoded, *map(quote, raw), *map(quote_plus, raw)}
+            self._echoes = sorted(set(map(_folded, spellings)), key=len, reverse=True)
+        if envelope:  # it hands a server's own state back, which may repeat an argument
+            shown.headers += [_NEWLINE, *self._headers(envelope)]
         return shown
 
     def answer(self, answer: Answer) -> Shown:
@@ -152,9 +161,12 @@ class Masker:
         return shown
 
     def _message(self, message: Answer) -> None:
+        self._body(message)
+        self._shown.headers = self._headers(message.headers)
+
+    def _body(self, message: Answer) -> None:
         shown = self._shown
         plain = readable(message, max(self._config.limits.max_body_bytes, len(message.body)))
-        shown.headers = self._headers(message.headers)
         if not plain.body:
             return
         media_type, options = parse_options_header(header(plain.headers, "content-type").lower())
@@ -192,10 +204,14 @@ class Masker:
 
     def _headers(self, headers: Headers) -> list[Piece]:
         lines: list[Piece] = []
+        hiding = bool(self._shown.masked or self._unread)
         for name, value in headers:
             lines += [*pieces.of(name, Kind.NAME), (Kind.PLAIN, ": ")]
             if name in self._config.console.mask_headers:
                 lines.append(self._hide(f"the header {name}", [value, *value.split()[-1:]]))
+            elif hiding and name.startswith("mcp-param-"):
+                # It repeats an argument, and only the server knows which.
+                lines.append(self._hide(f"the header {name}", []))
             else:  # an MCP call's `_meta` and answers are JSON in a header
                 lines += self._inner(value, ".") or self._text(value, Kind.PLAIN)
             lines.append(_NEWLINE)
@@ -274,18 +290,28 @@ class Masker:
         document = None if too_deep else self._json(value, trail, whole=False, inner=True)
         if document is not None:
             return document if MASKED in document else None
-        named = self._masks.named_in(value)
-        return [self._hide(min(named), [value])] if named else None
+        if not (named := self._masks.named_in(value)):
+            return None
+        self._unread |= named
+        if _MASKED_TEXT not in self._shown.omissions:
+            self._shown.omissions.append(_MASKED_TEXT)
+        return [self._hide(f"a text that names {min(named)}", [value])]
 
     def _string(self, value: str, kind: Kind) -> list[Piece]:
         return _quoted(self._text(_escaped(value), kind), kind)
 
     def _text(self, text: str, kind: Kind, layout: str = "") -> list[Piece]:
-        first, *others = self._echo.split(text) if self._echo else [text]
-        shown = pieces.of(first, kind, layout)
-        for part in others:
-            self._shown.masked.add("values masked in the request")
-            shown += [MASKED, *pieces.of(part, kind, layout)]
+        # One search for each value. A pattern of them all can hold the interpreter for a minute.
+        folded = marked = _folded(text) if self._echoes else text
+        for echo in self._echoes:
+            if echo in marked:
+                marked = marked.replace(echo, "\0" * len(echo))
+        if marked == folded:
+            return pieces.of(text, kind, layout)
+        self._shown.masked.add("values masked in the request")
+        shown: list[Piece] = []
+        for run in _ECHO_OR_NOT.finditer(marked):
+            shown += [MASKED] if run[1] else pieces.of(text[run.start() : run.end()], kind, layout)
         return shown
 
     def _hide(self, selector: str, values: Iterable[str]) -> Piece:
@@ -304,6 +330,18 @@ def _trail(outer: str, *names: str) -> str:
     """`.card.number.` for card[number], Card.Number or card[0][number]."""
     steps = (step for name in names for step in _STEPS.findall(name.casefold()))
     return outer + "".join(f"{step}." for step in steps if not step.isdigit())
+
+
+def _word(name: str) -> re.Pattern[str]:
+    """An escape such as %22 or \\n ends a word too. The name comes first, for a fast search."""
+    name = re.escape(name)
+    escapes = (rf"(?<={each}{name})" for each in ("%[0-9a-f]{2}", r"\\[nrt]", r"\\u[0-9a-f]{4}"))
+    return re.compile(rf"{name}(?!\w)(?:(?<!\w{name})|{'|'.join(escapes)})")
+
+
+def _folded(text: str) -> str:
+    """In one letter case and with no NUL, each character in its place."""
+    return text.replace("\u0130", "i").lower().replace("\u03c2", "\u03c3").replace("\0", "\1")
 
 
 def _is_json(text: str, tokens: Sequence[str], whole: bool) -> bool:
