@@ -106,9 +106,9 @@ _FILL = [
     WHERE subject = 'customer-1' AND key = 'key-10'
     """,
     f"""
-    UPDATE effect_gateway.effects
-    SET step = key, run = (SELECT id FROM effect_gateway.effects WHERE key_digest = %(run)s)
-    WHERE id IN (SELECT id FROM effect_gateway.effects ORDER BY id OFFSET 10 LIMIT {STEPS})
+    INSERT INTO effect_gateway.steps (run, step, key_digest)
+    SELECT (SELECT id FROM effect_gateway.effects WHERE key_digest = %(run)s), key, key_digest
+    FROM effect_gateway.effects ORDER BY id OFFSET 10 LIMIT {STEPS}
     """,
 ]
 
@@ -128,7 +128,7 @@ SEARCHES = {
     "tool=unused": "false",
     "subject=customer-2": "subject = 'customer-2'",
     "subject=nobody": "false",
-    "run=run-1": "run IS NOT NULL",
+    "run=run-1": "key_digest IN (SELECT key_digest FROM effect_gateway.steps)",
     "run=none": "false",
     "state=succeeded": "state = 'succeeded'",
     "state=failed": "state = 'failed'",

@@ -1,4 +1,4 @@
-"""All that is known of one effect or run, for a person who must judge it."""
+"""All that is known of one effect, for a person who must judge it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,13 +7,11 @@ import msgspec
 
 from effect_client.audit import Invalid, VerifierKey
 from gateway.engine import lookups
-from gateway.engine.office import STAFF, Office, effect_id
-from gateway.engine.views import EffectPage
+from gateway.engine.office import STAFF, Office
 from gateway.model.call import Identity
-from gateway.model.effect import RUN_TOOL, Effect
+from gateway.model.effect import Effect
 from gateway.model.messages import Answer, Request
 from gateway.model.outcomes import EVIDENCE_BYTES
-from gateway.model.problems import Code, Problem, shown
 from gateway.receipts import stream
 from gateway.store import effects, log_head, log_reads, search
 from gateway.store.database import Transaction
@@ -62,18 +60,6 @@ async def of_effect(office: Office, identity: Identity, wanted: str) -> Dossier:
             await effects.by_id(tx, effect.run) if effect.run else None,
             await _inclusion(tx, effect),
         )
-
-
-async def of_run(
-    office: Office, identity: Identity, wanted: str, after: str | None, limit: int
-) -> tuple[Effect, EffectPage]:
-    """By the id of the run's own effect. Its steps come oldest first."""
-    async with office.reading(identity, STAFF) as (tx, role):
-        run = await lookups.visible(tx, identity, role, wanted)
-        if run.tool != RUN_TOOL:
-            raise Problem(Code.NOT_FOUND, f"The effect {shown(wanted)} is no run.")
-        steps = await search.steps(tx, run.id, after and effect_id(after), limit + 1)
-    return run, lookups.page_of(steps, limit)
 
 
 async def _inclusion(tx: Transaction, effect: Effect) -> Inclusion | None:

@@ -9,7 +9,7 @@ from gateway.engine.office import ANYONE, Office, effect_id, no_effect
 from gateway.engine.views import AnswerView, EffectPage, EffectStory, EffectView, RequestView
 from gateway.model import keys
 from gateway.model.call import Identity, Role
-from gateway.model.effect import Effect
+from gateway.model.effect import RUN_TOOL, Effect
 from gateway.model.keys import Key
 from gateway.model.messages import Answer, Request
 from gateway.model.problems import Code, Problem, invalid, shown
@@ -110,7 +110,7 @@ async def _digests(
     if operation is not None and where.tool is None:
         raise invalid("An operation belongs to a tool: name the tool too.")
     scoped = []
-    for tool in [where.tool] if where.tool else config.tools:
+    for tool in [where.tool] if where.tool else [*config.tools, RUN_TOOL]:
         # A business key as it is listed can be pasted back.
         if operation is None and len(values) == 1:
             scoped += [(tool, listed) for listed in filter(None, [keys.from_text(values[0])])]

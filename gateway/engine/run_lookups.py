@@ -7,7 +7,7 @@ from typing import Self
 from pydantic import BaseModel, Field
 
 from gateway.engine import lookups
-from gateway.engine.office import ANYONE, Office
+from gateway.engine.office import ANYONE, STAFF, Office
 from gateway.engine.views import EffectView, Time
 from gateway.model import runs, steps
 from gateway.model.call import Identity, Role
@@ -38,10 +38,7 @@ class RunView(BaseModel):
 
     @classmethod
     def of(cls, run: EffectView, **more: object) -> Self:
-        own = {"id": run.key, "effect_id": run.id, **more}
-        own["function"] = (run.action or "").partition(".")[2] or None
-        own["recovering"] = run.recovering and run.state is not State.RUNNING
-        return cls.model_validate(dict(run) | own)
+        return cls.model_validate(dict(run) | {"id": run.key, "effect_id": run.id, **more})
 
 
 class StepView(BaseModel):
@@ -82,24 +79,43 @@ async def show(
                 raise runs.unknown(wanted)
             caller = identity.caller
         run = await _named(tx, wanted, caller)
-        found = list((await store.steps_of(tx, run.id, after, limit + 1)).items())
-        shown = [step for _, step in found[:limit]]
-        bound = await effects.by_key(tx, [step.key_digest for step in shown if step.key_digest])
+        listed, following = await _steps(tx, run, after, limit)
         request = answer = None
         if role is not Role.AGENT:
             places = [(run.id, run.request_revision), (run.id, run.answer_revision)]
             request, answer = await effects.payloads(tx, places)
-    views = {digest: EffectView.of(effect) for digest, effect in bound.items()}
     return RunStory.of(
         EffectView.of(run),
         input=Request.unpack(request).body.decode() if request else None,
         result=Answer.unpack(answer).body.decode() if answer else None,
-        steps=[
-            StepView(step=step.step, noted=step.noted, effect=views.get(step.key_digest or b""))
-            for step in shown
-        ],
-        next=found[limit - 1][0] if len(found) > limit else None,
+        steps=listed,
+        next=following,
     )
+
+
+async def with_steps(
+    office: Office, identity: Identity, effect_id: str, after: int, limit: int
+) -> tuple[EffectView, list[StepView], int | None]:
+    """By the id of the run's effect alone, which another run could have chosen as its own id."""
+    async with office.reading(identity, STAFF) as (tx, role):
+        run = await lookups.visible(tx, identity, role, effect_id)
+        if run.tool != RUN_TOOL:
+            raise runs.unknown(effect_id)
+        return EffectView.of(run), *await _steps(tx, run, after, limit)
+
+
+async def _steps(
+    tx: Transaction, run: Effect, after: int, limit: int
+) -> tuple[list[StepView], int | None]:
+    """A page of them, and the cursor of the next."""
+    found = list((await store.steps_of(tx, run.id, after, limit + 1)).items())
+    shown = [step for _, step in found[:limit]]
+    bound = await effects.by_key(tx, [step.key_digest for step in shown if step.key_digest])
+    views = {digest: EffectView.of(effect) for digest, effect in bound.items()}
+    return [
+        StepView(step=step.step, noted=step.noted, effect=views.get(step.key_digest or b""))
+        for step in shown
+    ], found[limit - 1][0] if len(found) > limit else None
 
 
 async def _named(tx: Transaction, wanted: str, caller: str | None) -> Effect:

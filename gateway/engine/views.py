@@ -7,8 +7,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, Field, PlainSerializer
 
+from gateway.model import runs
 from gateway.model.call import Role
-from gateway.model.effect import Effect, Recovery
+from gateway.model.effect import RUN_TOOL, Effect, Recovery
 from gateway.model.messages import Answer, Headers, Request
 from gateway.model.states import Grounds, State
 from gateway.tools.replies import readable
@@ -25,6 +26,7 @@ class EffectView(BaseModel):
     caller: str
     tool: str
     action: str | None
+    function: str | None = Field(description="For a run: its durable function, if it has one.")
     key: str | None = Field(description="Null once erased.")
     key_digest: str
     subject: str | None
@@ -46,11 +48,13 @@ class EffectView(BaseModel):
 
     @classmethod
     def of(cls, effect: Effect, **more: Any) -> Self:
+        is_run = effect.tool == RUN_TOOL
+        resending = effect.state is State.RUNNING and not is_run
         derived = {
+            "function": runs.function_of(effect) if is_run else None,
             "key_digest": effect.key_digest.hex(),
             "recovery": effect.terms.recovery,
-            "recovering": effect.doubt
-            and (effect.due_at is not None or effect.state is State.RUNNING),
+            "recovering": effect.doubt and (effect.due_at is not None or resending),
             "approved_by": effect.approval and effect.approval.by,
         }
         same = {

@@ -31,7 +31,7 @@ from gateway.model.effect import Effect
 from gateway.model.states import State
 from gateway.store.byte_array import ByteArray
 from gateway.store.database import Transaction
-from gateway.store.schema import effects, receipts
+from gateway.store.schema import effects, receipts, steps
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,9 +67,13 @@ async def find_effects(
 ) -> list[Effect]:
     """Newest first."""
     matching = select(_ID)
-    for name in ("caller", "tool", "state", "subject", "conflict", "run"):
+    for name in ("caller", "tool", "state", "subject", "conflict"):
         if (value := getattr(where, name)) is not None:
             matching = matching.where(_is(name, value))
+    if where.run is not None:
+        # Not by the effect's own `run`: under a business key, several runs share one effect.
+        bound = select(steps.c.key_digest).where(steps.c.run == where.run).scalar_subquery()
+        matching = matching.where(effects.c.key_digest == any_(func.array(bound)))
     if where.before is not None:
         matching = matching.where(effects.c.id < where.before)
     found = union_all(*_sources(where, matching, limit, key_digests)).subquery()
@@ -89,10 +93,12 @@ def _sources(
         digests = any_(func.coalesce(ByteArray(key_digests)))
         keyed = (effects.c.key_digest == digests) | (effects.c.alias == digests)
         yield matching.where(keyed).offset(0)
+    elif where.run is not None:
+        yield matching.offset(0)
     elif where.conflict:
         yield _along(matching.where(effects.c.conflict), limit)
-    elif where.run is not None or where.subject is not None:
-        yield _along(matching, limit, "subject" if where.run is None else "run")
+    elif where.subject is not None:
+        yield _along(matching, limit, "subject")
     elif where.tool is None and where.state in (None, State.SUCCEEDED):
         yield _along(matching, limit, None if where.caller is None else "caller")
     elif where.state is State.RUNNING:
@@ -146,7 +152,10 @@ async def callers_of(tx: Transaction, tool: str) -> list[str]:
 
 async def queued(tx: Transaction, queue: Queue, after: str | None, limit: int) -> list[Effect]:
     """Oldest first."""
-    return await _oldest(tx, select(effects).where(_QUEUES[queue]), after, limit)
+    query = select(effects).where(_QUEUES[queue])
+    if after is not None:
+        query = query.where(effects.c.id > after)
+    return await _effects(tx, query.order_by(_ID).limit(limit))
 
 
 async def queue_lengths(tx: Transaction, most: int) -> dict[Queue, int]:
@@ -159,19 +168,6 @@ async def queue_lengths(tx: Transaction, most: int) -> dict[Queue, int]:
     )
     (row,) = await tx.run(select(*counts))
     return {queue: row[queue] for queue in Queue}
-
-
-async def steps(tx: Transaction, run: str, after: str | None, limit: int) -> list[Effect]:
-    """In the order in which they began."""
-    return await _oldest(tx, select(effects).where(effects.c.run == run), after, limit)
-
-
-async def _oldest(
-    tx: Transaction, query: Select[Any], after: str | None, limit: int
-) -> list[Effect]:
-    if after is not None:
-        query = query.where(effects.c.id > after)
-    return await _effects(tx, query.order_by(_ID).limit(limit))
 
 
 async def unsettled(tx: Transaction, where: Filter, grant_id: str | None = None) -> list[Effect]:

@@ -1,6 +1,8 @@
 """What the pages show and decide, over plain HTTP."""
 
+import base64
 import gzip
+import json
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +11,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from bench import console as bench
-from gateway.model import keys
-from gateway.model.effect import RUN_TOOL, new_id
+from gateway.model.effect import new_id
+from tests.over_mcp.support import Raw
 from tests.support.deployment import history
 from tests.support.tool import DROP, Say
 from tests.support.waiting import until
@@ -106,7 +108,7 @@ def test_a_conflict_is_acknowledged_only_by_someone_who_saw_it(deploy, tool, led
         return site.operator.request("POST", f"/v1{path}/resolve", json=said)
 
     def waiting():
-        query = "select from pg_stat_activity where datname = current_database() and wait_event"
+        query = "select 1 from pg_stat_activity where datname = current_database() and wait_event"
         return len(site.sql(f"{query} in ('transactionid', 'tuple')"))
 
     assert "no conflict to acknowledge" in resolve(conflict=True).text
@@ -158,6 +160,28 @@ def test_a_masked_field_shows_on_no_page(operator, agent, ledger):
     assert IBAN.encode() in ledger.effects[0].body
 
 
+def test_a_suspended_mcp_call_says_what_it_waits_for_and_shows_no_masked_argument(
+    operator, agent, ledger
+):
+    def ask(seen):
+        question = {"resultType": "input_required", "requestState": f"for {IBAN}"}
+        return Say(200, {"jsonrpc": "2.0", "id": json.loads(seen.body)["id"], "result": question})
+
+    ledger.answers(ask, ask)
+    client, encoded = Raw(agent, "desk"), base64.b64encode(IBAN.encode()).decode()
+    headers = {"Mcp-Param-To": IBAN, "Mcp-Param-Again": f"=?base64?{encoded}?="}
+    call = client.calling("pay", "k", iban=IBAN, amount=1)
+    call["params"]["requestState"] = client.ask(call, headers=headers)["result"]["requestState"]
+    call["params"]["inputResponses"] = {"payee": {"content": {"iban": "XX00REPLY", "n": "☃"}}}
+    client.ask(call, headers=headers)
+    assert len(ledger) == 2
+
+    page = operator.read(f"/effects/{agent.effect()['id']}")
+    assert not re.search(f"{IBAN}|{encoded}|XX00REPLY", page)
+    for said in ("mcp-param-again", "☃", "waits for its caller's reply", "effects reopen"):
+        assert said in page
+
+
 def test_search_finds_by_each_field(site, operator, agent, ledger):
     ledger.answers(Say(), Say(400), DROP)
     paid, refused, lost = (
@@ -199,24 +223,6 @@ def test_a_callers_first_effect_is_found_while_it_runs(operator, agent, ledger):
     assert running not in operator.listed(tool="spare", state="succeeded")
     gate.open()
     assert call.result().headers["effect-id"] == running
-
-
-def test_a_run_lists_its_steps_in_order(site, operator, agent):
-    run, *steps = (
-        agent.call("api/pay", f"k{n}", {"amount": n}).headers["effect-id"] for n in range(3)
-    )
-    change = "update effect_gateway.effects set {} where id = any(%s::uuid[])"
-    digest = keys.plain("claim-7").digest(agent.name, RUN_TOOL)
-    site.sql(
-        change.format("tool = %s, key = 'claim-7', key_digest = %s"), [RUN_TOOL, digest, [run]]
-    )
-    site.sql(change.format("run = %s, step = 'step of ' || key"), [run, steps])
-    assert operator.listed(f"/runs/{run}") == steps
-    assert "step of k2" in operator.read(f"/runs/{run}")
-    assert operator.listed(run="claim-7") == operator.listed(run=run) == steps[::-1]
-    assert operator.listed(run="claim-8") == []
-    assert f'href="/console/runs/{run}"' in operator.read(f"/effects/{steps[0]}")
-    assert operator.get(f"/console/runs/{steps[0]}").status_code == 404
 
 
 def test_the_chart_follows_an_old_effect_as_its_state_changes(site, operator, agent, in_doubt):

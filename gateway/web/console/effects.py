@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fastapi import Response
 
-from gateway.engine import dossiers, lookups
+from gateway.engine import lookups, run_lookups
 from gateway.engine.office import effect_id
 from gateway.engine.views import EffectPage, EffectView
 from gateway.model.effect import RUN_TOOL
@@ -37,7 +37,7 @@ async def search(visit: Visit) -> Response:
         found=found,
         runs=runs,
         states=State,
-        tools=office.config.tools,
+        tools=[*office.config.tools, RUN_TOOL],
         masks=Masks(office.config),
     )
 
@@ -55,10 +55,9 @@ async def proof(visit: Visit) -> Response:
 
 async def run(visit: Visit) -> Response:
     office, wanted = visit.office, visit.named("id")
-    effect, steps = await dossiers.of_run(office, visit.who, wanted, visit.get("after"), PAGE_SIZE)
-    return await visit.page(
-        "run", run=EffectView.of(effect), found=steps, masks=Masks(office.config)
-    )
+    after = visit.whole("after") if visit.get("after") else 0
+    effect, steps, later = await run_lookups.with_steps(office, visit.who, wanted, after, PAGE_SIZE)
+    return await visit.page("run", run=effect, steps=steps, later=later, masks=Masks(office.config))
 
 
 async def _runs(visit: Visit, run: str) -> list[EffectView]:

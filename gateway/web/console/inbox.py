@@ -7,6 +7,7 @@ from fastapi import Response
 
 from gateway.engine import interventions, oversight
 from gateway.engine.views import EffectView
+from gateway.model.effect import RUN_TOOL
 from gateway.model.interventions import Resolution
 from gateway.model.problems import Code, Problem, invalid
 from gateway.store.search import Queue
@@ -52,7 +53,7 @@ async def approve(visit: Visit) -> str:
     act, told = visit.act(), await _as_shown(visit)
     if told.request and told.request.omissions and not visit.get("unseen"):
         raise invalid("Part of this request is not shown. Tick the box to approve it all the same.")
-    revision = _whole(visit, "request_revision")
+    revision = visit.whole("request_revision")
     effect = await interventions.approve(visit.office, act, told.view.id, revision)
     by = "Approved" if effect.approved_by == act.actor else f"{effect.approved_by} had approved"
     return f"{by} {_named(effect)}. The gateway checks authority again, and then carries it out."
@@ -74,7 +75,7 @@ async def resolve(visit: Visit) -> str:
         visit.act(),
         visit.named("id"),
         Resolution(said),
-        attempt=_whole(visit, "attempt"),
+        attempt=visit.whole("attempt"),
         conflict=bool(visit.get("conflict")),
         evidence=visit.get("evidence"),
         force=bool(visit.get("force")),
@@ -84,18 +85,12 @@ async def resolve(visit: Visit) -> str:
 
 async def _as_shown(visit: Visit) -> story.Story:
     told = await story.read(visit, visit.named("id"))
-    if told.view.request_revision != _whole(visit, "request_revision"):
+    if told.view.request_revision != visit.whole("request_revision"):
         detail = "The request was replaced since you read it. This page shows the new one."
         raise Problem(Code.CONFLICT, detail)
     return told
 
 
-def _whole(visit: Visit, name: str) -> int:
-    text = visit.get(name) or ""
-    if not (text.isascii() and text.isdigit() and len(text) < 10):
-        raise invalid(f"The form lacks its {name}. Send it again from this page.")
-    return int(text)
-
-
 def _named(effect: EffectView) -> str:
-    return f"{effect.action or effect.tool} for {effect.caller}"
+    name = "a run" if effect.tool == RUN_TOOL else effect.action or effect.tool
+    return f"{name} for {effect.caller}"

@@ -9,6 +9,7 @@ from gateway.config.settings import Config
 from gateway.engine import dossiers
 from gateway.engine.dossiers import Dossier
 from gateway.engine.views import EffectView
+from gateway.model.effect import RUN_TOOL
 from gateway.model.receipts import Type
 from gateway.model.states import Grounds, State
 from gateway.web.console.masking import Masker, Shown
@@ -50,6 +51,18 @@ _GROUNDS: dict[str, str] = {
     Grounds.LAPSED: "It was not approved and begun in time",
     Grounds.RESTORED: "The database was restored from a backup",
 }
+# What these grounds mean in one state. A run's state is its worker's word, not a tool's.
+_GROUNDS_IN: dict[tuple[str, str], str] = {
+    (Grounds.TOOL_ANSWERED, State.IN_DOUBT): "The tool's answer does not show whether it happened",
+    (Grounds.TOOL_ANSWERED, State.SUSPENDED): "The tool asked its caller a question",
+}
+_RUN_GROUNDS_IN: dict[tuple[str, str], str] = {
+    (Grounds.CALLER, State.SUCCEEDED): "Its code returned",
+    (Grounds.CALLER, State.FAILED): "Its worker stopped it, since another attempt would not help",
+    (Grounds.CALLER, State.IN_DOUBT): "Its code raised an error, and left it unfinished",
+    (Grounds.OWNER_DEAD, State.IN_DOUBT): "Its worker fell silent, and left it unfinished",
+}
+_RUN_TITLES = _TITLES | {Type.ADMITTED: "Attempt {attempt} begun by a worker of {caller}"}
 _FACTS = {
     "grant_id": "Grant",
     "policy_digest": "Policy",
@@ -106,15 +119,21 @@ def _tell(config: Config, dossier: Dossier) -> Story:
     answers = {revision: masker.answer(each) for revision, each in dossier.answers.items()}
     # An answer to a request that has since been replaced is no evidence about this one.
     current = (effect.answer_revision or 0) > (effect.request_revision or 0)
+    if is_run := effect.tool == RUN_TOOL:
+        current = effect.grounds is Grounds.CALLER  # its latest attempt ended with this
+        # A run's input and results are stored as HTTP messages, which they never were.
+        for shown in filter(None, [request, *answers.values()]):
+            shown.line = shown.headers = []
     latest = answers.pop(effect.answer_revision or 0, None) if current else None
     attempts = {each.get("revision"): each.get("attempt") for each in dossier.receipts}
     events = [
-        _event(each, masker, answers.get(each.get("revision", 0))) for each in dossier.receipts
+        _event(each, masker, answers.get(each.get("revision", 0)), is_run)
+        for each in dossier.receipts
     ]
     return Story(
         dossier,
         EffectView.of(effect),
-        _in_words(effect.grounds, effect.state),
+        _in_words(effect.grounds, effect.state, is_run),
         request,
         latest,
         attempts.get(effect.answer_revision) if latest else None,
@@ -122,10 +141,12 @@ def _tell(config: Config, dossier: Dossier) -> Story:
     )
 
 
-def _event(receipt: dict[str, Any], masker: Masker, answer: Shown | None) -> Event:
+def _event(receipt: dict[str, Any], masker: Masker, answer: Shown | None, is_run: bool) -> Event:
+    if is_run:
+        receipt = {name: fact for name, fact in receipt.items() if name != "status"}
     kind, changed = receipt["type"], "revision" in receipt
     try:
-        title = _TITLES[kind].format_map(receipt)
+        title = (_RUN_TITLES if is_run else _TITLES)[kind].format_map(receipt)
     except KeyError:
         title = words(kind)
     concludes = changed and kind == receipt.get("state")
@@ -133,7 +154,7 @@ def _event(receipt: dict[str, Any], masker: Masker, answer: Shown | None) -> Eve
         receipt["time"],
         title,
         receipt.get("state") if changed else None,
-        _in_words(receipt.get("grounds"), kind) if concludes else None,
+        _in_words(receipt.get("grounds"), kind, is_run) if concludes else None,
         {label: str(receipt[name]) for name, label in _FACTS.items() if name in receipt},
         {
             words(name): masker.note(receipt[name])
@@ -144,7 +165,8 @@ def _event(receipt: dict[str, Any], masker: Masker, answer: Shown | None) -> Eve
     )
 
 
-def _in_words(grounds: str | None, state: str) -> str | None:
-    if (grounds, state) == (Grounds.TOOL_ANSWERED, State.IN_DOUBT):
-        return "The tool's answer does not show whether it happened"
-    return grounds and _GROUNDS.get(grounds, words(grounds))
+def _in_words(grounds: str | None, state: str, is_run: bool) -> str | None:
+    if grounds is None:
+        return None
+    particular = (_RUN_GROUNDS_IN if is_run else _GROUNDS_IN).get((grounds, state))
+    return particular or _GROUNDS.get(grounds, words(grounds))

@@ -71,6 +71,12 @@ class Visit:
     def get(self, name: str) -> str | None:
         return self.fields.get(name) or None
 
+    def whole(self, name: str) -> int:
+        text = self.get(name) or ""
+        if not (text.isascii() and text.isdigit() and len(text) < 19):
+            raise invalid(f"The request lacks a number as its {name}. Send it again from its page.")
+        return int(text)
+
     def named(self, parameter: str) -> str:
         """A part of the path."""
         return _storable(self.request.path_params[parameter])
