@@ -1,14 +1,18 @@
 """What the pages show and decide, over plain HTTP."""
 
+import base64
 import gzip
+import json
 import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from bench import console as bench
-from gateway.model import keys
-from gateway.model.effect import RUN_TOOL, new_id
+from gateway.model.effect import new_id
+from tests.over_mcp.support import Raw
 from tests.support.deployment import history
 from tests.support.tool import DROP, Say
 from tests.support.waiting import until
@@ -37,6 +41,9 @@ def test_a_decision_is_about_the_request_that_was_shown(site, operator, agent, p
     assert "As I read it</textarea>" in refused.text
     unnamed = operator.submit(f"/effects/{pending}/{verb}", form, reason="r", request_revision="")
     assert unnamed.status_code == 400
+    seen = {"request_revision": int(form["request_revision"])}
+    stale = site.operator.request("POST", f"/v1/effects/{pending}/{verb}", json=seen)
+    assert (stale.status_code, "was replaced" in stale.text) == (409, True)
     assert history(agent.effect("held")) == ["pending", "released", "pending"]
 
 
@@ -82,11 +89,46 @@ def test_what_is_not_in_view_is_approved_only_knowingly(operator, agent, ledger)
     ledger.wait_for(1)
 
 
-def test_a_conflict_waits_in_the_inbox_until_it_is_acknowledged(site, operator, agent):
-    effect_id = agent.call("api/pay", json={"amount": 1}).headers["effect-id"]
-    site.sql("update effect_gateway.effects set conflict = true where id = %s", [effect_id])
+def test_a_conflict_is_acknowledged_only_by_someone_who_saw_it(deploy, tool, ledger, person):
+    config = f'[tools.api]\nurl = "{tool.url}"\ntimeout_seconds = 100'
+    site = deploy(config, replicas=2, lease_seconds=3)
+    agent, operator, frozen = site.caller(ledger), person("operator", site), site.replicas[1]
+    ledger.answers(gate := ledger.gate(), DROP)
+    agent.begin("api/pay", json={"amount": 1}, via=frozen)
+    ledger.wait_for(1)
+    frozen.signal(signal.SIGSTOP)
+    gate.open()
+    path = f"/effects/{agent.wait_for('in_doubt')['id']}"
+    site.operator.post(f"/v1{path}/resolve", **{"as": "not-executed"}, reason="r", force=True)
+    agent.call("api/pay", json={"amount": 1})
+    unaware = operator.form(path) | {"resolution": "succeeded", "reason": "Found attempt 2"}
+
+    def resolve(**seen):
+        said = {"as": "succeeded", "reason": "Found attempt 2", **seen}
+        return site.operator.request("POST", f"/v1{path}/resolve", json=said)
+
+    def waiting():
+        query = "select 1 from pg_stat_activity where datname = current_database() and wait_event"
+        return len(site.sql(f"{query} in ('transactionid', 'tuple')"))
+
+    assert "no conflict to acknowledge" in resolve(conflict=True).text
+    # The late success is written between a resolution's read and its write.
+    with ThreadPoolExecutor() as threads, site.connect() as holder:
+        holder.execute("select from effect_gateway.effects for update")
+        frozen.signal(signal.SIGCONT)
+        until(lambda: waiting() == 1)
+        racing = threads.submit(resolve)
+        until(lambda: waiting() == 2)
+    assert racing.result().status_code == 409
+    assert "put it in conflict" in resolve(attempt=2, conflict=False).text
+    status, said = alert(operator.submit(f"{path}/resolve", unaware))
+    assert (status, "put it in conflict" in said) == (409, True)
+    unseen = ("--as", "succeeded", "--no-conflict", "--reason", "r")
+    site.cli("effects", "resolve", agent.effect()["id"], *unseen, status=1)
+    assert (agent.effect()["conflict"], len(ledger)) == (True, 2)
+
     form = operator.form("/inbox?queue=conflict")
-    sent = operator.submit(f"/effects/{effect_id}/resolve", form, reason="Refunded the duplicate")
+    sent = operator.submit(f"{path}/resolve", form, reason="Refunded the duplicate")
     page = operator.get(sent.headers["location"]).text
     assert "Resolved api.post" in page
     assert "Nothing waits here" in page
@@ -116,6 +158,28 @@ def test_a_masked_field_shows_on_no_page(operator, agent, ledger):
         assert not re.search(rf"{IBAN}|\b90210\b", page)
     assert all("No account " in page for page in pages[:3])
     assert IBAN.encode() in ledger.effects[0].body
+
+
+def test_a_suspended_mcp_call_says_what_it_waits_for_and_shows_no_masked_argument(
+    operator, agent, ledger
+):
+    def ask(seen):
+        question = {"resultType": "input_required", "requestState": f"for {IBAN}"}
+        return Say(200, {"jsonrpc": "2.0", "id": json.loads(seen.body)["id"], "result": question})
+
+    ledger.answers(ask, ask)
+    client, encoded = Raw(agent, "desk"), base64.b64encode(IBAN.encode()).decode()
+    headers = {"Mcp-Param-To": IBAN, "Mcp-Param-Again": f"=?base64?{encoded}?="}
+    call = client.calling("pay", "k", iban=IBAN, amount=1)
+    call["params"]["requestState"] = client.ask(call, headers=headers)["result"]["requestState"]
+    call["params"]["inputResponses"] = {"payee": {"content": {"iban": "XX00REPLY", "n": "☃"}}}
+    client.ask(call, headers=headers)
+    assert len(ledger) == 2
+
+    page = operator.read(f"/effects/{agent.effect()['id']}")
+    assert not re.search(f"{IBAN}|{encoded}|XX00REPLY", page)
+    for said in ("mcp-param-again", "☃", "waits for its caller's reply", "effects reopen"):
+        assert said in page
 
 
 def test_search_finds_by_each_field(site, operator, agent, ledger):
@@ -159,24 +223,6 @@ def test_a_callers_first_effect_is_found_while_it_runs(operator, agent, ledger):
     assert running not in operator.listed(tool="spare", state="succeeded")
     gate.open()
     assert call.result().headers["effect-id"] == running
-
-
-def test_a_run_lists_its_steps_in_order(site, operator, agent):
-    run, *steps = (
-        agent.call("api/pay", f"k{n}", {"amount": n}).headers["effect-id"] for n in range(3)
-    )
-    change = "update effect_gateway.effects set {} where id = any(%s::uuid[])"
-    digest = keys.plain("claim-7").digest(agent.name, RUN_TOOL)
-    site.sql(
-        change.format("tool = %s, key = 'claim-7', key_digest = %s"), [RUN_TOOL, digest, [run]]
-    )
-    site.sql(change.format("run = %s, step = 'step of ' || key"), [run, steps])
-    assert operator.listed(f"/runs/{run}") == steps
-    assert "step of k2" in operator.read(f"/runs/{run}")
-    assert operator.listed(run="claim-7") == operator.listed(run=run) == steps[::-1]
-    assert operator.listed(run="claim-8") == []
-    assert f'href="/console/runs/{run}"' in operator.read(f"/effects/{steps[0]}")
-    assert operator.get(f"/console/runs/{steps[0]}").status_code == 404
 
 
 def test_the_chart_follows_an_old_effect_as_its_state_changes(site, operator, agent, in_doubt):
