@@ -65,7 +65,7 @@ class Admitter:
         owner, began = self._lease.owner, time.monotonic()
         credentials = {ask.call.identity.credential_id for ask in asks}
         credentials.update(filter(None, map(approver_credential, asks)))
-        keys = [digest for ask in asks for digest in ask.key_digests]
+        keys = [ask.call.intent.key_digest for ask in asks if ask.call.intent]
         try:
             async with self._database.transaction(Lock.SHARED, planned_once=True) as tx:
                 found = await standing.read(tx, owner, credentials, keys)

@@ -48,7 +48,7 @@ async def cancel(
     effect = change.after if change else current
     assert effect is not None
     operations = office.config.tools[tool].operations
-    keyed = [name for name, each in operations.items() if each.key]
+    keyed = [name for name, each in operations.items() if each.key_parts]
     warning = None
     if keyed and key.operation is None and operation is None and effect.fingerprint is None:
         warning = (

@@ -91,8 +91,10 @@ def key_of(config: Config, tool: str, values: Sequence[str], operation: str | No
     known = config.tools[tool].operations.get(operation) if tool in config.tools else None
     if known is None:
         raise Problem(Code.NOT_FOUND, f"The tool has no operation {shown(operation)}.")
-    if not known.key:
+    if not known.key_parts:
         return key_of(config, tool, values, None)
+    if not known.key:  # made from its arguments, and given as it is listed
+        return keys.business(operation, values)
     if len(values) != len(known.key):
         raise invalid(f"The key of {operation} is {', '.join(known.key)}: give a value for each.")
     return keys.business(operation, values)

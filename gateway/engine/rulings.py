@@ -22,11 +22,6 @@ class Ask(Struct, frozen=True):
     waited: bool = False  # the caller has been attached, and this is no new request
     made_at: float = field(default_factory=time.monotonic)
 
-    @property
-    def key_digests(self) -> tuple[bytes, ...]:
-        """Of the rows that its ruling rests on."""
-        return (self.call.intent.key_digest,) if self.call.intent else ()
-
 
 class Verdict(Enum):
     READ = auto()  # pass it through

@@ -206,7 +206,6 @@ effects = Table(
     Index("effects_running", "id", postgresql_where=text("state = 'running'")),
     Index("effects_due", "due_at", postgresql_where=text("due_at IS NOT NULL")),
     Index("effects_waiting", "id", postgresql_where=text("state IN ('pending', 'in_doubt')")),
-    Index("effects_by_run", "run", "id", postgresql_where=text("run IS NOT NULL")),
     Index("effects_runs", "id", postgresql_where=text("tool = '_run'")),
     Index("effects_in_conflict", "id", postgresql_where=text("conflict")),
     Index("effects_by_subject", "subject", "id", postgresql_where=text("subject IS NOT NULL")),

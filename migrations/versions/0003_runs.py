@@ -13,13 +13,6 @@ def upgrade() -> None:
     op.add_column("effects", sa.Column("run", sa.Uuid(), nullable=True), schema=SCHEMA)
     op.add_column("effects", sa.Column("step", sa.Text(), nullable=True), schema=SCHEMA)
     op.create_index(
-        "effects_by_run",
-        "effects",
-        ["run", "id"],
-        schema=SCHEMA,
-        postgresql_where=sa.text("run IS NOT NULL"),
-    )
-    op.create_index(
         "effects_runs", "effects", ["id"], schema=SCHEMA, postgresql_where=sa.text("tool = '_run'")
     )
     op.create_table(

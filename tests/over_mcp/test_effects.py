@@ -339,3 +339,11 @@ def test_a_call_starts_over_once_its_server_has_forgotten_the_question(site, cal
     )
     assert verdict(client.ask(message)["error"]["data"]) == ("released", False)
     assert verdict(client.call("rounds", ref, ref=ref)) == ("suspended", False)
+
+
+def test_an_effect_keyed_by_its_arguments_is_cancelled_by_its_listed_key(site, ref):
+    caller = site.caller(approve_over={"body.amount": "5"})
+    pending = Raw(caller, "json").call("windowed", None, ref=ref, amount=9)["_meta"][meta.EFFECT_ID]
+    listed = caller.get(f"/v1/effects/{pending}")["key"]
+    cancelled = caller.post("/v1/effects/cancel", tool="json", key=listed)
+    assert (cancelled["id"], cancelled["state"]) == (pending, "cancelled")
