@@ -26,7 +26,8 @@ _WITHHELD = {
 }
 # The second check of authority, and then the one write.
 _OF_TOOLS = {
-    "SELECT": ["gateway", "paused_tools", "callers", "grants"],
+    "SELECT": ["paused_tools", "callers", "grants"],
+    "SELECT (singleton, authority_version, policy_digest)": ["gateway"],
     "SELECT (id, caller, revoked_at)": ["credentials"],
     "SELECT (id, ended_at, lease_until)": ["owners"],
     "SELECT, INSERT, UPDATE": ["effects"],

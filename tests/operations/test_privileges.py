@@ -10,6 +10,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 from psycopg.errors import InsufficientPrivilege
 
+from effect_client import Client
 from gateway.model.errors import GatewayError
 from gateway.store import privileges
 from gateway.store.database import Endpoint
@@ -35,6 +36,10 @@ kind = "sql"
 [tools.db.operations.pay]
 match = "POST /payments"
 sql = "insert into payments (account, amount) values (:account, :amount) returning id"
+
+[tools.db.operations.count]
+match = "GET /payments/{{account}}"
+sql = "select count(*) from payments where account = :account"
 
 [tools.db.operations.direct]
 match = "POST /direct"
@@ -112,6 +117,18 @@ def test_a_sql_tool_still_commits_with_its_receipt_and_its_second_check(site, ag
     assert gateway.sql(together, [agent.name]) == [(True,)]
 
 
+def test_a_write_and_a_recorded_read_are_steps_of_a_run(site, agent):
+    with Client(site.gateway.replicas[0].url, agent.token) as client:
+        for replaying in (False, True):
+            with client.run("r") as run:
+                before = run.call("db", "GET", f"/payments/{agent.name}").json()["rows"]
+                run.call("db", "POST", "/payments", json={"account": agent.name, "amount": 1})
+            assert (run.replaying, before) == (replaying, [{"count": 0}])
+    paid = "select amount from payments where account = %s"
+    assert site.gateway.sql(paid, [agent.name]) == [(1,)]
+    assert "sql_tools_database_url" not in site.gateway.replicas[0].log
+
+
 def test_an_attempt_that_was_taken_over_is_still_rolled_back(site, agent):
     gateway = site.gateway
     with gateway.connect() as blocker:
@@ -174,6 +191,7 @@ def test_a_sql_tool_cannot_alter_receipts_grants_or_effects(site, agent):
         "insert into effect_gateway.effects (id) values (gen_random_uuid())",
         "select from effect_gateway.payloads",
         "select token_digest from effect_gateway.credentials",
+        "select session_secret from effect_gateway.gateway",
         "reset role; delete from effect_gateway.grants",
         f"set role {GATEWAY}",
     ]
