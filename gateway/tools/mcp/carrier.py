@@ -28,7 +28,7 @@ from gateway.tools import headers, transport
 from gateway.tools.http import lost
 from gateway.tools.mcp import link, readings
 from gateway.tools.mcp.link import Heard, Link
-from gateway.tools.replies import Rest, Sent
+from gateway.tools.replies import Rest, Sent, once
 from gateway.tools.transport import Passage, Unusable
 
 # A result must be read whole to know what it says, even where it is too large to store.
@@ -92,7 +92,7 @@ class McpCarrier:
         if state is not State.SUCCEEDED:
             answer = headers.redacted(answer, self._secrets)
         kept = answer.start(self._max_answer_bytes)
-        rest = None if kept.whole else Rest(_once(answer.body[len(kept.body) :]), lambda: None)
+        rest = None if kept.whole else Rest(once(answer.body[len(kept.body) :]), lambda: None)
         grounds = Grounds.TOOL_ANSWERED
         if state is State.RELEASED and readings.has_forgotten(heard):
             grounds = Grounds.LAPSED
@@ -188,7 +188,3 @@ def _fitted(params: Members, peer: Peer, marks: dict[str, str]) -> Members:
 def _passed(stored: Headers) -> Headers:
     own = (mcp.ENVELOPE_HEADER, tickets.TICKET_HEADER)
     return tuple(pair for pair in stored if pair[0] not in own)
-
-
-async def _once(chunk: bytes) -> AsyncIterator[bytes]:
-    yield chunk
