@@ -1,5 +1,7 @@
 """Checks of a configuration that reading it cannot make."""
 
+import logging
+
 from psycopg.pq import DiagnosticField
 
 from gateway.config import tls
@@ -12,6 +14,8 @@ from gateway.engine.office import Office
 from gateway.model.errors import GatewayError
 from gateway.store import privileges
 from gateway.store.database import Database, StoreError
+
+log = logging.getLogger(__name__)
 
 
 def actions(config: Config) -> list[tuple[str, str, str, str | None]]:
@@ -75,6 +79,12 @@ async def check_database(office: Office) -> None:
 async def check_sql_tools_login(office: Office) -> None:
     """Whoever names a login for SQL tools relies on its limits, so their lack is an error."""
     if not (endpoint := office.database.endpoint.of_sql_tools).confined:
+        tools = office.config.tools.values()
+        if office.config.server.database_url and any(isinstance(t, SqlTool) for t in tools):
+            log.warning(
+                "SQL tools use the gateway's own login, so their statements can change its "
+                "records: set server.sql_tools_database_url"
+            )
         return
     database = Database(endpoint, 1)
     try:

@@ -173,7 +173,8 @@ class _Recovering(Activity):
     def __init__(self, effect: Effect) -> None:
         self.effect, self.trace_id = effect, effect.trace_id
         if tracing.tracer is not None:
-            self.enter(tracing.tracer.start(f"recover {effect.action}", None, follows=effect))
+            name = tracing.name_for(effect.tool, effect.action)
+            self.enter(tracing.tracer.start(f"recover {name}", None, follows=effect))
 
     def end(self) -> None:
         if tracing.tracer is not None and self.span is not None:
@@ -201,6 +202,11 @@ async def recover(tx: Transaction, changes: Sequence[Change]) -> list[bool]:
     return await _write(tx, changes, _recovered)
 
 
+async def end_attempts(tx: Transaction, changes: Sequence[Change]) -> list[bool]:
+    """`effects.write`, for the ends of runs' attempts."""
+    return await _write(tx, changes, _count)
+
+
 async def _write(
     tx: Transaction, changes: Sequence[Change], tell: Callable[[Change], None]
 ) -> list[bool]:
@@ -222,10 +228,14 @@ def _recovered(change: Change) -> None:
         _Recovering(change.after).end()
 
 
+def _count(change: Change) -> None:
+    if change.before is None or change.before.state is not change.after.state:
+        metrics.EFFECTS.add(change.after.tool, change.after.state)
+
+
 def _changed(change: Change, by_recovery: bool = False) -> None:
     before, after, receipt = change.before, change.after, change.receipt
-    if before is None or before.state is not after.state:
-        metrics.EFFECTS.add(after.tool, after.state)
+    _count(change)
     if receipt.type is Type.DENIED:
         _count_denial(receipt)
     worrying = after.doubt or after.conflict

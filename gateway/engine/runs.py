@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from pydantic import BaseModel, Field
 
-from gateway.engine import refusals, workers
+from gateway.engine import observed, refusals, workers
 from gateway.engine.attach import Watcher
 from gateway.engine.lease import Lease
 from gateway.engine.office import ANYONE, Office
@@ -138,7 +138,7 @@ class Runs:
             run = await _take(tx, identity, run_id)
             if runs.is_held_by(run, worker):
                 change = runs.end(run, ending, document, tx.now)
-                await effects.write(tx, [change])
+                await observed.end_attempts(tx, [change])
                 run = change.after
             elif (run.owner, run.heard) != (worker, run.attempt):  # else it has said so before
                 raise runs.superseded(run)
@@ -165,7 +165,7 @@ class Runs:
             return False  # their heartbeats may have been lost with the database
         async with self._background.transaction() as tx:
             silent = await store.take_silent(tx, _LOT)
-            await effects.write(tx, [runs.declare_dead(run, tx.now) for run in silent])
+            await observed.end_attempts(tx, [runs.declare_dead(run, tx.now) for run in silent])
         for run in silent:
             log.warning("run %s: the worker of attempt %d fell silent", run.id, run.attempt)
         return len(silent) == _LOT

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+from gateway.model.effect import RUN_TOOL
 from gateway.store.database import Transaction
 
-# Doubt survives `running`, so that a re-send does not make an old doubt look settled.
-_OPEN = """
+# Doubt survives `running`, so that a re-send does not make an old doubt look settled. A run's next
+# attempt is ordinary work, though, so a run is in doubt only from the end of one to the next.
+_OPEN = f"""
 SELECT tool,
        count(*) FILTER (WHERE state = 'running'),
        count(*) FILTER (WHERE doubt),
@@ -14,11 +16,14 @@ SELECT tool,
        coalesce(extract(epoch FROM $1 - min(sent_at) FILTER (WHERE doubt)), 0)::float8,
        coalesce(extract(epoch FROM $1 - min(created_at) FILTER (WHERE waits)), 0)::float8
 FROM (
-    SELECT tool, state, doubt, due_at, created_at, coalesce(first_sent_at, created_at) AS sent_at,
+    SELECT tool, state, doubt, due_at, created_at,
+           CASE tool WHEN '{RUN_TOOL}' THEN updated_at ELSE coalesce(first_sent_at, created_at) END
+               AS sent_at,
            state = 'pending' AND approval IS NULL AS waits
     FROM effect_gateway.effects WHERE state IN ('pending', 'in_doubt')
     UNION ALL
-    SELECT tool, state, doubt, due_at, created_at, coalesce(first_sent_at, created_at), false
+    SELECT tool, state, doubt AND tool <> '{RUN_TOOL}', due_at, created_at,
+           coalesce(first_sent_at, created_at), false
     FROM effect_gateway.effects WHERE state = 'running'
 ) e
 GROUP BY tool

@@ -65,7 +65,7 @@ class Served(Activity):
     ) -> None:
         self._tool = tool if tool in metrics.tools else metrics.OTHER_TOOL
         self._verb, self._began = verb, monotonic()
-        parent = _TRACEPARENT.fullmatch(traceparent.strip()) if traceparent else None
+        parent = _parent(traceparent)
         if tracing.tracer is not None:
             self.enter(tracing.tracer.serve(verb, parent and parent[0], tracestate))
         elif parent:
@@ -94,7 +94,7 @@ class Served(Activity):
     def _end(self, span: "Span") -> None:
         assert tracing.tracer is not None
         names = self.names()
-        name = names["action"] or self._tool
+        name = tracing.name_for(self._tool, names["action"])
         span.update_name(f"{self._verb} {name}")
         facts = {
             "gen_ai.operation.name": "execute_tool",
@@ -104,6 +104,15 @@ class Served(Activity):
             "result": self._result,
         }
         tracing.tracer.end(span, facts, self._result if self._result in _FAULTS else None)
+
+
+def trace_id_in(traceparent: str | None) -> str | None:
+    parent = _parent(traceparent)
+    return parent[2] if parent else None
+
+
+def _parent(traceparent: str | None) -> re.Match[str] | None:
+    return _TRACEPARENT.fullmatch(traceparent.strip()) if traceparent else None
 
 
 def trace_context() -> dict[str, str]:

@@ -123,7 +123,9 @@ REPLICAS = _gauge("replicas", "Processes that hold a lease.")
 RUNNING = _gauge("running", "Effects that are being carried out.", "tool")
 IN_DOUBT = _gauge("in_doubt", "Effects that may or may not have happened.", "tool")
 OLDEST_IN_DOUBT = _gauge(
-    "oldest_in_doubt_seconds", "Since the oldest effect in doubt was first sent.", "tool"
+    "oldest_in_doubt_seconds",
+    "Since the oldest effect in doubt was first sent, or a run's last attempt ended.",
+    "tool",
 )
 NEEDS_OPERATOR = _gauge("needs_operator", "Effects in doubt that only a person can settle.", "tool")
 CONFLICTS = _gauge("conflicts", "Effects whose record a late success has contradicted.", "tool")

@@ -12,8 +12,14 @@ if TYPE_CHECKING:
     from gateway.telemetry.spans import Tracer
 
 tracer: "Tracer | None" = None
+actions: set[str] = set()  # those that may name a span
 
 _PROTOCOL = "http/protobuf"
+
+
+def name_for(tool: str, action: str | None) -> str:
+    """An MCP client can make up any action, and a backend keeps a series for each span's name."""
+    return action if action in actions else tool
 
 
 def exporters() -> set[str]:

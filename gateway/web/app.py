@@ -1,6 +1,7 @@
 """The ASGI application: the proxy, and FastAPI for everything else."""
 
 import asyncio
+from functools import cache
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
@@ -8,20 +9,27 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gateway.config.mcp import McpTool
+from gateway.config.settings import Config
 from gateway.engine.replica import Replica
 from gateway.model.errors import GatewayError
+from gateway.model.paths import METHODS
 from gateway.model.problems import Code, Problem, invalid
-from gateway.web import console, proxy
+from gateway.telemetry import tracing
+from gateway.web import console, proxy, reference
 from gateway.web.api import authority, effects, log, policy, receipts, runs, tickets
 from gateway.web.api.routing import problem_response
+from gateway.web.mcp import inbound
 from gateway.web.mcp import proxy as mcp_proxy
 
 
 def build(replica: Replica) -> ASGIApp:
+    tracing.actions = _known_actions(replica.config)
     api = FastAPI(
         title="Effect Gateway",
         version=version("effect-gateway"),
         description="Tool calls go to `/tools/{tool}/{path}`. These routes are everything else.",
+        docs_url=None,
         redoc_url=None,
         exception_handlers={
             GatewayError: _refuse,
@@ -39,6 +47,11 @@ def build(replica: Replica) -> ASGIApp:
     api.include_router(tickets.router)
     api.include_router(tickets.for_tools)
     console.mount(api)
+    render_once = cache(lambda: reference.page(api.openapi()))
+
+    @api.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return await asyncio.to_thread(render_once)
 
     @api.get("/healthz", tags=["platform"])
     async def healthz() -> dict[str, str]:
@@ -69,6 +82,17 @@ def build(replica: Replica) -> ASGIApp:
                 raise
 
     return application
+
+
+def _known_actions(config: Config) -> set[str]:
+    return {
+        f"{name}.{operation}"
+        for name, tool in config.tools.items()
+        for operation in (
+            *tool.operations,
+            *(inbound.READING if isinstance(tool, McpTool) else map(str.lower, METHODS)),
+        )
+    }
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -35,9 +35,10 @@ def bearer_token(scope: Scope) -> str:
 
 
 def trace_id(scope: Scope) -> str | None:
-    """Of the call that is being served: its caller's, or the one that tracing has begun."""
-    served = activity.current.get()
-    return served.trace_id if served else None
+    """The caller's or, for a tool's call that has none, the one that tracing has begun."""
+    if served := activity.current.get():
+        return served.trace_id
+    return activity.trace_id_in(next(iter(values(scope, b"traceparent")), None))
 
 
 def marks(scope: Scope) -> Marks | None:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import secrets
+import uuid
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -41,6 +42,8 @@ url = "{url}"
 [tools.server]
 kind = "mcp"
 url = "{url}"
+[tools.server.operations.pay]
+effect = true
 
 [tools.slow]
 url = "{url}"
@@ -108,15 +111,20 @@ def parents_seen(request):
     return request.headers.get_all("traceparent")
 
 
-def test_over_mcp_the_trace_travels_in_meta(site, agent, ledger):
-    def respond(seen):
-        return Say(200, {"jsonrpc": "2.0", "id": json.loads(seen.body)["id"], "result": {}})
+def respond(seen):
+    return Say(200, {"jsonrpc": "2.0", "id": json.loads(seen.body)["id"], "result": {}})
 
+
+def over_mcp(agent, parent, method="tools/call", key="k", tool="server", **params):
+    params["_meta"] = {"effect-gateway/idempotency-key": key, **parent.headers}
+    message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+    return agent.request("POST", f"/mcp/{tool}", json=message)
+
+
+def test_over_mcp_the_trace_travels_in_meta(site, agent, ledger):
     ledger.answers(respond)
-    parent = Parent()
-    params = {"name": "pay", "_meta": {"effect-gateway/idempotency-key": "k", **parent.headers}}
-    message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
-    agent.request("POST", "/mcp/server", json=message)
+    parent, before = Parent(), site.scrape()("calls_total", tool="server", result="answered")
+    over_mcp(agent, parent, name="pay")
     spans = site.collector.trace(parent.trace, 4)
     assert (spans["tools/call"].name, spans["tools/call"].parent) == (
         "tools/call server.pay",
@@ -125,7 +133,35 @@ def test_over_mcp_the_trace_travels_in_meta(site, agent, ledger):
     passed = json.loads(ledger.effects[0].body)["params"]["_meta"]["traceparent"]
     assert passed == f"00-{parent.trace}-{spans['dispatch'].id}-01"
     assert agent.effect()["trace_id"] == parent.trace
-    assert site.scrape()("calls_total", tool="server", result="answered") == 1
+    assert site.scrape()("calls_total", tool="server", result="answered") == before + 1
+
+
+def test_a_run_takes_its_claims_trace_and_is_in_doubt_only_between_attempts(site, agent):
+    def measured():
+        scrape = site.scrape()
+        assert scrape("oldest_in_doubt_seconds", tool="_run") < 3600
+        ends = [scrape("effects_total", tool="_run", state=s) for s in ("in_doubt", "succeeded")]
+        return scrape("in_doubt", tool="_run"), *ends
+
+    parent = Parent()
+    first, second = ({"id": "r", "worker": str(uuid.uuid4())} for _ in range(2))
+    run = agent.request("POST", "/v1/runs/claim", json=first, headers=parent.headers).json()
+    assert run["trace_id"] == parent.trace
+    site.gateway.sql(
+        "update effect_gateway.effects set first_sent_at = now() - interval '1 day' where id = %s",
+        [run["effect_id"]],
+    )
+    agent.post("/v1/runs/end", ending="interrupted", **first)
+    assert measured() == (1, 1, 0)
+    agent.post("/v1/runs/claim", **second)
+    assert measured() == (0, 1, 0)
+    agent.post("/v1/runs/end", ending="succeeded", **second)
+    assert measured() == (0, 1, 1)
+
+
+def test_sql_tools_without_a_login_of_their_own_get_one_warning(site):
+    lines = logged(site.gateway.replicas[0], level="warning")
+    assert sum("set server.sql_tools_database_url" in line["message"] for line in lines) == 1
 
 
 def test_one_trace_runs_from_the_agent_into_the_tool(site, agent, ledger):
@@ -312,8 +348,20 @@ def test_nothing_that_a_caller_wrote_reaches_a_span_a_metric_or_the_log(site, ag
         "api/refunds/private-1?q=private-2", "private-3", "private-4", headers=parent.headers
     )
     site.collector.trace(parent.trace, 4)
+
+    ledger.answers(respond, respond)
+    called, read = Parent(), Parent()
+    over_mcp(agent, Parent(), tool="private-0")
+    over_mcp(agent, Parent(), "private-6")
+    over_mcp(agent, called, key="private-3", name="made-up", arguments={"private-4": 1})
+    over_mcp(agent, read, "resources/read", uri="private-7")
+    # The one exception: an MCP tool's name is in the action, and only there.
+    span = site.collector.trace(called.trace, 4)["tools/call"]
+    assert (span.name, span.facts.pop("action")) == ("tools/call server", "server.made-up")
+    assert site.collector.trace(read.trace, 2)["read"].name == "read server.resources/read"
     scrape = site.scrape()
-    assert (len(scrape.samples), scrape("calls_total", tool="_other")) == (series, 2)
+    assert "made-up" not in scrape.text + repr(site.collector.spans)
+    assert (len(scrape.samples), scrape("calls_total", tool="_other")) == (series, 3)
     everything = scrape.text + site.gateway.replicas[0].log + repr(site.collector.received)
     assert "private" not in everything and agent.token not in everything
 
@@ -352,10 +400,31 @@ def test_recovery_on_another_replica_is_linked_to_the_first_trace(site, agent, l
     assert (effect["trace_id"], ledger.effects[1].headers["tracestate"]) == (parent.trace, None)
     [abandoned] = [s for s in site.collector.spans if s.facts.get("grounds") == "owner_dead"][:1]
     assert abandoned.links == spans["recover"].links
+    assert spans["recover"].name == "recover resend.post"
     lines = logged(survivor, effect_id=effect["id"], trace_id=parent.trace)
     assert [line["message"] for line in lines] == ["effect in_doubt", "effect succeeded"]
     scrape = site.scrape()
     assert (scrape("effects_total", tool="resend"), scrape("replicas")) == (2, 1)
+
+
+def test_each_refusal_over_mcp_is_counted_once(site, agent):
+    before = site.scrape()
+    http.post(f"{site.gateway.replicas[0].url}/mcp/server")
+    over_mcp(site.gateway.caller(action=None), Parent(), name="pay")
+    agent.request("POST", "/mcp/server", content=b"{")
+    with site.database.refusing():
+        over_mcp(agent, Parent(), "initialize")
+    after = site.scrape()
+    added = [
+        after("calls_total", tool="server", **by) - before("calls_total", tool="server", **by)
+        for by in (
+            {"result": "unauthenticated"},
+            {"result": "denied"},
+            {"result": "unavailable"},
+            {},
+        )
+    ]
+    assert added == [1, 1, 1, 4]
 
 
 def test_a_scrape_is_answered_while_the_database_is_away(site):

@@ -46,6 +46,7 @@ class McpProxy:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         replica, outlet, asker = self._replica, Outlet(scope, receive, send), Asker()
         name = scope["raw_path"][len(PREFIX) :].decode().removesuffix("/")
+        exchange = None
         try:
             token = wire.bearer_token(scope)
             identity = await replica.identifier.identify(token)
@@ -57,11 +58,17 @@ class McpProxy:
                 exchange = _Exchange(replica, scope, identity, name, token, room, outlet, asker)
                 await outlet.finish(await exchange.answer(receive))
         except Exception as error:
-            await outlet.finish(asker.refused(problems.from_error(error)))
+            problem = problems.from_error(error)
+            if exchange is None or not exchange.counted:
+                with Served(name, *_trace_headers(scope), verb="refuse") as served:
+                    served.answered(problem.code)
+            await outlet.finish(asker.refused(problem))
 
 
 class _Exchange:
     """One HTTP request."""
+
+    counted = False
 
     def __init__(
         self,
@@ -164,12 +171,12 @@ class _Exchange:
 
     async def _observed(self, message: Message, peer: Peer) -> Answer:
         given = jsonrpc.inner(message.params, "_meta")
-        names = ("traceparent", "tracestate")
-        context = [jsonrpc.member(given, name, str) for name in names]
-        if context[0] is None:
-            context = [",".join(wire.values(self._scope, name.encode())) for name in names]
+        parent, state = (jsonrpc.member(given, name, str) for name in ("traceparent", "tracestate"))
+        if parent is None:
+            parent, state = _trace_headers(self._scope)
         verb = mcp.CALL if message.method == mcp.CALL else "read"
-        with Served(self._tool, context[0], context[1], verb) as served:
+        self.counted = True
+        with Served(self._tool, parent, state, verb) as served:
             try:
                 answer = await self._perform(message, peer)
             except Problem as problem:
@@ -272,6 +279,10 @@ class _Exchange:
     async def _check_credential(self) -> None:
         async with self._replica.office.reading(self._identity, ANYONE):
             pass
+
+
+def _trace_headers(scope: Scope) -> tuple[str, str]:
+    return ",".join(wire.values(scope, b"traceparent")), ",".join(wire.values(scope, b"tracestate"))
 
 
 def _bare(status: int) -> Answer:
