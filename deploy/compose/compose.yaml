@@ -12,6 +12,7 @@ x-image: &image
 
 x-replica: &replica
   <<: *image
+  init: true  # reaps what an MCP server on stdio leaves behind
   restart: unless-stopped
   # Longer than drain_seconds, so that a stop leaves no effect in doubt.
   stop_grace_period: 75s

@@ -41,6 +41,8 @@ EVERYTHING = {
     "extraVolumes": [{"name": "ca", "configMap": {"name": "ca"}}],
     "extraVolumeMounts": [{"name": "ca", "mountPath": "/ca"}],
     "networkPolicy": {"from": []},
+    "serviceAccountName": "payments",
+    "migration": {"podAnnotations": {"mesh": "off"}, "podLabels": {"team": "billing"}},
     "monitoring": {"serviceMonitor": True, "alerts": True, "dashboard": True, "labels": {"a": "b"}},
 }
 
@@ -77,7 +79,7 @@ def render(values, status=0):
 
 
 @pytest.mark.parametrize("values", [{}, EVERYTHING], ids=["defaults", "everything"])
-def test_the_chart_renders_pods_that_can_start_and_drain(values, tmp_path):
+def test_the_chart_renders_pods_that_can_start_and_drain(values, tmp_path, monkeypatch):
     (tmp_path / "values.json").write_text(json.dumps(values))
     run(program("helm"), "lint", "--strict", CHART, "--values", tmp_path / "values.json")
     objects = render(values)
@@ -92,6 +94,7 @@ def test_the_chart_renders_pods_that_can_start_and_drain(values, tmp_path):
         pod = objects[kind]["spec"]["template"]["spec"]
         [container] = pod["containers"]
         assert_is_a_command(container["args"])
+        assert pod.get("serviceAccountName") == values.get("serviceAccountName")
         mounts = {each["name"]: each["mountPath"] for each in container["volumeMounts"]}
         volumes = {each["name"]: each for each in pod["volumes"]}
         assert mounts.keys() == volumes.keys()
@@ -116,6 +119,11 @@ def test_the_chart_renders_pods_that_can_start_and_drain(values, tmp_path):
     ]
     assert "effect-gateway-owner" not in json.dumps(pod)
 
+    # The manual restores with this file and two variables.
+    (tmp_path / "gateway.toml").write_text(text)
+    monkeypatch.setattr(os, "environ", dict.fromkeys(["DATABASE_URL", "CHECKPOINT_KEY"], "x"))
+    assert load(tmp_path / "gateway.toml", need_secrets=False).tools.keys() == config.tools.keys()
+
 
 def test_the_charts_selectors_find_what_they_should():
     objects = render(EVERYTHING)
@@ -131,6 +139,8 @@ def test_the_charts_selectors_find_what_they_should():
     assert selected(spec["Service"]["selector"]) == ["Deployment"]
     assert selected(spec["PodDisruptionBudget"]["selector"]["matchLabels"]) == ["Deployment"]
     assert selected(spec["NetworkPolicy"]["podSelector"]["matchLabels"]) == list(pods)
+    assert selected({"team": "billing"}) == ["Job-migrate"]
+    assert spec["Job-migrate"]["template"]["metadata"]["annotations"] == {"mesh": "off"}
     assert "ingress" not in spec["NetworkPolicy"]  # with nobody listed, nobody is let in
     watched = spec["ServiceMonitor"]["selector"]["matchLabels"]
     assert watched.items() <= objects["Service"]["metadata"]["labels"].items()
@@ -224,8 +234,10 @@ def test_alerts_and_the_dashboard_ask_only_for_what_a_gateway_emits(gateway):
 
 
 def test_each_alert_fires_on_its_trouble_and_none_on_a_healthy_gateway(tmp_path):
-    cases = yaml.safe_load(Path(__file__).with_name("alert_cases.yaml").read_text())
+    # As text, or YAML would take promtool's 0x40 for the number 64.
+    cases = yaml.load(Path(__file__).with_name("alert_cases.yaml").read_text(), yaml.BaseLoader)
     assert cases.keys() - {"healthy"} == {rule["alert"] for rule in RULES}
+    begins = {name: int(case.pop("at", 41)) for name, case in cases.items()}
     tests = [
         {
             "name": name,
@@ -237,10 +249,11 @@ def test_each_alert_fires_on_its_trouble_and_none_on_a_healthy_gateway(tmp_path)
             "promql_expr_test": [
                 {
                     "expr": 'group by (alertname) (ALERTS{alertstate="firing"})',
-                    "eval_time": "40m",
+                    "eval_time": f"{minute}m",
                     "exp_samples": [{"labels": f'{{alertname="{name}"}}', "value": 1}]
-                    * (name != "healthy"),
+                    * (minute >= begins[name]),
                 }
+                for minute in range(41)
             ],
         }
         for name, changed in cases.items()

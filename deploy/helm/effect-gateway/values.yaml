@@ -77,7 +77,7 @@ networkPolicy:
 monitoring:
   # These two need the Prometheus Operator.
   serviceMonitor: false
-  alerts: false
+  alerts: false  # the rules cover every gateway, so install them once for each Prometheus
   # Labels by which your Prometheus selects them.
   labels: {}
   # The monitor's tlsConfig, where secrets.tls is set.
@@ -85,8 +85,15 @@ monitoring:
   # A ConfigMap for Grafana's sidecar.
   dashboard: false
 
+# For the replicas and the migration job. Make it before installing. Its API token is not mounted.
+serviceAccountName: ""
+# For the replicas.
 podAnnotations: {}
 podLabels: {}
+# For the job's pod, such as to keep out a mesh's sidecar, with which it would never end.
+migration:
+  podAnnotations: {}
+  podLabels: {}
 nodeSelector: {}
 tolerations: []
 affinity: {}

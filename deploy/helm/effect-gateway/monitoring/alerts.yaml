@@ -26,7 +26,7 @@ groups:
           summary: "{{ $value }} effects of {{ $labels.tool }} may have happened twice, or after being cancelled."
 
       - alert: EffectGatewayNeedsOperator
-        expr: max by (job, tool) (effect_gateway_needs_operator) > 0
+        expr: max by (job, tool) (effect_gateway_needs_operator{tool!="_run"}) > 0
         for: 1m
         labels: { severity: critical }
         annotations:
@@ -34,12 +34,19 @@ groups:
 
       - alert: EffectGatewayRecoveryStalled
         expr: |
-          max by (job, tool) (effect_gateway_oldest_in_doubt_seconds) > 900
+          max by (job, tool) (effect_gateway_oldest_in_doubt_seconds{tool!="_run"}) > 900
             unless max by (job, tool) (effect_gateway_needs_operator) > 0
         for: 1m
         labels: { severity: warning }
         annotations:
           summary: An effect of {{ $labels.tool }} has been in doubt for {{ $value | humanizeDuration }}.
+
+      # Any exception leaves a run in doubt. Its steps have their own alerts, so this pages nobody.
+      - alert: EffectGatewayRunWaiting
+        expr: max by (job) (effect_gateway_oldest_in_doubt_seconds{tool="_run"}) > 3600
+        labels: { severity: warning }
+        annotations:
+          summary: An unfinished run has had no worker for {{ $value | humanizeDuration }}.
 
       - alert: EffectGatewaySequencerLag
         expr: max by (job) (effect_gateway_sequencer_lag_seconds) > 60

@@ -58,6 +58,9 @@ metrics_token = "${METRICS_TOKEN}"
 {{/* What the replicas' pods and the migration's have in common. */}}
 {{- define "gateway.pod" -}}
 automountServiceAccountToken: false
+{{- with .Values.serviceAccountName }}
+serviceAccountName: {{ quote . }}
+{{- end }}
 enableServiceLinks: false
 securityContext:
   runAsNonRoot: true

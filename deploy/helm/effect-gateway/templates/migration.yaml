@@ -32,6 +32,8 @@ spec:
       labels:
         {{- include "gateway.release" . | nindent 8 }}
         app.kubernetes.io/component: migration
+        {{- with .Values.migration.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      annotations: {{ toJson .Values.migration.podAnnotations }}
     spec:
       {{- include "gateway.pod" . | nindent 6 }}
       restartPolicy: Never
