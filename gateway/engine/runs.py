@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from pydantic import BaseModel, Field
 
-from gateway.engine import refusals, workers
+from gateway.engine import observed, refusals, workers
 from gateway.engine.attach import Watcher
 from gateway.engine.lease import Lease
 from gateway.engine.office import ANYONE, Office
@@ -141,7 +141,7 @@ class Runs:
                     detail = f"Step {shown(step)} is not settled, so the run is not finished."
                     raise Problem(Code.CONFLICT, detail, run)
                 change = runs.end(run, ending, document, tx.now)
-                await effects.write(tx, [change])
+                await observed.end_attempts(tx, [change])
                 run = change.after
             elif (run.owner, run.heard) != (worker, run.attempt):  # else it has said so before
                 raise runs.superseded(run)
@@ -168,7 +168,7 @@ class Runs:
             return False  # their heartbeats may have been lost with the database
         async with self._background.transaction() as tx:
             silent = await store.take_silent(tx, _LOT)
-            await effects.write(tx, [runs.declare_dead(run, tx.now) for run in silent])
+            await observed.end_attempts(tx, [runs.declare_dead(run, tx.now) for run in silent])
         for run in silent:
             log.warning("run %s: the worker of attempt %d fell silent", run.id, run.attempt)
         return len(silent) == _LOT
