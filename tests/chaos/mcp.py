@@ -77,6 +77,9 @@ async def serve(request, call):
             return answer
         result = {"content": [], "structuredContent": json.loads(answer.body)}
         result["isError"] = answer.status == 402
+        result["_meta"] = {
+            "effect-gateway/idempotent-replayed": "idempotent-replayed" in answer.headers
+        }
     response = json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result})
     if request.headers.get("mcp-protocol-version") == _STATELESS:
         return web.Response(text=response, content_type="application/json")

@@ -34,6 +34,10 @@ effect = false
 [tools.{name}.operations.resent]
 recovery = "resend"
 dedup_window_seconds = 3600
+[tools.{name}.operations.resent_once]
+recovery = "resend"
+dedup_window_seconds = 3600
+max_attempts = 2
 [tools.{name}.operations.probed]
 recovery = "probe"
 probe = {{ tool = "find", arguments = {{ ref = "{{body.ref}}" }}, found = "body.found" }}

@@ -18,7 +18,13 @@ from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.request_state import RequestStateSecurity
 from mcp.server.streamable_http import EventMessage, EventStore
-from mcp.types import ElicitRequest, ElicitRequestFormParams, InputRequiredResult, ToolAnnotations
+from mcp.types import (
+    CallToolResult,
+    ElicitRequest,
+    ElicitRequestFormParams,
+    InputRequiredResult,
+    ToolAnnotations,
+)
 from pydantic import BaseModel, Field
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -77,14 +83,18 @@ for name in ("create", "keyed", "windowed", "probed", "dotted.name", "not a name
     server.tool(name)(act)
 
 
+@server.tool("resent_once")
 @server.tool()
-async def resent(context: Context, ref: str) -> dict[str, int]:
+async def resent(context: Context, ref: str, then: str = "") -> dict[str, int]:
     """It deduplicates by key, and loses its first answer."""
     key = context.request_context.meta["effect-gateway/idempotency-key"]
     record(context, key)
     if (arrivals := len(entries(key))) == 1:
         record(context, ref)
         raise MCPError(-32603, "it broke")
+    if then:
+        marks = {"effect-gateway/idempotent-replayed": then == "refuse as before"}
+        return CallToolResult(content=[], is_error=True, _meta=marks)
     return {"arrivals": arrivals}
 
 

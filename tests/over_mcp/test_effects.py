@@ -183,6 +183,14 @@ def test_recovery_resends_and_probes_in_a_session_of_its_own(regular, book, ref,
     assert len(book[ref]) == len(book[f"{ref}-2"]) == 1
 
 
+def test_a_refused_resend_settles_only_if_it_is_marked_as_a_replay(caller, ref):
+    client = Raw(caller, "json")
+    marked = client.call("resent", ref, ref=ref, then="refuse as before")
+    assert verdict(marked) == ("failed", True)
+    unmarked = client.call("resent_once", f"{ref}-2", ref=f"{ref}-2", then="refuse")
+    assert verdict(unmarked) == ("in_doubt", "outcome_unknown")
+
+
 def test_an_operators_resolution_reaches_the_model_as_words(site, caller, ref):
     client = Raw(caller, "json")
     effect_id = client.call("create", ref, ref=ref, then="error1")["_meta"][meta.EFFECT_ID]

@@ -96,7 +96,7 @@ class McpCarrier:
         grounds = Grounds.TOOL_ANSWERED
         if state is State.RELEASED and readings.has_forgotten(heard):
             grounds = Grounds.LAPSED
-        return Sent(Outcome(state, grounds, kept), rest, mark)
+        return Sent(Outcome(state, grounds, kept, replayed=readings.is_replay(result)), rest, mark)
 
     async def read(self, call: Call) -> Answer:
         assert call.peer is not None

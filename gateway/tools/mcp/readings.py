@@ -65,6 +65,11 @@ def mark(result: Members | None) -> str | None:
     return jsonrpc.member(jsonrpc.inner(result, "_meta"), meta.MARK, str)
 
 
+def is_replay(result: Members | None) -> bool:
+    """Whether the server says that this is the result which it first gave for the key."""
+    return bool(jsonrpc.member(jsonrpc.inner(result, "_meta"), meta.REPLAYED, bool))
+
+
 def is_error(result: Members) -> bool:
     return bool(jsonrpc.member(result, "isError", bool))
 
