@@ -108,7 +108,7 @@ async def _check_statements(config: Config, database: Database) -> None:
             async with database.transaction(by_index=False) as tx:
                 # Parsed and analysed as the unnamed statement, and never run.
                 text = statement(operation.sql).text.encode()
-                result = tx.cursor.connection.pgconn.prepare(b"", text)
+                result = tx.connection.driver.pgconn.prepare(b"", text)
                 if fault := result.error_field(DiagnosticField.MESSAGE_PRIMARY):
                     cause = fault.decode()
                     raise GatewayError(f"tools.{name}.operations.{action}.sql: {cause}")

@@ -17,15 +17,13 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import TransactionStatus
 from sqlalchemy import ClauseElement
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from gateway.model.errors import GatewayError
+from gateway.store.connection import Connection
 
 log = logging.getLogger(__name__)
-
-Connection = psycopg.AsyncConnection[tuple[Any, ...]]
 
 # Advisory locks are shared with any application in the database: "EffectGw" in ASCII.
 AUTHORITY_LOCK = 0x4566666563744777
@@ -49,6 +47,11 @@ _CONNECT = {
 }
 # A plan cached while the tables were small must still use the indexes when they are large.
 _BY_INDEX = {"enable_seqscan": "off", "enable_bitmapscan": "off", "jit": "off"}
+_READY = f"""
+SELECT clock_timestamp(), set_config('lock_timeout', '{round(ROW_LOCK_SECONDS * 1000)}', true),
+       set_config('synchronous_commit', CASE current_setting('synchronous_commit')
+                  WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true)
+"""
 _DIALECT = PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 
 
@@ -114,7 +117,7 @@ class Endpoint:
 
 class Transaction:
     def __init__(self, connection: Connection, lock_seconds: float, confined: bool = False) -> None:
-        self.cursor = psycopg.AsyncRawCursor(connection)
+        self.connection = connection
         self.now: datetime  # the database's clock, read after any lock was granted
         self.confined = confined
         self.after_commit: list[Callable[[], None]] = []
@@ -123,9 +126,8 @@ class Transaction:
     async def rows(
         self, query: str, *parameters: Any, binary: bool = False
     ) -> list[tuple[Any, ...]]:
-        await self.cursor.execute(query, parameters, binary=binary)
-        result = self.cursor.pgresult
-        return await self.cursor.fetchall() if result is not None and result.nfields else []
+        result = await self.connection.execute(query, parameters, binary=binary)
+        return self.connection.rows(result) if result.nfields else []
 
     async def value(self, query: str, *parameters: Any) -> Any:
         return (await self.rows(query, *parameters))[0][0]
@@ -137,20 +139,16 @@ class Transaction:
         )
         values = compiled.params
         parameters: Sequence[Any] = [values[name] for name in compiled.positiontup]
-        await self.cursor.execute(compiled.string, parameters, prepare=False)
-        if self.cursor.description is None:
-            return []
-        names = [column.name for column in self.cursor.description]
-        return [dict(zip(names, row, strict=True)) for row in await self.cursor.fetchall()]
+        result = await self.connection.execute(compiled.string, parameters, prepare=False)
+        names = [(result.fname(column) or b"").decode() for column in range(result.nfields)]
+        return [dict(zip(names, row, strict=True)) for row in self.connection.rows(result)]
 
     async def lock(self, lock: Lock) -> None:
         """Take the authority lock late, once a SQL tool's own statement has run."""
-        await self._script(_planning() + _locking(lock, self._lock_seconds))
+        await self._enter(_entering(_BY_INDEX, lock, self._lock_seconds))
 
-    async def _script(self, script: str) -> None:
-        await self.cursor.execute(script, prepare=False)
-        await self.cursor.set_result(-1)
-        self.now = (await self.cursor.fetchall())[0][0]
+    async def _enter(self, script: str) -> None:
+        self.now = self.connection.rows(await self.connection.script(script))[0][0]
 
 
 class Database:
@@ -187,7 +185,7 @@ class Database:
         try:
             connection, transaction = await self._begin(script, patience)
             yield transaction
-            await _commit(transaction)
+            await _commit(connection)
             for tell in transaction.after_commit:
                 tell()
         except psycopg.Error as error:
@@ -201,7 +199,7 @@ class Database:
 
     async def close(self) -> None:
         while self._idle:
-            await self._idle.pop().close()
+            await self._idle.pop().driver.close()
 
     async def _take_slot(self) -> None:
         if not self._slots.locked():
@@ -224,12 +222,12 @@ class Database:
                     self._deadline_seconds, _cut, connection
                 )
             try:
-                await transaction._script(script)
+                await transaction._enter(script)
             except BaseException as error:
                 # An idle connection may have died with its server. Nothing was done on it yet.
-                stale = reused and connection.broken and isinstance(error, psycopg.Error)
+                stale = reused and connection.driver.broken and isinstance(error, psycopg.Error)
                 self._unwatch(connection)
-                await connection.close()
+                await connection.driver.close()
                 if not stale:
                     raise
             else:
@@ -241,21 +239,15 @@ class Database:
                 await asyncio.to_thread(self.endpoint.revive)
             except GatewayError as error:
                 raise DatabaseAway(str(error)) from error
-        return await psycopg.AsyncConnection.connect(
-            autocommit=True,
-            prepare_threshold=0 if self.endpoint.prepare else None,
-            **self._parameters,
+        driver = await psycopg.AsyncConnection.connect(
+            autocommit=True, prepare_threshold=None, **self._parameters
         )
+        return Connection(driver, self.endpoint.prepare)
 
     async def _put_back(self, connection: Connection) -> None:
         usable = False
         try:
-            if connection.pgconn.transaction_status in (
-                TransactionStatus.INTRANS,
-                TransactionStatus.INERROR,
-            ):
-                await connection.rollback()
-            usable = connection.pgconn.transaction_status == TransactionStatus.IDLE
+            usable = await connection.reset()
         except psycopg.Error as error:
             log.debug("dropping a connection that could not roll back: %s", error)
         finally:
@@ -263,7 +255,7 @@ class Database:
             if usable:
                 self._idle.append(connection)
             else:
-                await connection.close()
+                await connection.driver.close()
 
     def _unwatch(self, connection: Connection) -> None:
         if watchdog := self._watchdogs.pop(connection, None):
@@ -275,7 +267,7 @@ def _cut(connection: Connection) -> None:
     log.warning("cutting a connection to the database that has stopped answering")
     with (
         suppress(OSError, psycopg.Error),
-        socket.socket(fileno=os.dup(connection.fileno())) as copy,
+        socket.socket(fileno=os.dup(connection.driver.fileno())) as copy,
     ):
         copy.shutdown(socket.SHUT_RDWR)
 
@@ -294,56 +286,34 @@ def translated(error: psycopg.Error) -> StoreError:
     return StatementRefused(f"The database refused a statement: {message}.")
 
 
-async def _commit(transaction: Transaction) -> None:
-    warnings: list[str] = []
-
-    def note(notice: psycopg.errors.Diagnostic) -> None:
-        if notice.severity_nonlocalized == "WARNING":
-            warnings.append(notice.message_primary or "")
-
-    connection = transaction.cursor.connection
-    connection.add_notice_handler(note)
+async def _commit(connection: Connection) -> None:
     try:
-        await connection.commit()
+        warning = await connection.commit()
     except psycopg.Error as error:
         raise CommitUnknown(f"A commit has no known outcome. {translated(error)}") from error
-    finally:
-        connection.remove_notice_handler(note)
     # A commit cancelled while it waits for a standby reports success, with only a warning.
-    if warnings:
-        raise CommitUnknown(f"A commit may not be durable: {warnings[0]}.")
+    if warning is not None:
+        raise CommitUnknown(f"A commit may not be durable: {warning}.")
 
 
 @lru_cache(maxsize=256)
 def _beginning(
     label: str, by_index: bool, planned_once: bool, lock: Lock | None, lock_seconds: float
 ) -> str:
-    """One message, one round trip. Each statement in it still takes its own snapshot."""
-    durable = (
-        "CASE current_setting('synchronous_commit') WHEN 'remote_apply' THEN 'remote_apply' "
-        "ELSE 'on' END"
-    )
-    return (
-        # READ WRITE fails on a standby, also one that a pooler has switched us to.
-        "BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE;"
-        f"SELECT {_local('application_name', label)}, "
-        f"{_local('idle_in_transaction_session_timeout', f'{IDLE_SECONDS}s')}, "
-        f"set_config('synchronous_commit', {durable}, true);"
-        + _planning() * by_index
-        + "SET LOCAL plan_cache_mode = force_generic_plan;" * planned_once
-        + _locking(lock, lock_seconds)
-    )
+    settings = {
+        "application_name": label,
+        "idle_in_transaction_session_timeout": f"{IDLE_SECONDS}s",
+        **(_BY_INDEX if by_index else {}),
+        **({"plan_cache_mode": "force_generic_plan"} if planned_once else {}),
+    }
+    # READ WRITE fails on a standby, also one that a pooler has switched us to.
+    begin = "BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE;"
+    return begin + _entering(settings, lock, lock_seconds)
 
 
-def _planning() -> str:
-    return f"SELECT {', '.join(_local(name, value) for name, value in _BY_INDEX.items())};"
-
-
-def _locking(lock: Lock | None, lock_seconds: float) -> str:
-    waiting = f"SET LOCAL lock_timeout = {round(lock_seconds * 1000)};{lock.value}" if lock else ""
-    row_wait = _local("lock_timeout", str(round(ROW_LOCK_SECONDS * 1000)))
-    return f"{waiting}SELECT clock_timestamp(), {row_wait}"
-
-
-def _local(name: str, value: str) -> str:
-    return f"set_config('{name}', '{value}', true)"
+def _entering(settings: dict[str, str], lock: Lock | None, lock_seconds: float) -> str:
+    """One message, one round trip. It reads no table, so the next statement's snapshot counts."""
+    script = "".join(f"SET LOCAL {name} = '{value}';" for name, value in settings.items())
+    if lock is not None:
+        script += f"SET LOCAL lock_timeout = {round(lock_seconds * 1000)};{lock.value}"
+    return script + _READY

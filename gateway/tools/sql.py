@@ -76,7 +76,7 @@ class SqlCarrier:
         except Problem as problem:  # the configuration has changed since the call was stored
             outcome = Outcome(State.RELEASED, Grounds.ROLLED_BACK, note=problem.detail)
             raise StatementFailed(outcome) from None
-        cursor = psycopg.AsyncRawCursor(tx.cursor.connection)
+        cursor = psycopg.AsyncRawCursor(tx.connection.driver)
         for exact in ("numeric", "float4", "float8", "json", "jsonb"):
             cursor.adapters.register_loader(exact, _Verbatim)
         for timely in ("date", "time", "timetz", "timestamp", "timestamptz", "interval"):
@@ -87,7 +87,7 @@ class SqlCarrier:
             await cursor.execute(sql.text, values, prepare=False)
             names = [column.name for column in cursor.description or ()]
             rows = await cursor.fetchall() if names else []
-            await tx.cursor.execute(_FINISH, prepare=False)
+            await tx.connection.script(_FINISH)
         except psycopg.Error as error:
             raise StatementFailed(self._outcome(error)) from None
         if len(set(names)) < len(names):
@@ -98,9 +98,9 @@ class SqlCarrier:
 
     async def execute_read_only(self, tx: Transaction, call: Call, seconds: float) -> Answer:
         """For a read that is recorded, in a transaction that goes on to write."""
-        await tx.cursor.execute("SAVEPOINT read; SET TRANSACTION READ ONLY", prepare=False)
+        await tx.connection.script("SAVEPOINT read; SET TRANSACTION READ ONLY")
         answer = await self.execute(tx, call, seconds)
-        await tx.cursor.execute("ROLLBACK TO read", prepare=False)
+        await tx.connection.script("ROLLBACK TO read")
         return answer
 
     async def read(self, call: Call) -> Answer:
