@@ -12,7 +12,9 @@ import pytest
 import trustme
 
 from gateway.authority import compiler
+from gateway.authority.engines import Deferred
 from gateway.authority.opa_server import ServerPolicy
+from gateway.authority.wasm import WasmPolicy
 from gateway.config import policy as settings
 from tests.support.deployment import Deployment, problem, replayed
 from tests.support.opa import OpaServer
@@ -280,3 +282,25 @@ def test_a_server_with_a_private_authority_and_a_token(tmp_path):
 def test_the_servers_client_is_not_imported_unless_configured():
     check = "import sys, gateway.web.server; sys.exit('opa_client' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_one_embedded_instance_decides_batches_that_grow_past_its_memory_and_shrink():
+    def document(n):
+        grant = {"id": f"g{n}", "action": "a*.b", "max": {"n": 1}, "approve_over": {}, "fields": []}
+        caller = {"name": "x" * 2**n}
+        asked = {"action": "api.b", "caller": caller, "grants": [grant], "numbers": {"n": n % 3}}
+        return json.dumps(asked).encode()
+
+    async def decide(sizes):
+        policy = WasmPolicy.default()
+        try:
+            for size in sizes:
+                decided = await policy.decide(list(map(document, range(size))))
+                for n, each in enumerate(decided):
+                    if isinstance(each, Deferred):  # as on a busy machine
+                        each = await policy.decide_patiently(document(n), 30)
+                    assert each.grant == (None if n % 3 == 2 else f"g{n}")
+        finally:
+            await policy.close()
+
+    asyncio.run(decide([1, 5, 17, 2, 19, 20, 3, 18, 1]))

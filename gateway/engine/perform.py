@@ -101,9 +101,13 @@ class Performer:
     async def _outcome(self, attempt: Attempt, claimed: Effect) -> Settled:
         """Wait for our own attempt, without the power to cancel it."""
         patience = claimed.terms.timeout_seconds + self._settings.database_timeout_seconds
+        over = asyncio.Event()
+        timer = asyncio.get_running_loop().call_later(patience, over.set)
+        attempt.add_done_callback(lambda _: over.set())
         try:
-            await asyncio.wait([attempt], timeout=patience)
+            await over.wait()
         finally:
+            timer.cancel()
             if not attempt.done():
                 dispatch.abandon(attempt)
         if not attempt.done() or attempt.cancelled() or attempt.exception():

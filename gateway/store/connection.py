@@ -56,11 +56,7 @@ class Connection:
         return await self._result()
 
     def rows(self, result: PGresult) -> list[tuple[Any, ...]]:
-        self._values.set_pgresult(result)
-        try:
-            return self._values.load_rows(0, result.ntuples, tuple)
-        finally:
-            self._values.set_pgresult(None)  # or an idle connection would hold a large body
+        return load(result, self._values)
 
     async def commit(self) -> str | None:
         """The server's warning, if it gave one."""
@@ -113,6 +109,18 @@ class Connection:
             if or_write:
                 loop.remove_writer(socket)
         self._libpq.consume_input()
+
+
+def load(result: PGresult, values: psycopg.abc.Transformer) -> list[tuple[Any, ...]]:
+    values.set_pgresult(result)
+    try:
+        return values.load_rows(0, result.ntuples, tuple) if result.nfields else []
+    finally:
+        values.set_pgresult(None)  # or an idle connection would hold a large body
+
+
+def column_names(result: PGresult) -> list[str]:
+    return [(result.fname(column) or b"").decode() for column in range(result.nfields)]
 
 
 def _wake(ready: asyncio.Future[None]) -> None:

@@ -21,7 +21,7 @@ from sqlalchemy import ClauseElement
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from gateway.model.errors import GatewayError
-from gateway.store.connection import Connection
+from gateway.store.connection import Connection, column_names
 
 log = logging.getLogger(__name__)
 
@@ -126,8 +126,7 @@ class Transaction:
     async def rows(
         self, query: str, *parameters: Any, binary: bool = False
     ) -> list[tuple[Any, ...]]:
-        result = await self.connection.execute(query, parameters, binary=binary)
-        return self.connection.rows(result) if result.nfields else []
+        return self.connection.rows(await self.connection.execute(query, parameters, binary=binary))
 
     async def value(self, query: str, *parameters: Any) -> Any:
         return (await self.rows(query, *parameters))[0][0]
@@ -140,7 +139,7 @@ class Transaction:
         values = compiled.params
         parameters: Sequence[Any] = [values[name] for name in compiled.positiontup]
         result = await self.connection.execute(compiled.string, parameters, prepare=False)
-        names = [(result.fname(column) or b"").decode() for column in range(result.nfields)]
+        names = column_names(result)
         return [dict(zip(names, row, strict=True)) for row in self.connection.rows(result)]
 
     async def lock(self, lock: Lock) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import psycopg
 from psycopg.abc import Buffer
-from psycopg.adapt import Loader
+from psycopg.adapt import AdaptersMap, Loader, Transformer
 
 from gateway.config.statement import Statement, statement
 from gateway.config.tools import SqlTool
@@ -20,6 +20,7 @@ from gateway.model.outcomes import Outcome
 from gateway.model.paths import READ_METHODS
 from gateway.model.problems import Code, Problem, invalid
 from gateway.model.states import Grounds, State
+from gateway.store.connection import column_names, load
 from gateway.store.database import Database, Endpoint, Transaction, translated
 
 log = logging.getLogger(__name__)
@@ -66,6 +67,12 @@ class SqlCarrier:
         deadline_seconds = endpoint.deadline_seconds + longest
         self.database = Database(endpoint.of_sql_tools, tool.connections, deadline_seconds)
         self._name, self._tool = name, tool
+        adapters = AdaptersMap(psycopg.adapters)
+        for exact in ("numeric", "float4", "float8", "json", "jsonb"):
+            adapters.register_loader(exact, _Verbatim)
+        for timely in ("date", "time", "timetz", "timestamp", "timestamptz", "interval"):
+            adapters.register_loader(timely, _Time)
+        self._values = Transformer(adapters)
 
     async def close(self) -> None:
         await self.database.close()
@@ -76,17 +83,11 @@ class SqlCarrier:
         except Problem as problem:  # the configuration has changed since the call was stored
             outcome = Outcome(State.RELEASED, Grounds.ROLLED_BACK, note=problem.detail)
             raise StatementFailed(outcome) from None
-        cursor = psycopg.AsyncRawCursor(tx.connection.driver)
-        for exact in ("numeric", "float4", "float8", "json", "jsonb"):
-            cursor.adapters.register_loader(exact, _Verbatim)
-        for timely in ("date", "time", "timetz", "timestamp", "timestamptz", "interval"):
-            cursor.adapters.register_loader(timely, _Time)
         try:
             await tx.rows(_LIMIT, str(max(1, round(timeout_seconds * 1000))))
             # Unprepared, so that a change to the application's tables cannot break a cached plan.
-            await cursor.execute(sql.text, values, prepare=False)
-            names = [column.name for column in cursor.description or ()]
-            rows = await cursor.fetchall() if names else []
+            result = await tx.connection.execute(sql.text, values, prepare=False)
+            names, rows = column_names(result), load(result, self._values)
             await tx.connection.script(_FINISH)
         except psycopg.Error as error:
             raise StatementFailed(self._outcome(error)) from None

@@ -116,6 +116,7 @@ class LimitedProtocol(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             if self.cycle.response_complete:
                 self._unwatch()
+            self.scope[wire.ARRIVED] = True  # type: ignore[literal-required]
             super().on_message_complete()
 
     def _feed(self, data: bytes) -> None:

@@ -18,6 +18,8 @@ from gateway.tools.transport import FAULTS
 
 log = logging.getLogger(__name__)
 
+ARRIVED = "gateway.arrived"  # in the scope, once its request has come whole
+
 _PIECE_BYTES = 256 * 1024
 _BODILESS = (204, 304)
 
@@ -43,11 +45,12 @@ def trace_id(scope: Scope) -> str | None:
 
 def marks(scope: Scope) -> Marks | None:
     """What makes a call the step of a run."""
-    ours = {pair for pair in scope["headers"] if pair[0].startswith(b"effect-")}
+    if not (ours := {pair for pair in scope["headers"] if pair[0].startswith(b"effect-")}):
+        return None
     named = {name.decode(): value.decode("latin-1") for name, value in ours}
     if len(named) < len(ours):
         raise invalid("A header Effect-* is given twice. Send each once.")
-    return steps.marks(named) if named else None
+    return steps.marks(named)
 
 
 async def read_body(
@@ -58,6 +61,13 @@ async def read_body(
     hold: Callable[[int], None] = lambda size: None,
 ) -> bytes:
     """`hold` is told of bytes as they arrive, and may refuse them."""
+    if ARRIVED in scope:  # as most bodies have, with their head: there is no wait to time
+        if (message := await receive())["type"] != "http.request":
+            raise too_slow(timeout_seconds)
+        if len(body := bytes(message["body"])) > max_bytes:
+            raise _too_large(max_bytes)
+        hold(len(body))
+        return body
     declared = int(next(iter(values(scope, b"content-length")), 0))
     if declared > max_bytes:
         raise _too_large(max_bytes)

@@ -1,0 +1,86 @@
+"""Statements on one connection: what is left of it after each way in which one can go wrong."""
+
+import asyncio
+
+import psycopg
+import pytest
+
+from gateway.store.database import Database, DatabaseAway, Endpoint, StatementRefused, StoreError
+
+# Makes each commit wait for an advisory lock, as it might for a standby.
+SLOW_COMMITS = """
+create table claims (n integer);
+create function stall() returns trigger language plpgsql set lock_timeout = 0
+    as 'begin perform pg_advisory_xact_lock(1); return null; end';
+create constraint trigger stall after insert on claims initially deferred
+    for each row execute function stall()
+"""
+WAITING = """
+select count(*) from pg_stat_activity where datname = current_database() and wait_event = 'advisory'
+"""
+
+
+@pytest.fixture
+def rig(new_database):
+    """One connection of the gateway's, another beside it, and a way to run on the first."""
+    url = new_database()
+    with asyncio.Runner() as runner, psycopg.connect(url, autocommit=True) as other:
+        database = Database(Endpoint(url), 1)
+        yield database, other, runner.run
+        runner.run(database.close())
+
+
+async def ask(database, query, *parameters):
+    async with database.transaction() as tx:
+        return await tx.rows(query, *parameters)
+
+
+def test_a_cancelled_task_does_not_cancel_its_commit(rig):
+    database, other, run = rig
+    other.execute(SLOW_COMMITS)
+    other.execute("select pg_advisory_lock(1)")
+
+    async def cancel_at_the_commit():
+        task = asyncio.create_task(ask(database, "insert into claims values (1)"))
+        while other.execute(WAITING).fetchone() != (1,):
+            await asyncio.sleep(0.01)
+        task.cancel()
+        await asyncio.wait([task])
+        return task.cancelled()
+
+    assert run(cancel_at_the_commit())
+    other.execute("select pg_advisory_unlock(1)")
+    other.execute("select pg_advisory_lock(1)")  # granted once the commit has ended
+    assert run(ask(database, "select n from claims")) == [(1,)]
+
+
+def test_a_statement_that_a_migration_has_outdated_fails_only_once(rig):
+    database, other, run = rig
+    other.execute("create table wide as select 1 a")
+    assert run(ask(database, "select * from wide")) == [(1,)]
+    other.execute("alter table wide add b integer default 2")
+    with pytest.raises(StoreError, match="cached plan"):
+        run(ask(database, "select * from wide"))
+    assert run(ask(database, "select * from wide")) == [(1, 2)]
+
+
+def test_a_refused_statement_costs_no_connection_and_an_ended_session_says_why(rig):
+    database, _, run = rig
+    before = run(ask(database, "select pg_backend_pid()"))
+    with pytest.raises(StatementRefused, match="syntax"):
+        run(ask(database, "selec 1"))
+    with pytest.raises(StatementRefused, match="division"):
+        run(ask(database, "select 1 / $1", 0))
+    assert run(ask(database, "select pg_backend_pid()")) == before
+    with pytest.raises(DatabaseAway, match="administrator command"):
+        run(ask(database, "select pg_terminate_backend(pg_backend_pid()), pg_sleep(5)"))
+    assert run(ask(database, "select pg_backend_pid()")) != before
+
+
+def test_prepared_statements_are_bounded_and_values_are_not(rig):
+    database, _, run = rig
+    for n in range(250):
+        assert run(ask(database, f"select {n} + $1", 1)) == [(n + 1,)]
+    assert run(ask(database, "select count(*) from pg_prepared_statements")) == [(200,)]
+    body = bytes(range(256)) * 50_000  # more than a socket takes at once
+    assert run(ask(database, "select $1::bytea", body)) == [(body,)]
