@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import json
 import pickle
 import threading
 
@@ -25,8 +26,10 @@ from effect_client import (
     OutcomeUnknown,
     PayloadMismatch,
     RequestInvalid,
+    TooLarge,
     ToolUnreachable,
     Unauthenticated,
+    keyed,
 )
 from effect_client.problems import Code
 from tests.support.relay import CUT_AFTER, CUT_BEFORE
@@ -137,10 +140,40 @@ def test_a_deadline_that_passes_in_flight_is_an_unknown_outcome(client, ledger):
     assert client.wait(error).replayed and len(ledger) == 1
 
 
-def test_a_get_with_a_key_in_its_header_is_not_taken_for_a_read(connect, nobody):
-    client, keyed = connect(nobody, deadline_seconds=0.1), {"Idempotency-Key": "k"}
-    error = failure(GatewayUnreachable, client.call, "api", "GET", "/send", headers=keyed)
-    assert error.happened is None
+def test_only_the_gateway_can_say_that_a_get_had_no_effect(connect, relay, nobody, ledger):
+    def get(kind, client, tool="api"):
+        return failure(kind, client.call, tool, "GET", "/unsubscribe", deadline_seconds=0.25)
+
+    assert get(GatewayUnreachable, connect(nobody)).happened is None
+    ledger.answers_reads(ledger.gate())
+    with keyed("leaver"):
+        assert get(NoAnswer, connect()).happened is None
+    ledger.answers_reads(Say(404))
+    relay.trap(b"/orders", then=CUT_BEFORE)
+    assert connect(relay.url).call("api", "GET", "/orders").status_code == 404
+    unreachable = failure(ToolUnreachable, connect().call, "gone", "GET", "/", deadline_seconds=1)
+    assert unreachable.happened is False
+
+
+def test_a_request_refused_unread_says_what_happened_under_its_key(client):
+    done = pay(client)
+    malformed = {"json": None, "content": "{", "headers": {"Content-Type": "application/json"}}
+    for kind, options in [
+        (RequestInvalid, malformed),
+        (TooLarge, {"json": json.loads("[" * 150 + "]" * 150)}),
+    ]:
+        error = failure(kind, pay, client, **options)
+        assert (error.happened, error.effect_id) == (True, done.effect_id)
+        assert failure(kind, pay, client, key="unused", **options).happened is False
+    assert failure(NotFound, pay, client, "misspelt").happened is False
+    assert failure(RequestInvalid, client.call, "api", "POST", "/..", key="k").happened is None
+
+    client.call("api", "POST", "/charges", key="charge", json={"order": 7})
+    for key, happened in [("charge", True), (None, None)]:
+        error = failure(
+            RequestInvalid, client.call, "api", "POST", "/charges", key=key, **malformed
+        )
+        assert error.happened is happened
 
 
 def test_a_refusal_after_a_lost_answer_is_no_proof_that_nothing_happened(

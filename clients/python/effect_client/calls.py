@@ -1,5 +1,6 @@
 """One call to a tool, and what is known of its effect after each try. No I/O."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -10,14 +11,19 @@ from effect_client.errors import (
     BudgetExhausted,
     Denied,
     EffectError,
+    KeyInvalid,
+    KeyMissing,
     NoAnswer,
+    NotFound,
     OutcomeUnknown,
     RequestInvalid,
-    Unauthenticated,
+    TooLarge,
+    ToolUnreachable,
     Unavailable,
 )
 from effect_client.messages import Answer, Plan, Request, Silence
 from effect_client.problems import Next
+from effect_client.records import Effect
 from effect_client.retries import Gateways, Heard, Then
 
 if TYPE_CHECKING:
@@ -27,6 +33,7 @@ _READ_METHODS = ("GET", "HEAD", "OPTIONS")
 _FINAL = ("succeeded", "failed", "cancelled")
 _NOT_YET = ("released", "pending")
 _COME_BACK_LATER = (408, 425, 429)
+_LEAST_LOOK_UP_SECONDS = 0.25  # one try, even past the deadline
 
 
 @dataclass(slots=True)
@@ -34,7 +41,7 @@ class Progress:
     request: Request
     tool: str
     key: str | None
-    is_effect: bool
+    is_effect: bool  # if not, it looks like a read, though its operation may say otherwise
     effect_id: str | None = None
     state: str | None = None
     # A request went unanswered. It may arrive at any time, so only a final state outweighs it.
@@ -46,7 +53,7 @@ class Progress:
     @property
     def in_doubt(self) -> bool:
         """Whether this call may have caused an effect whose outcome it has not been told."""
-        if not self.is_effect or self.state in _FINAL:
+        if self.state in _FINAL:
             return False
         return self.stray or self.unsaid or self.state not in (None, *_NOT_YET)
 
@@ -57,7 +64,9 @@ class Progress:
             self.effect_id, self.state = heard.effect_id, heard.state or "unstated"
             self.is_effect, self.unsaid = True, False
         elif isinstance(heard, Answer):
-            self.stray |= retries.is_foreign_failure(heard)
+            self.stray |= self.is_effect and retries.is_foreign_failure(heard)
+        elif isinstance(heard, ToolUnreachable) and self.effect_id is None:
+            self.stray = self.unsaid = False  # it names no effect, so the operation is a read
         elif isinstance(heard, Denied | BudgetExhausted):
             self.unsaid = False  # these come after a look at the key, which was unused
         elif (heard.status_code or 0) >= 500:
@@ -72,13 +81,19 @@ def prepare(
     params: Mapping[str, Any] | None,
     **content: Any,
 ) -> Progress:
+    def invalid(detail: str) -> RequestInvalid:
+        error = RequestInvalid(detail)
+        if key is None:  # a key that was given may have been used with another request
+            error.happened = False
+        return error
+
     if path.lower().startswith(("http://", "https://")):
-        raise _invalid("Give the path alone, such as /orders. The gateway knows the tool's URL.")
+        raise invalid("Give the path alone, such as /orders. The gateway knows the tool's URL.")
     path = path if path[:1] in ("", "/", "?") else f"/{path}"
     bare = path.partition("?")[0]
     # An HTTP library would resolve these, and the call would go to another path or tool.
     if "#" in path or not path.isprintable() or {".", ".."} & {tool, *bare.split("/")}:
-        raise _invalid(
+        raise invalid(
             f"The path {path!r} holds a dot segment, a # or a control character. Put each value "
             "into it with urllib.parse.quote(value, safe='')."
         )
@@ -86,7 +101,7 @@ def prepare(
         name for name in ("json", "content", "data", "files") if content.get(name) is not None
     }
     if len(bodies) > 1 and bodies != {"data", "files"}:
-        raise _invalid(f"A request has one body, and this has {' and '.join(sorted(bodies))}.")
+        raise invalid(f"A request has one body, and this has {' and '.join(sorted(bodies))}.")
     request = Request.encode(method, f"/tools/{quote(tool, safe='')}{path}", params, **content)
     has_own_key = key is not None or "idempotency-key" in request.headers
     is_effect = has_own_key or request.method not in _READ_METHODS
@@ -107,7 +122,7 @@ def carry_out(
     gateways: Gateways, call: Progress, deadline_seconds: float, *, patient: bool = False
 ) -> Plan[Answer]:
     """With `patient`, go on asking while the outcome is unknown."""
-    failed_reads = 0
+    failed_reads, give_up = 0, time.monotonic() + deadline_seconds
 
     def judge(heard: Heard) -> Then:
         nonlocal failed_reads
@@ -131,6 +146,9 @@ def carry_out(
     error.tool, error.key, error._progress = call.tool, call.key, call
     error.effect_id, error.state = call.effect_id, call.state
     error.happened = _happened(call, error)
+    if error.happened is None and isinstance(error, NotFound | RequestInvalid | TooLarge):
+        seconds = max(give_up - time.monotonic(), _LEAST_LOOK_UP_SECONDS)
+        yield from _look_up(gateways, call, error, seconds)
     guards.note(call.tool, call.key, error)
     raise error
 
@@ -139,7 +157,7 @@ def _is_the_answer(call: Progress, answer: Answer) -> bool:
     if answer.effect_id is not None:
         return not (call.stray and answer.state in _NOT_YET)
     # The operation is a read after all, unless the gateway has spoken of an effect.
-    return not call.in_doubt or (answer.ok and call.effect_id is None)
+    return not (call.is_effect and call.in_doubt) or (answer.ok and call.effect_id is None)
 
 
 def _error(gateways: Gateways, call: Progress, heard: Heard) -> EffectError:
@@ -163,18 +181,24 @@ def _happened(call: Progress, error: EffectError) -> bool | None:
         return None  # a late success contradicts the state
     if call.state in _FINAL:
         return call.state == "succeeded"
-    if not call.is_effect:
-        return False
     if call.in_doubt or call.state == "pending" or isinstance(error, OutcomeUnknown):
         return None
-    if call.state == "released" or isinstance(error, Denied | BudgetExhausted):
-        return False
-    # A request that cannot be understood was not understood before a crash either.
-    malformed = error.next == Next.FIX_REQUEST and not isinstance(error, Unauthenticated)
-    return False if malformed else None
+    # These come after a look at the key, or where there is none that could have been used.
+    unused = Denied | BudgetExhausted | ToolUnreachable | KeyMissing | KeyInvalid
+    return False if call.state == "released" or isinstance(error, unused) else None
 
 
-def _invalid(detail: str) -> RequestInvalid:
-    error = RequestInvalid(detail)
-    error.happened = False
-    return error
+def _look_up(gateways: Gateways, call: Progress, error: EffectError, seconds: float) -> Plan[None]:
+    """The request was refused before a look at its key, which an earlier one may have used."""
+    if not (key := call.request.headers.get("idempotency-key")):
+        return  # only the gateway could tell its business key
+    request = Request.encode("GET", "/v1/effects", {"tool": call.tool, "key": key})
+    try:
+        found = (yield from gateways.ask(request, seconds))["effects"]
+    except EffectError:
+        return
+    if not found:
+        error.happened = False
+    elif len(found) == 1:
+        effect = Effect.of(found[0])
+        error.effect_id, error.state, error.happened = effect.id, effect.state, effect.happened
