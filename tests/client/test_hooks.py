@@ -191,6 +191,16 @@ def test_a_bug_after_an_effect_is_kept_from_a_model_that_would_be_told_to_retry(
         guarded("misspelt", "/pay")
 
 
+def test_a_call_that_its_step_gave_up_on_is_not_left_for_the_model_to_retry(gateway, agent, ledger):
+    async def step():
+        async with AsyncClient(gateway.replicas[0].url, agent.token) as client:
+            call = client.call("api", "POST", "/pay", headers={"X-Test": ledger.name})
+            await asyncio.wait_for(call, 0.05)
+
+    ledger.holds()
+    assert asyncio.run(guard(step, lambda _: ["step"], invites_retry=True)()) == verdicts.UNKNOWN
+
+
 PARTS = st.lists(st.text(min_size=1) | st.sampled_from([":", "%3A", "a" * 300]), min_size=1)
 
 

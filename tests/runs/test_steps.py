@@ -27,6 +27,7 @@ from effect_client import (
     keyed,
     labelled,
 )
+from effect_client.hooks import mcp
 from effect_client.hooks.httpx import Transport
 from effect_client.hooks.requests import mount
 from effect_client.hooks.stripe import HTTPClient
@@ -206,6 +207,18 @@ def test_a_step_that_timed_out_in_the_workers_own_code_is_not_passed(site, agent
         asyncio.run(work())
     gate.open()
     assert len(ledger) == 1
+
+
+def test_an_mcp_call_that_timed_out_in_the_workers_own_code_is_not_passed(client, ledger):
+    async def call():
+        with mcp.awaiting():
+            await asyncio.Event().wait()
+
+    with pytest.raises(OutcomeUnknown), client.run("r") as run:
+        with suppress(TimeoutError):
+            asyncio.run(asyncio.wait_for(call(), 0.01))
+        run.call("api", "POST", "/pay")
+    assert len(ledger) == 0
 
 
 @pytest.mark.parametrize("labels", [True, False])

@@ -20,6 +20,7 @@ from effect_client.errors import (
     TooLarge,
     ToolUnreachable,
     Unavailable,
+    broken_off,
 )
 from effect_client.messages import Answer, Plan, Request, Silence
 from effect_client.problems import Next
@@ -138,7 +139,11 @@ def carry_out(
                 return Then.FINISH
         return retries.usual(heard)
 
-    heard = yield from gateways.persist(call.request, deadline_seconds, judge)
+    try:
+        heard = yield from gateways.persist(call.request, deadline_seconds, judge)
+    except BaseException:  # such as the timeout of the task that made the call
+        guards.note(call.tool, call.key, broken_off())
+        raise
     if isinstance(heard, Answer) and _is_the_answer(call, heard):
         guards.note(call.tool, call.key, heard)
         return replace(heard, key=call.key)

@@ -181,6 +181,10 @@ class Unavailable(EffectError, code=Code.UNAVAILABLE):
     """The gateway cannot work just now."""
 
 
+def broken_off() -> NoAnswer:
+    return NoAnswer("The call was broken off before its answer came.")
+
+
 def type_of(code: str, advice: str) -> type[EffectError]:
     unlisted = OutcomeUnknown if advice == Next.AWAIT_RESOLUTION else EffectError
     return _BY_CODE.get(code, unlisted)

@@ -19,10 +19,10 @@ from effect_client.calls import Progress
 from effect_client.errors import (
     Conflict,
     EffectError,
-    NoAnswer,
     PayloadMismatch,
     RunDiverged,
     RunSuperseded,
+    broken_off,
 )
 from effect_client.messages import Answer, Plan, Request, Sleep
 from effect_client.places import Place, Places
@@ -149,7 +149,7 @@ class Journal:
             self._check()
             raise
         except BaseException:
-            self.fail(step, NoAnswer("The call was broken off before its answer came."))
+            self.fail(step, broken_off())
             raise
         finally:
             self._under_way.discard(name)

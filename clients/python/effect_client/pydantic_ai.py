@@ -31,7 +31,8 @@ async def process_tool_call(
     """For an `MCPToolset`. A call that may have happened gives words, and never `ModelRetry`."""
     headers = await mcp.step_headers(lambda: _step(context), name, arguments)
     try:
-        return await call_tool(name, arguments, metadata=mcp.as_meta(headers))
+        with mcp.cancellable():
+            return await call_tool(name, arguments, metadata=mcp.as_meta(headers))
     except ModelRetry as retry:
         # One with a cause is a protocol's error, such as a lost connection.
         words = verdicts.UNKNOWN if retry.__cause__ else retry.message

@@ -1,5 +1,6 @@
 """Keys for MCP clients, from `keyed` or from a run. It imports no SDK, so it fits any version."""
 
+import asyncio
 import json
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
@@ -7,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from effect_client import branches, journal, meta, verdicts
-from effect_client.errors import NoAnswer, NoStableKey, OutcomeUnknown
+from effect_client.errors import NoAnswer, NoStableKey, OutcomeUnknown, broken_off
 from effect_client.keys import Part, keyed
 
 log = logging.getLogger("effect_client")
@@ -42,10 +43,22 @@ def heed_words(words: str) -> None:
 
 
 @contextmanager
+def cancellable() -> Iterator[None]:
+    """Around a call. In a run, one that is given up, as by a timeout, stops the attempt."""
+    try:
+        yield
+    except asyncio.CancelledError:
+        if branch := branches.current():
+            branch.journal.stop(broken_off())
+        raise
+
+
+@contextmanager
 def awaiting() -> Iterator[None]:
     """Around a call. One that fails without the gateway's word may have had its effect."""
     try:
-        yield
+        with cancellable():
+            yield
     except Exception as error:
         data = getattr(getattr(error, "error", None), "data", None)
         marked = isinstance(data, Mapping) and meta.STATE in (data.get("_meta") or ())
