@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import subprocess
 import sys
 
@@ -81,7 +82,16 @@ def test_dropping_reordering_and_cutting_off_are_caught(export, order, finding):
 
 
 @pytest.mark.parametrize(
-    "added", [b',"proof":[],"state":"failed"}', b',"details":{"note":"x"}}', b',"details":1}']
+    "added",
+    [
+        b',"proof":[],"state":"failed"}',
+        b',"proof":"any words"}',
+        b',"details":{"note":"x"}}',
+        b',"details":{"note":"x"},"details":{}}',
+        b',"details":{"key":"pay:%s"}}' % (b"[" * 100_000),
+        b',"details":1}',
+    ],
+    ids=lambda added: added[:40],
 )
 def test_nothing_unsigned_can_ride_on_a_line(export, added):
     lines = export.read_bytes().splitlines()
@@ -211,6 +221,15 @@ def test_the_checker_knows_the_same_moves_and_version_as_the_gateway():
 def test_a_receipt_cannot_steer_the_terminal(tmp_path):
     export = write_signed(tmp_path / "log.jsonl", effect("succeeded", effect_id="\x1b[2J\nOK"))
     assert r"\x1b[2J\nOK" in str(verify(export, [KEY]))
+
+
+def test_a_reader_that_leaves_early_changes_no_verdict(export):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "effect_client.audit", export, "--key", str(KEY)]
+    with os.fdopen(writer) as output:
+        done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_an_auditor_needs_only_the_client(export):

@@ -27,7 +27,7 @@ def check(receipt: Mapping[str, Any], details: Mapping[str, Any]) -> None:
     for name, value in details.items():
         try:
             vouched = _vouches(receipt, name, value, details.get("salt", ""))
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             vouched = False
         if not vouched:
             raise Invalid(f"The detail {name!r} does not match the receipt's digest.")

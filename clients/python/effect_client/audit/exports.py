@@ -90,7 +90,9 @@ def _whole(
     tree, promises, broken = merkle.Frontier(), Promises(), Report()
     roots = {each.size: merkle.EMPTY_ROOT for each in kept}
     expected, in_order = 0, True
-    for number, hashed, fields, _ in _receipts(path, head.size, report, progress):
+    for number, hashed, fields, annexes in _receipts(path, head.size, report, progress):
+        if "proof" in annexes:
+            report.fault("It has a `proof`, which the gateway puts only into a selection.", number)
         tree.append(hashed)
         if tree.size in roots:
             roots[tree.size] = tree.root()

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -19,7 +19,17 @@ HASHES_HEADER = b"effect-gateway/leaf-hashes@v1\n"
 _MAX_NOTE_CHARACTERS = 1_000_000
 _ANNEX = re.compile(rb',"(?:%s)":' % "|".join(ANNEXES).encode())
 _SELECTION = re.compile(r"selection@v1 ([0-9]{1,19}) (\S+) (.+)")
+
+
+def _unrepeated(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Only the last of a name's values would be checked, and another reader may take the first."""
+    if len(found := dict(members)) < len(members):
+        raise ValueError
+    return found
+
+
 _decode = json.JSONDecoder().decode
+_decode_unambiguous = json.JSONDecoder(object_pairs_hook=_unrepeated).decode
 
 
 def checkpoint_path(export: Path) -> Path:
@@ -75,7 +85,7 @@ def parse_line(line: bytes) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
             fields = _object(leaf)
         except Invalid:
             continue  # the name belongs to a nested object
-        annexes = _object(b"{" + line[annex.start() + 1 :])
+        annexes = _object(b"{" + line[annex.start() + 1 :], _decode_unambiguous)
         if not annexes.keys() <= set(ANNEXES) or not isinstance(annexes.get("details", {}), dict):
             raise Invalid("It has fields that the signature does not cover.")
         return leaf, fields, annexes
@@ -88,9 +98,9 @@ def stored_hashes(path: Path) -> Iterator[bytes]:
             yield from iter(lambda: file.read(HASH_BYTES), b"")
 
 
-def _object(text: bytes) -> dict[str, Any]:
+def _object(text: bytes, decode: Callable[[str], Any] = _decode) -> dict[str, Any]:
     try:
-        value = _decode(text.decode())
+        value = decode(text.decode())
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
