@@ -21,7 +21,7 @@ from effect_client import Denied
 from effect_client.receiver import define_table
 from effect_client.receiver.testing import Gateway, Rig, RigError
 from effect_client.receiver.testing.relay import Fault, Moment
-from tests.support.programs import missing
+from tests.support.programs import framework
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parent.parent
@@ -79,6 +79,7 @@ def test_the_fastapi_tool_passes_its_own_test_and_is_pruned(folder):
 )
 def test_each_fault_strikes_and_leaves_one_task(rig, folder, fault, attempts):
     getattr(rig, fault)()
+    rig.heal()  # which ends a partition, and disarms nothing
     answer = rig.call("POST", "/tasks/caf%C3%A9?a=%20", key=fault, json={"title": fault})
     assert [answer.json()["id"]] == tasks(folder, fault)
     receipts = rig.client.effect(answer.effect_id).fields["receipts"]
@@ -147,10 +148,7 @@ def test_alembic_writes_the_tables_migration(new_database):
 
 @pytest.mark.long
 def test_the_recovery_test_goes_as_documented(tmp_path):
-    try:
-        import langgraph.checkpoint.sqlite  # noqa: F401
-    except ImportError:
-        missing("LangGraph, from the extra `frameworks`")
+    framework("langgraph")
     output = tmp_path / "results.json"
     table = run(ROOT, "-m", "examples.recovery_test", "--trials", "1", "--output", output)
     assert table.replace("1 of 1", "10 of 10") in (ROOT / "docs/recovery-test.md").read_text()

@@ -19,7 +19,7 @@ class Moment(Enum):
     SUCCESS = auto()  # the server has answered with a success, which its client has yet to see
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Fault:
     name: str
     moment: Moment

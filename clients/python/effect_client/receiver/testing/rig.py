@@ -42,7 +42,7 @@ class Rig(ExitStack):
                 {**os.environ, "EFFECT_GATEWAY_URL": gateway.from_tool.url, **(env or {})},
             )
             stack.callback(self.tool.close)
-            stack.callback(self.heal)
+            stack.callback(self._reset)
             self.tool.spawn()
             self._http = stack.enter_context(httpx.Client(trust_env=False))
             self.new_caller()
@@ -105,20 +105,23 @@ class Rig(ExitStack):
         self.gateway.to_tool.partitioned = self.gateway.from_tool.partitioned = True
 
     def heal(self) -> None:
-        for relay in (self.gateway.to_tool, self.gateway.from_tool):
-            relay.partitioned = False
-            relay.faults.clear()
+        self.gateway.to_tool.partitioned = self.gateway.from_tool.partitioned = False
 
     def check_faults(self, context: str = "") -> None:
         """Raises unless every fault that was asked for has struck."""
         armed, self._armed = self._armed, []
         waiting = [*self.gateway.to_tool.faults, *self.gateway.from_tool.faults]
         for fault in armed:
-            if any(fault is each for each in waiting) or not fault.done.wait(PATIENCE_SECONDS):
-                self.heal()
+            if fault in waiting or not fault.done.wait(PATIENCE_SECONDS):
+                self._reset()
                 raise RigError(f"The fault {fault.name} did not strike. {context}")
             if fault.error is not None:
                 raise RigError(f"The fault {fault.name} failed: {fault.error}") from fault.error
+
+    def _reset(self) -> None:
+        self.heal()
+        self.gateway.to_tool.faults.clear()
+        self.gateway.from_tool.faults.clear()
 
     def _arm(self, relay: Relay, fault: Fault) -> None:
         self._armed.append(fault)
