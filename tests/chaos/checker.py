@@ -3,6 +3,7 @@
 It imports nothing of the gateway and does no I/O. Each rule yields a line for each breach.
 """
 
+import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -183,10 +184,22 @@ def over_budget(told, evidence):
     for story in told:
         # A `repeat` tool is charged once, however often it runs.
         landings = story.landings[:1] if story.intent.tool == "repeat" else story.landings
-        spent[story.intent.caller] += sum(landing.amount for landing in landings)
-    for caller, limit in evidence.budgets.items():
-        if spent[caller] > limit:
-            yield f"{caller} spent {spent[caller]} of {limit}"
+        for landing in landings:
+            month = time.strftime("%Y-%m", time.gmtime(_charged_at(story, landing)))
+            spent[story.intent.caller, month] += landing.amount
+    for (caller, month), amount in spent.items():
+        if amount > evidence.budgets.get(caller, amount):
+            yield f"{caller} spent {amount} of {evidence.budgets[caller]} in {month}"
+
+
+def _charged_at(story, landing):
+    """At the last admission that began afresh: a re-send keeps the reservation that it has."""
+    charged, before = landing.time, None
+    for write in story.writes:
+        if write.type == "admitted" and before != "in_doubt":
+            charged = write.time
+        before = write.state
+    return charged
 
 
 def unrecorded(told, evidence):
@@ -253,7 +266,7 @@ def misjudged_leases(told, evidence):
     lease = evidence.lease_seconds
     for outage in evidence.outages:
         all_expired = outage.ended - outage.began > lease
-        if all_expired and any(outage.began < time < outage.ended + lease for time in deaths):
+        if all_expired and any(outage.began < at < outage.ended + lease for at in deaths):
             yield "a replica was declared dead before it had a lease's time to outlive an outage"
 
 

@@ -113,7 +113,7 @@ class Evidence:
     receipts: list[Receipt] = field(default_factory=list)  # in the order of writing
     revocations: list[Revocation] = field(default_factory=list)
     approve_over: dict[str, int] = field(default_factory=dict)  # by caller
-    budgets: dict[str, int] = field(default_factory=dict)  # by caller, for the whole run
+    budgets: dict[str, int] = field(default_factory=dict)  # by caller, for each month in UTC
     faults_planned: Counter = field(default_factory=Counter)
     faults_struck: Counter = field(default_factory=Counter)
     mishaps: list[str] = field(default_factory=list)  # a replica ended badly, say

@@ -17,8 +17,6 @@ from tests.chaos.records import Effect, Evidence, Landing, Receipt
 from tests.chaos.staff import Staff
 from tests.chaos.tools import Tools
 
-_DAY_SECONDS = 86400
-
 _SQL_LEDGER = "SELECT id, ref, amount, extract(epoch FROM time)::float8 FROM payments"
 _EFFECTS = "SELECT id::text, subject, state, caller, key FROM effect_gateway.effects"
 _RECEIPTS = """
@@ -81,8 +79,6 @@ async def conduct(plan, folder, say):
                 await reader.catch_up()
                 reading.cancel()
             await asyncio.gather(*map(deployment.drain, deployment.replicas))
-            # A budget starts afresh at midnight UTC.
-            days = int(time.time() // _DAY_SECONDS - started // _DAY_SECONDS) + 1
             evidence = Evidence(
                 intents=callers.intents,
                 landings=await _landings(deployment, tools),
@@ -91,7 +87,7 @@ async def conduct(plan, folder, say):
                 receipts=[Receipt(*row) for row in await deployment.sql(_RECEIPTS)],
                 revocations=staff.revocations,
                 approve_over=callers.approve_over,
-                budgets={name: limit * days for name, limit in callers.budgets.items()},
+                budgets=callers.budgets,
                 faults_planned=Counter(plan.schedule()),
                 faults_struck=faults.struck,
                 mishaps=deployment.mishaps,

@@ -198,9 +198,25 @@ def test_each_breach_is_named_by_its_rule_alone(rule):
     assert [broken_rules(each) for each in BROKEN[rule]] == [[rule]] * len(BROKEN[rule])
 
 
+@pytest.mark.parametrize(
+    ("between", "broken"), [("released", []), ("in_doubt", ["budgets exceeded"])]
+)
+def test_a_budget_counts_in_the_month_of_its_reservation(between, broken):
+    """The second key is first admitted in January 1970, and is admitted again in February."""
+    evidence, february = history(budgets={"agent": 5}), 31 * 86400
+    late = history("admitted", between, "admitted", "succeeded", calls=[])
+    evidence.intents.append(replace(late.intents[0], ref="s"))
+    evidence.effects.append(Effect("f", "s", "succeeded"))
+    evidence.landings.append(Landing(2, "s", 5, february + 1))
+    evidence.receipts += [
+        replace(each, effect_id="f", time=each.time - 12 + february) for each in late.receipts
+    ]
+    assert broken_rules(evidence) == broken
+
+
 @pytest.mark.parametrize("module", [checker, records])
 def test_the_checker_knows_nothing_of_the_gateway(module):
     nodes = list(ast.walk(ast.parse(Path(module.__file__).read_text())))
     imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     imported |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
-    assert imported <= {"collections", "dataclasses", "tests.chaos.records"}
+    assert imported <= {"collections", "dataclasses", "time", "tests.chaos.records"}
