@@ -14,6 +14,7 @@ from tests.chaos.plan import APPROVE_OVER, MAX_AMOUNT, declined
 from tests.chaos.records import Call, Intent
 
 _FINAL = {"denied", "unauthenticated", "cancelled", "payload_mismatch", "budget_exhausted"}
+_SETTLED = {"succeeded", "failed"}
 # Keeps an outage from piling up more retries than the harness can make.
 _MAX_OPEN_INTENTS = 600
 # This many unanswered calls at each of two replicas mean a machine that cannot keep up.
@@ -198,9 +199,6 @@ class Callers:
         caller = await self._staff.enrol(kind, **terms)
         self._by_name[caller.name] = caller
         return caller
-
-
-_SETTLED = {"succeeded", "failed"}
 
 
 def _note(call, answer, body):

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from tests.chaos.deployment import NO_ANSWER
 from tests.chaos.records import Revocation
 
+REFUSED = False
+
 
 @dataclass
 class Caller:
@@ -89,6 +91,3 @@ class Staff:
                 assert answer.status == 503, f"{path}: {answer.status} {await answer.text()}"
         await asyncio.sleep(0.1)
         return None
-
-
-REFUSED = False

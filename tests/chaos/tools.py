@@ -43,7 +43,7 @@ class Script:
 class Tools:
     def __init__(self, plan):
         self.landings = []
-        self.landed = {}  # the first landing of each ref
+        self.landed = set()  # their refs
         self.arrivals = Counter()
         self.yet_to_land = 0
         self.rough = plan.rough
@@ -144,7 +144,7 @@ class Tools:
         if tool == "repeat" or not declined(amount):
             landing = Landing(len(self.landings) + 1, ref, amount, time.time())
             self.landings.append(landing)
-            self.landed.setdefault(ref, landing)
+            self.landed.add(ref)
         self._by_upstream_key.setdefault(key, landing)
         return _answer(landing)
 

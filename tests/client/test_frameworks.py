@@ -12,6 +12,7 @@ import pytest
 from effect_client import verdicts
 from tests.support import programs
 from tests.support.ports import ReservedPort
+from tests.support.programs import SILENT
 from tests.support.tool import DROP, Say
 from tests.support.waiting import until
 
@@ -23,14 +24,6 @@ FRAMEWORKS = {
     "dbos": ("dbos", 2),
     "temporal": ("temporalio", 2),
     "dapr": ("dapr", 2),
-}
-SILENT = {
-    "LANGSMITH_TRACING": "false",
-    "LANGCHAIN_TRACING_V2": "false",
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "OTEL_SDK_DISABLED": "true",
-    "TEMPORAL_VERSION_CHECK_DISABLED": "true",
-    "DO_NOT_TRACK": "1",
 }
 
 

@@ -1,9 +1,7 @@
 """One gateway for these tests, with short leases. At the end its whole log must verify."""
 
-import json
 import threading
 from contextlib import ExitStack
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -14,6 +12,7 @@ from examples.call_centre.services import Services
 from tests.conftest import PAYMENTS
 from tests.support.deployment import Deployment
 from tests.support.logs import log_of
+from tests.support.servers import Handler, Server
 
 EXAMPLE = Path(__file__).parents[2] / "examples/call_centre/gateway.toml"
 
@@ -78,44 +77,36 @@ class CallCentre(Services):
         self.faults.get((customer, what), lambda: None)()
 
 
-class Model(ThreadingHTTPServer):
+class Model(Server):
     """Streams each of `scripts` in turn: bytes to send, and functions to call in between."""
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Streamer)
+        super().__init__(_Streamer)
         self.scripts, self.asked = [], []
 
 
-class _Streamer(BaseHTTPRequestHandler):
-    disable_nagle_algorithm = True
-
+class _Streamer(Handler):
     def do_POST(self):
-        json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.rfile.read(int(self.headers["content-length"]))
         self.server.asked.append(self.headers)
         # With no length and no chunks, a stream that is cut looks whole to HTTP.
         self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
         for piece in self.server.scripts.pop(0):
             piece() if callable(piece) else self.wfile.write(piece)
 
-    def log_message(self, *_):
-        pass
 
-
-def _serving(server):
-    with server:
+@pytest.fixture(scope="session")
+def call_centre():
+    with CallCentre() as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
         server.shutdown()
 
 
 @pytest.fixture(scope="session")
-def call_centre():
-    yield from _serving(CallCentre())
-
-
-@pytest.fixture(scope="session")
 def _model():
-    yield from _serving(Model())
+    with Model() as server:
+        yield server
 
 
 @pytest.fixture
@@ -127,7 +118,7 @@ def model(_model):
 @pytest.fixture(scope="session")
 def site(tmp_path_factory, new_database, tool, call_centre, _model):
     example = EXAMPLE.read_text().replace("8471", str(call_centre.server_port))
-    tools = TOOLS.format(url=tool.url, model=f"http://127.0.0.1:{_model.server_port}")
+    tools = TOOLS.format(url=tool.url, model=_model.url)
     text = example.replace("[runs]", "[runs]" + RUNS) + tools
     folder = tmp_path_factory.mktemp("runs")
     with Deployment(folder, new_database(), text, lease_seconds=2, attach_seconds=5) as site:

@@ -14,7 +14,6 @@ from signal import SIGCONT, SIGKILL, SIGSTOP
 import psutil
 import pytest
 
-from tests.client.test_frameworks import SILENT
 from tests.support import programs
 from tests.support.waiting import until
 
@@ -38,7 +37,7 @@ class Workers(ExitStack):
             subprocess.Popen(
                 [sys.executable, "-m", "tests.runs.workers", module, url, token, folder],
                 cwd=Path(__file__).parents[2],
-                env=os.environ | SILENT,
+                env=os.environ | programs.SILENT,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,

@@ -237,7 +237,7 @@ def test_the_verifier_catches_a_step_admitted_for_an_attempt_that_is_over():
     assert "which is over" in broken(began, dead, step | admitted)[-1][0]
 
 
-def test_the_manuals_examples_run(site, agent, ledger, call_centre, tmp_path, monkeypatch):
+def test_the_manuals_examples_run(site, agent, ledger, tmp_path, monkeypatch):
     programs.framework("openai")
     text = (Path(__file__).parents[2] / "docs/runs.md").read_text()
     assert all(f"`{name}`" in text for name in Runs.model_fields)

@@ -22,6 +22,7 @@ from gateway.store.embedded import binaries
 from gateway.store.embedded.account import open_to_all, server_account
 from gateway.store.embedded.programs import ENVIRONMENT, copy_server
 from tests.support.ports import ReservedPort
+from tests.support.sql import rows
 
 USER = "postgres"
 PATIENCE_SECONDS = 120
@@ -65,9 +66,7 @@ class Cluster:
         return f"postgresql://{USER}:{self.password}@{address}/{database}?sslmode=disable"
 
     def sql(self, query, parameters=None, database="postgres"):
-        with psycopg.connect(self.url(database), autocommit=True) as connection:
-            cursor = connection.execute(query, parameters)
-            return cursor.fetchall() if cursor.description is not None else []
+        return rows(self.url(database), query, parameters)
 
     def start(self):
         """Return once it takes connections, which is after any crash recovery."""

@@ -20,6 +20,7 @@ from gateway.model.interventions import Act
 from tests.support.launcher import COMMAND as COMMAND
 from tests.support.launcher import Launcher, execute
 from tests.support.ports import ReservedPort
+from tests.support.sql import rows
 from tests.support.waiting import until
 
 # Tests start hundreds of processes, and each would compile the gateway anew.
@@ -200,9 +201,7 @@ class Deployment(ExitStack):
         until(lambda: self.sql(same)[0][0], 90)
 
     def sql(self, query, parameters=None):
-        with self.connect(autocommit=True) as connection:
-            cursor = connection.execute(query, parameters)
-            return cursor.fetchall() if cursor.description else None
+        return rows(self.database_url, query, parameters)
 
     def check_logs(self):
         for replica in self.replicas:

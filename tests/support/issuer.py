@@ -1,31 +1,23 @@
 """A local OpenID provider: a discovery document, a key set, and tokens to order."""
 
 import json
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import jwt
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from tests.support.servers import Handler, Server
+
 AUDIENCE = "effect-gateway"
 
 
-class Issuer(ThreadingHTTPServer):
+class Issuer(Server):
     def __init__(self, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        if tls:
-            self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"
+        super().__init__(_Handler, tls)
         self.discovery = {"issuer": self.url, "jwks_uri": f"{self.url}/keys"}
         self.published, self.fetches, self.status = {}, [], 200
         self._keys = {}
         self.add_key("first")
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
     def add_key(self, kid, key=None, algorithm="ES256", publish=True):
         key = key or ec.generate_private_key(ec.SECP256R1())
@@ -41,11 +33,8 @@ class Issuer(ThreadingHTTPServer):
         headers = {"kid": kid} if headers is None else headers
         return jwt.api_jws.encode(json.dumps(claims).encode(), *self._keys[kid], headers=headers)
 
-    def handle_error(self, request, client_address):
-        """A client that distrusts the certificate hangs up."""
 
-
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(Handler):
     def do_GET(self):
         issuer = self.server
         document = {"/.well-known/openid-configuration": issuer.discovery}.get(self.path)
@@ -55,6 +44,3 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(issuer.status if document else 404)
         self.end_headers()
         self.wfile.write(json.dumps(document).encode())
-
-    def log_message(self, *_):
-        pass

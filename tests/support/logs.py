@@ -5,7 +5,6 @@ import hashlib
 import json
 from contextlib import ExitStack
 
-import psycopg
 import rfc8785
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -20,6 +19,7 @@ from gateway.receipts.formats import Format
 from gateway.receipts.sequencer import Sequencer
 from gateway.store.database import Database, Endpoint
 from gateway.store.migrate import ensure_schema
+from tests.support.sql import rows
 
 PRIVATE = Ed25519PrivateKey.from_private_bytes(bytes(range(32)))
 KEY = VerifierKey.of("log", PRIVATE)
@@ -86,16 +86,14 @@ class Log(ExitStack):
         return connection.execute(_ADD, values) if connection else self.sql(_ADD, values)
 
     def sql(self, query, parameters=None):
-        with psycopg.connect(self.url, autocommit=True) as connection:
-            cursor = connection.execute(query, parameters)
-            return cursor.fetchall() if cursor.description else None
+        return rows(self.url, query, parameters)
 
     def catch_up(self):
         return self.run(self.sequencer.catch_up())
 
     def keys(self):
-        rows = self.sql("select verifier_key from effect_gateway.log_keys")
-        return [VerifierKey.parse(key) for (key,) in rows]
+        found = self.sql("select verifier_key from effect_gateway.log_keys")
+        return [VerifierKey.parse(key) for (key,) in found]
 
     def export(self, name="log.jsonl", format="jsonl", where=EVERYTHING, payloads=False):
         export = self.run(self.reader.export(Order(Format(format), where, payloads)))

@@ -8,6 +8,15 @@ from pathlib import Path
 import pytest
 
 POSTGRESQL_15 = Path("/usr/lib/postgresql/15/bin")
+# An environment in which no framework reports to its makers.
+SILENT = {
+    "LANGSMITH_TRACING": "false",
+    "LANGCHAIN_TRACING_V2": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "OTEL_SDK_DISABLED": "true",
+    "TEMPORAL_VERSION_CHECK_DISABLED": "true",
+    "DO_NOT_TRACK": "1",
+}
 
 
 def missing(what):

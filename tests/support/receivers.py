@@ -1,6 +1,6 @@
 """One receiver tool for each way of using the library, all served from a thread of the test.
 
-A request's `hook` names functions of the test, which the handler calls after its write.
+A request's `ref` names functions of the test, which the handler calls after its write.
 """
 
 import asyncio

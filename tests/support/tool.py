@@ -10,8 +10,8 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field
 from email.message import Message
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.support.servers import Handler, Server
 from tests.support.waiting import until
 
 
@@ -94,21 +94,11 @@ class Ledger:
         return step(seen) if callable(step) else step
 
 
-class Tool(ThreadingHTTPServer):
-    request_queue_size = 1024
-
+class Tool(Server):
     def __init__(self, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        if tls:
-            self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"
+        super().__init__(_Handler, tls)
         self._ledgers = {}
         self.unnamed = Ledger()  # for clients that send no X-Test
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
     def ledger(self):
         ledger = Ledger()
@@ -118,13 +108,9 @@ class Tool(ThreadingHTTPServer):
     def take(self, seen):
         return self._ledgers.get(seen.headers["x-test"], self.unnamed).take(seen)
 
-    def handle_error(self, request, client_address):
-        """Tests cut connections on purpose."""
 
-
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(Handler):
     protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
 
     def _handle(self):
         body = self.rfile.read(int(self.headers["content-length"] or 0))
@@ -149,6 +135,3 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass

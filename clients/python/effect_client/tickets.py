@@ -100,7 +100,7 @@ def head_sha256(method: str, path: str, query: str, header_values: Iterable[byte
 
 def public_text(public: Ed25519PublicKey) -> str:
     """The member `x` of its JWK."""
-    return _base64url(public.public_bytes_raw())
+    return base64.urlsafe_b64encode(public.public_bytes_raw()).rstrip(b"=").decode()
 
 
 def public_key(text: str) -> Ed25519PublicKey:
@@ -110,7 +110,3 @@ def public_key(text: str) -> Ed25519PublicKey:
 def key_id(text: str) -> str:
     """In hex, so that it never looks like an option on a command line."""
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _base64url(raw: bytes) -> str:
-    return base64.urlsafe_b64encode(raw).rstrip(b"=").decode()

@@ -28,10 +28,10 @@ def next_call(results):
     return None
 
 
-def pay(tool, **options):
+def pay(tool):
     tries.append(tool)
     headers = {"X-Test": os.environ["LEDGER"]}
-    answer = client.call(tool, "POST", "/pay", json={"amount": 5}, headers=headers, **options)
+    answer = client.call(tool, "POST", "/pay", json={"amount": 5}, headers=headers)
     if crashing():
         os._exit(86)
     return "replayed" if answer.replayed else "paid"
