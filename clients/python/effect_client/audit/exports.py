@@ -91,8 +91,6 @@ def _whole(
     roots = {each.size: merkle.EMPTY_ROOT for each in kept}
     expected, in_order = 0, True
     for number, hashed, fields, annexes in _receipts(path, head.size, report, progress):
-        if "proof" in annexes:
-            report.fault("It has a `proof`, which the gateway puts only into a selection.", number)
         tree.append(hashed)
         if tree.size in roots:
             roots[tree.size] = tree.root()
@@ -102,6 +100,8 @@ def _whole(
                 expected, in_order = fields["index"], False
             for message in _judge(promises, fields):
                 broken.fault(message, number)
+        if "proof" in annexes:
+            report.fault("It has a `proof`, which the gateway puts only into a selection.", number)
         expected += 1
 
     if tree.size != head.size:
