@@ -128,11 +128,13 @@ def test_a_released_effect_that_the_gateway_will_try_again_is_unresolved(gateway
     gateway.operator.post(f"/v1/effects/{effect_id}/reopen")
     rows = ("api,k,failed", "api,k,ok")
     assert verdicts(compare(agent, *rows)) == ["agreed", "recorded_never_happened"]
+    assert compare(agent)["differences"] == 0
     gateway.sql(
         "update effect_gateway.effects set due_at = now() + interval '1 day' where id = %s",
         [effect_id],
     )
     assert verdicts(compare(agent, *rows)) == ["unresolved"] * 2
+    assert compare(agent)["differences"] == 1
 
 
 def test_a_key_that_a_spreadsheet_altered_is_not_called_never_happened(agent):

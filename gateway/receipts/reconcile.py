@@ -1,13 +1,11 @@
 """Comparing another runtime's record with what happened."""
 
-import re
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Context, Decimal
 from enum import StrEnum
-from itertools import chain, islice, product
+from itertools import islice
 from typing import Annotated
 
 from pydantic import BaseModel, Field
@@ -18,8 +16,9 @@ from gateway.model.effect import RUN_TOOL
 from gateway.model.keys import Key
 from gateway.model.problems import Code, Problem, invalid, shown
 from gateway.model.states import RESOLVED, State
+from gateway.receipts.lookalikes import Lookalikes
 from gateway.receipts.records import Belief, Row
-from gateway.store import authority, census, effects, search
+from gateway.store import authority, census, search
 from gateway.store.census import Brief, Scope
 from gateway.store.database import Database, Transaction
 
@@ -27,8 +26,6 @@ from gateway.store.database import Database, Transaction
 _MAX_LOOKUPS = 3_000_000
 _LOT = 2000
 _NO_LIMIT = 2**31 - 1
-_NUMBER = re.compile(r"[0-9]+([.,][0-9]+)?(e[-+]?[0-9]{1,3})?")
-_EXACT = Context(prec=keys.MAX_KEY_LENGTH)
 
 
 class Verdict(StrEnum):
@@ -86,15 +83,12 @@ async def reconcile(
         own = row.caller or scope.caller
         return [own] if own else active
 
-    named = {row.caller or scope.caller for row in rows} or {scope.caller}
-    everyone = None in named
     if sum(len(callers_of(row)) for row in rows) > _MAX_LOOKUPS:
         raise Problem(
             Code.TOO_LARGE,
             f"The gateway has {len(active):,} callers. Name the record's, or add a caller column.",
         )
     found: list[list[Brief]] = [[] for _ in rows]
-    restarting: set[str] = set()
     wanted = (
         (at, key.digest(caller, row.tool))
         for at, row in enumerate(rows)
@@ -104,32 +98,38 @@ async def reconcile(
     while lot := list(islice(wanted, _LOT)):
         async with database.transaction() as tx:
             named_by = await _look_up(tx, {digest for _, digest in lot})
-            restarting |= await _restarting(tx, chain.from_iterable(named_by.values()))
         for at, digest in lot:
             found[at] += named_by.get(digest, ())
 
-    judged = [_judge(row, scope, each, restarting) for row, each in zip(rows, found, strict=True)]
-    counts = Counter({str(verdict): 0 for verdict in Verdict})
-    counts.update(str(each.verdict) for each in judged)
-    result = Reconciliation(
-        differences=len(judged) - counts[Verdict.AGREED], counts=counts, rows=[], unmentioned=[]
-    )
-    result.rows, result.counts["unmentioned"] = judged, 0
+    judged = [_judge(row, scope, each) for row, each in zip(rows, found, strict=True)]
     mentioned = {effect.id for each in found for effect in each}
-    unseen: dict[tuple[str, str], list[Judged]] = {}
+    unseen = Lookalikes[Judged]()
     for each, seen in zip(judged, found, strict=True):
         if not seen:
-            unseen.setdefault((each.tool, _blurred(each.key, rounded="E+" in each.key)), []).append(
-                each
-            )
-    callers = active if everyone else sorted(filter(None, named))
+            unseen.add(each.caller, each.tool, each.key, each)
+    counts, differences = Counter(dict.fromkeys([*map(str, Verdict), "unmentioned"], 0)), 0
+    listed: list[Unmentioned] = []
+    named = {row.caller or scope.caller for row in rows} or {scope.caller}
+    callers = active if None in named else sorted(filter(None, named))
     async for effect in _effects(database, callers, scope):
         # A run's steps are its effects. The run itself is compared only where it is asked for.
-        if effect.id not in mentioned and (effect.tool != RUN_TOOL or RUN_TOOL in scope.tools):
-            _add_unmentioned(result, effect, max_listed)
-            if unseen and effect.key is not None:
-                _doubt_lookalikes(result, effect, effect.key, unseen)
-    return result
+        if effect.id in mentioned or (effect.tool == RUN_TOOL and RUN_TOOL not in scope.tools):
+            continue
+        counts["unmentioned"] += 1
+        differences += _may_happen(effect)
+        if len(listed) < max_listed:
+            state = State(effect.state)
+            listed.append(Unmentioned(effect.id, effect.caller, effect.tool, effect.key, state))
+        # To say "never happened" of a key that a spreadsheet altered would invite a duplicate.
+        for alike in unseen.take(effect):
+            alike.verdict = Verdict.UNRESOLVED
+            alike.note = f"No effect has exactly this key. Is it {effect.key} ({effect.state})?"
+
+    counts.update(str(each.verdict) for each in judged)
+    differences += len(judged) - counts[Verdict.AGREED]
+    return Reconciliation.model_construct(  # validating a million rows would only copy them
+        differences=differences, counts=dict(counts), rows=judged, unmentioned=listed
+    )
 
 
 async def _spelled_right(
@@ -201,19 +201,12 @@ async def _look_up(tx: Transaction, digests: set[bytes]) -> dict[bytes, list[Bri
     if unknown := digests - found.keys():
         for e in await search.find_effects(tx, search.Filter(), _NO_LIMIT, list(unknown)):
             digest = e.alias if e.alias is not None and e.alias in unknown else e.key_digest
-            brief = Brief(e.id, e.key_digest, e.caller, e.tool, e.key, e.state, e.conflict)
+            brief = Brief(*(getattr(e, name) for name in Brief._fields))
             found.setdefault(digest, []).append(brief)
     return found
 
 
-async def _restarting(tx: Transaction, found: Iterable[Brief]) -> set[str]:
-    """The ids of those that were released, and that the gateway may yet carry out by itself."""
-    released = [each.key_digest for each in found if each.state == State.RELEASED]
-    now = await effects.by_key(tx, released) if released else {}
-    return {each.id for each in now.values() if each.restarts or each.state is not State.RELEASED}
-
-
-def _judge(row: Row, scope: Scope, found: Sequence[Brief], restarting: set[str]) -> Judged:
+def _judge(row: Row, scope: Scope, found: Sequence[Brief]) -> Judged:
     effect, note = found[0] if len(found) == 1 else None, None
     happened = effect is not None and effect.state == State.SUCCEEDED
     verdict = Verdict.UNRESOLVED
@@ -225,7 +218,7 @@ def _judge(row: Row, scope: Scope, found: Sequence[Brief], restarting: set[str])
         note = "A late success contradicted the gateway's own record. An operator must look."
     elif effect and effect.state not in RESOLVED:
         note = "It may have happened." if effect.state == State.IN_DOUBT else "It is not finished."
-    elif effect and effect.id in restarting:
+    elif effect and effect.restarts:
         note = "It has not happened yet, and the gateway is about to try it again."
     elif row.belief is Belief.HAPPENED:
         verdict = Verdict.AGREED if happened else Verdict.RECORDED_NEVER_HAPPENED
@@ -261,36 +254,7 @@ async def _effects(database: Database, callers: list[str], scope: Scope) -> Asyn
             after = lot[-1].id
 
 
-def _add_unmentioned(result: Reconciliation, effect: Brief, max_listed: int) -> None:
-    state = State(effect.state)
-    result.counts["unmentioned"] += 1
-    result.differences += state is State.SUCCEEDED or state not in RESOLVED or effect.conflict
-    if len(result.unmentioned) < max_listed:
-        listed = Unmentioned(effect.id, effect.caller, effect.tool, effect.key, state)
-        result.unmentioned.append(listed)
-
-
-def _doubt_lookalikes(
-    result: Reconciliation, effect: Brief, key: str, unseen: dict[tuple[str, str], list[Judged]]
-) -> None:
-    """To say "never happened" of a key that a spreadsheet altered would invite a duplicate."""
-    business = keys.from_text(key)
-    for text, rounded in product((key, *(business.values if business else ())), (False, True)):
-        alike = unseen.get((effect.tool, _blurred(text, rounded=rounded)), [])
-        for row in alike:
-            if row.caller in (None, effect.caller):
-                result.differences += row.verdict is Verdict.AGREED
-                result.counts[row.verdict] -= 1
-                result.counts[Verdict.UNRESOLVED] += 1
-                row.verdict = Verdict.UNRESOLVED
-                row.note = f"No effect has exactly this key. Is it {key} ({effect.state})?"
-        alike[:] = [row for row in alike if row.caller not in (None, effect.caller)]
-
-
-def _blurred(text: str, *, rounded: bool) -> str:
-    """What is left of a key when a spreadsheet has changed its case or read it as a number."""
-    text = text.removeprefix("'").casefold()
-    if not _NUMBER.fullmatch(text):
-        return text
-    number = Decimal(text.replace(",", "."))
-    return f"about {float(number):.5e}" if rounded else str(number.normalize(_EXACT))
+def _may_happen(effect: Brief) -> bool:
+    """Whether it did, may have, or may yet."""
+    undone = effect.state in RESOLVED and effect.state != State.SUCCEEDED
+    return not undone or effect.conflict or effect.restarts

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from gateway.store.byte_array import ByteArray
 from gateway.store.database import Transaction
 
-_COLUMNS = "id::text, key_digest, caller, tool, key, state, conflict"
+_COLUMNS = """
+id::text, key_digest, caller, tool, key, state, conflict, state = 'released' AND due_at IS NOT NULL
+"""
 
 _BY_KEY = f"SELECT {_COLUMNS} FROM effect_gateway.effects WHERE key_digest = ANY($1::bytea[])"
 
@@ -44,6 +46,7 @@ class Brief(NamedTuple):
     key: str | None
     state: str
     conflict: bool
+    restarts: bool  # released, and the gateway is about to try it again
 
 
 @dataclass(frozen=True, slots=True)
