@@ -1,7 +1,6 @@
 """The revocation barrier: what was admitted before authority ended, and may still land."""
 
 import asyncio
-from collections.abc import Sequence
 
 from gateway.engine.office import Office
 from gateway.engine.views import Barrier, EffectView
@@ -15,8 +14,12 @@ _GRACE_SECONDS = 2
 _CHECKED_TWICE = (Recovery.TRANSACTION, Recovery.RECEIVER)
 
 
-async def behind(office: Office, admitted: Sequence[Effect], wait: bool) -> Barrier:
-    """With `wait`, return only when none of these attempts is running."""
+async def behind(
+    office: Office, where: search.Filter, wait: bool, grant_id: str | None = None
+) -> Barrier:
+    """Call it once the change has committed. With `wait`, it returns when none of these runs."""
+    async with office.database.transaction() as tx:
+        admitted = await search.unsettled(tx, where, grant_id)
     # Neither a run nor a read has an effect of its own. A run's steps are here by themselves.
     admitted = [each for each in admitted if each.tool != RUN_TOOL and not each.terms.read]
     attempts = {effect.id: effect.attempt for effect in admitted}

@@ -46,9 +46,7 @@ async def revoke(office: Office, act: Act, name: str, wait: bool = False) -> Bar
         if (await known(tx, name)).revoked_at is None:
             await authority.revoke_caller(tx, name)
             await record(tx, Type.CALLER_REVOKED, act, caller=name)
-    async with office.database.transaction() as tx:
-        admitted = await search.unsettled(tx, search.Filter(caller=name))
-    return await barrier.behind(office, admitted, wait)
+    return await barrier.behind(office, search.Filter(caller=name), wait)
 
 
 async def find(office: Office, identity: Identity | None) -> list[CallerView]:

@@ -80,9 +80,7 @@ async def revoke(office: Office, act: Act, grant_id: str, wait: bool = False) ->
         if grant.revoked_at is None:
             await authority.revoke_grant(tx, grant_id)
             await record(tx, Type.GRANT_REVOKED, act, caller=grant.caller, grant_id=grant_id)
-    async with office.database.transaction() as tx:
-        admitted = await search.unsettled(tx, search.Filter(caller=grant.caller), grant_id)
-    return await barrier.behind(office, admitted, wait)
+    return await barrier.behind(office, search.Filter(caller=grant.caller), wait, grant_id)
 
 
 async def find(

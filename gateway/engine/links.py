@@ -57,9 +57,7 @@ async def unlink(office: Office, act: Act, name: str, who: Subject, wait: bool) 
             issuer=issuer,
             revoked_credentials=[found[0].id],
         )
-    async with office.database.transaction() as tx:
-        admitted = await search.unsettled(tx, search.Filter(caller=name))
-    return await barrier.behind(office, admitted, wait)
+    return await barrier.behind(office, search.Filter(caller=name), wait)
 
 
 async def _link(

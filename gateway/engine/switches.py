@@ -15,9 +15,7 @@ async def pause(office: Office, act: Act, tool: str, wait: bool = False) -> Barr
         if tool not in await authority.paused(tx):
             await authority.pause(tx, tool)
             await record(tx, Type.TOOL_PAUSED, act, tool=tool)
-    async with office.database.transaction() as tx:
-        admitted = await search.unsettled(tx, search.Filter(tool=tool))
-    return await barrier.behind(office, admitted, wait)
+    return await barrier.behind(office, search.Filter(tool=tool), wait)
 
 
 async def resume(office: Office, act: Act, tool: str) -> None:

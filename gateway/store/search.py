@@ -12,6 +12,7 @@ from sqlalchemy import (
     CTE,
     ColumnElement,
     Select,
+    SelectBase,
     Text,
     Uuid,
     any_,
@@ -60,6 +61,7 @@ _QUEUES = {
 }
 _ID = effects.c.id
 _RUNNING, _NOT_RUNNING = text("state = 'running'"), text("state <> 'running'")
+_IN_DOUBT = text("state = 'in_doubt'")
 
 
 async def find_effects(
@@ -172,22 +174,19 @@ async def queue_lengths(tx: Transaction, most: int) -> dict[Queue, int]:
 
 async def unsettled(tx: Transaction, where: Filter, grant_id: str | None = None) -> list[Effect]:
     """Effects that may yet land, or may have: those that a revocation cannot stop."""
-    found = []
-    for state in (State.RUNNING, State.IN_DOUBT):
-        # A literal, so that the partial indexes apply.
-        query = select(effects).where(effects.c.state == literal_column(f"'{state}'"))
-        for name in ("caller", "tool"):
-            if (value := getattr(where, name)) is not None:
-                query = query.where(effects.c[name] == value)
-        if grant_id is not None:
-            # A re-send may run under another grant than the attempt that is in doubt.
-            earlier = exists().where(
-                receipts.c.effect_id == effects.c.id,
-                receipts.c.facts.op("->>")(literal_column("'grant_id'")) == grant_id,
-            )
-            query = query.where((effects.c.grant_id == grant_id) | (effects.c.doubt & earlier))
-        found += await _effects(tx, query)
-    return list({effect.id: effect for effect in found}.values())
+    query = select(effects)
+    for name in ("caller", "tool"):
+        if (value := getattr(where, name)) is not None:
+            query = query.where(effects.c[name] == value)
+    if grant_id is not None:
+        # A re-send may run under another grant than the attempt that is in doubt.
+        earlier = exists().where(
+            receipts.c.effect_id == effects.c.id,
+            receipts.c.facts.op("->>")(literal_column("'grant_id'")) == grant_id,
+        )
+        query = query.where((effects.c.grant_id == grant_id) | (effects.c.doubt & earlier))
+    # Each state has its partial index. One statement, since an effect can move between them.
+    return await _effects(tx, union_all(query.where(_RUNNING), query.where(_IN_DOUBT)))
 
 
 async def by_ids(tx: Transaction, effect_ids: Sequence[str]) -> list[Effect]:
@@ -195,7 +194,7 @@ async def by_ids(tx: Transaction, effect_ids: Sequence[str]) -> list[Effect]:
     return await _effects(tx, select(effects).where(effects.c.id == any_(ids)))
 
 
-async def _effects(tx: Transaction, query: Select[Any]) -> list[Effect]:
+async def _effects(tx: Transaction, query: SelectBase) -> list[Effect]:
     rows = msgspec.to_builtins(await tx.run(query), builtin_types=[bytes])
     return msgspec.convert(rows, list[Effect])
 
