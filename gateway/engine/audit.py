@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from effect_client.audit import Proof
-from gateway.engine.office import ANYONE, AUDITORS, Office, effect_id, no_effect, permit
+from gateway.engine.office import ANYONE, AUDITORS, Office, effect_id, no_effect, role_of
 from gateway.model.call import Identity
 from gateway.model.problems import invalid
 from gateway.model.receipt_filter import ReceiptFilter
@@ -74,8 +74,7 @@ class Reader:
 
     async def export(self, order: Order) -> Export:
         """Of every receipt that was committed before this call."""
-        async with self.office.reading(self.identity, AUDITORS):
-            pass
+        await self.office.require(self.identity, AUDITORS)
         head = await self.sequencer.catch_up()
         return Export(self.office.database, self.sequencer, head, order)
 
@@ -101,5 +100,5 @@ async def compare(
 
 
 async def _confined_to(tx: Transaction, identity: Identity | None) -> str | None:
-    role = await permit(tx, identity, ANYONE)
+    role = await role_of(tx, identity, ANYONE)
     return identity.caller if identity is not None and role not in AUDITORS else None

@@ -169,4 +169,4 @@ class McpDesk:
 
     async def _check_credential(self, identity: Identity) -> None:
         async with self._database.transaction() as tx:
-            await office.permit(tx, identity, office.ANYONE)
+            await office.role_of(tx, identity, office.ANYONE)

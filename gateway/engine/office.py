@@ -1,7 +1,6 @@
 """What the command line and the API share: the configuration, the database, and who may do what."""
 
 import asyncio
-import re
 import time
 import uuid
 from collections.abc import AsyncIterator, Collection
@@ -38,7 +37,12 @@ class Office:
         self, identity: Identity | None, roles: Collection[Role]
     ) -> AsyncIterator[tuple[Transaction, Role]]:
         async with self.database.transaction(by_index=False) as tx:
-            yield tx, await permit(tx, identity, roles)
+            yield tx, await role_of(tx, identity, roles)
+
+    async def require(self, identity: Identity | None, roles: Collection[Role]) -> None:
+        """Refuse whoever is revoked, or has none of these roles."""
+        async with self.database.transaction() as tx:
+            await role_of(tx, identity, roles)
 
     @asynccontextmanager
     async def acting(
@@ -46,15 +50,14 @@ class Office:
     ) -> AsyncIterator[tuple[Transaction, Role]]:
         """A transaction that cannot commit after its actor's revocation has returned."""
         async with self.database.transaction(Lock.SHARED) as tx:
-            yield tx, await permit(tx, act.identity, roles)
+            yield tx, await role_of(tx, act.identity, roles)
 
     @asynccontextmanager
     async def changing_authority(self, act: Act) -> AsyncIterator[Transaction]:
         """A transaction that no decision overlaps. Call `record` in it for each change."""
         if act.identity is not None:
             # Asked first as well, so that only operators can make admissions wait.
-            async with self.database.transaction() as tx:
-                await permit(tx, act.identity, OPERATORS)
+            await self.require(act.identity, OPERATORS)
         wait = self.config.policy.timeout_seconds + _MARGIN_SECONDS
         give_up = time.monotonic() + _PATIENCE_SECONDS
         async with AsyncExitStack() as stack:
@@ -70,7 +73,7 @@ class Office:
                         raise
                     await asyncio.sleep(0.05)
                     wait = min(wait * 2, _LONGEST_WAIT_SECONDS)
-            await permit(tx, act.identity, OPERATORS)
+            await role_of(tx, act.identity, OPERATORS)
             yield tx
 
     def check_tool(self, name: str) -> None:
@@ -79,8 +82,8 @@ class Office:
             raise Problem(Code.NOT_FOUND, f"There is no tool {shown(name)}. Configured: {known}.")
 
 
-async def permit(tx: Transaction, identity: Identity | None, roles: Collection[Role]) -> Role:
-    """The actor's role. Whoever can run the command line holds the database, so is an operator."""
+async def role_of(tx: Transaction, identity: Identity | None, roles: Collection[Role]) -> Role:
+    """One of `roles`, or a refusal. The command line holds the database, so is an operator."""
     if identity is None:
         return Role.OPERATOR
     role = await authority.live_role(tx, identity)
@@ -101,12 +104,10 @@ async def record(tx: Transaction, kind: receipts.Type, act: Act, **facts: Any) -
 
 
 def effect_id(text: str) -> str:
-    if (
-        not re.fullmatch(r"[0-9a-fA-F-]{32,36}", text.strip())
-        or len(text.strip().replace("-", "")) != 32
-    ):
-        raise no_effect(text)
-    return str(uuid.UUID(text.strip()))
+    try:
+        return str(uuid.UUID(text.strip()))
+    except ValueError:
+        raise no_effect(text) from None
 
 
 def no_effect(text: str) -> Problem:

@@ -41,13 +41,13 @@ def names_a_version(text: str) -> bool:
 
 async def activate(office: Office, act: Act, policy: Source | str) -> PolicyVersion:
     """Text names a stored version. Once this returns, no replica decides by another."""
-    async with office.reading(act.identity, OPERATORS):
-        if office.config.policy.opa is not None:
-            raise Problem(
-                Code.CONFLICT,
-                "An OPA server decides here ([policy.opa]), so an activated policy would have no "
-                "effect. Load the policy into that server.",
-            )
+    await office.require(act.identity, OPERATORS)
+    if office.config.policy.opa is not None:
+        raise Problem(
+            Code.CONFLICT,
+            "An OPA server decides here ([policy.opa]), so an activated policy would have no "
+            "effect. Load the policy into that server.",
+        )
     # Compiled and loaded before the lock is taken, since every admission waits for that.
     bundle = await prepared(office, policy)
     digest = None if bundle is None else bundles.digest(bundle)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from gateway.engine.office import STAFF, Office, permit
+from gateway.engine.office import STAFF, Office, role_of
 from gateway.model.call import Identity, Role
 from gateway.model.problems import Code, Problem
 from gateway.store import sessions
@@ -48,7 +48,7 @@ async def resume(office: Office, secret: str) -> Session:
         if stored is None or stored.issuer not in trusted:
             raise Problem(Code.UNAUTHENTICATED, "This session has ended.")
         identity = Identity(stored.caller, stored.credential_id)
-        role = await permit(tx, identity, STAFF)
+        role = await role_of(tx, identity, STAFF)
         if stored.notice is not None:
             await sessions.note(tx, _digest(secret), None)
     return Session(secret, identity, role, stored.notice, tx.now)

@@ -91,8 +91,8 @@ async def activate_bundle(
     request: Request, office: TheOffice, who: Who, reason: str | None = None
 ) -> PolicyVersion:
     """Activate the bundle that is this request's body."""
-    async with office.reading(who, OPERATORS):
-        act = Reasoned(reason=reason).by(who)
+    await office.require(who, OPERATORS)  # before its body is read
+    act = Reasoned(reason=reason).by(who)
     return await policies.activate(office, act, await read_body(request, bundles.MAX_BYTES))
 
 

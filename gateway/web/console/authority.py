@@ -81,8 +81,7 @@ async def resume(visit: Visit) -> Response:
 
 async def export(visit: Visit) -> Response:
     """Never with payloads, which would not be masked."""
-    async with visit.office.reading(visit.who, AUDITORS):
-        pass
+    await visit.office.require(visit.who, AUDITORS)
     refusal, get = None, visit.get
     if visit.posted:
         try:

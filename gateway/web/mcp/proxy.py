@@ -51,8 +51,8 @@ class McpProxy:
             token = wire.bearer_token(scope)
             identity = await replica.identifier.identify(token)
             if name not in replica.mcp.carriers:
-                async with replica.office.reading(identity, ANYONE):
-                    replica.office.check_tool(name)
+                await replica.office.require(identity, ANYONE)
+                replica.office.check_tool(name)
                 raise Problem(Code.NOT_FOUND, f"{name} is no MCP server. It is at /tools/{name}.")
             with replica.capacity.room(name, identity.caller) as room:
                 exchange = _Exchange(replica, scope, identity, name, token, room, outlet, asker)
@@ -235,12 +235,8 @@ class _Exchange:
                 detail = "The server chose a revision that the gateway does not know."
                 raise Problem(Code.TOOL_UNREACHABLE, detail)
             session = Session(str(agreed), upstream, peer.session.offers)
-            added = (
-                (
-                    "mcp-session-id",
-                    await self._desk.sessions.issue(peer.caller, self._tool, session),
-                ),
-            )
+            session_id = await self._desk.sessions.issue(peer.caller, self._tool, session)
+            added = (("mcp-session-id", session_id),)
         passed = self._asker.passed_on(answer)
         return replace(passed, headers=(*passed.headers, *added))
 
@@ -277,8 +273,7 @@ class _Exchange:
             cutter.cancel()
 
     async def _check_credential(self) -> None:
-        async with self._replica.office.reading(self._identity, ANYONE):
-            pass
+        await self._replica.office.require(self._identity, ANYONE)
 
 
 def _trace_headers(scope: Scope) -> tuple[str, str]:
