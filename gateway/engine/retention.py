@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from gateway.config.settings import Config
+from gateway.model.effect import RUN_TOOL
 from gateway.store import meters, scans
 from gateway.store.database import Database
 
@@ -13,10 +14,11 @@ _MAX_INTERVAL_SECONDS = 60
 class Retention:
     def __init__(self, config: Config, database: Database) -> None:
         self._database = database
+        own = {name: tool.retention_days for name, tool in config.tools.items()}
         self._periods = {
             name: timedelta(days=days)
-            for name, tool in config.tools.items()
-            if (days := tool.retention_days or config.server.retention_days) != "forever"
+            for name, given in (own | {RUN_TOOL: config.runs.retention_days}).items()
+            if (days := given or config.server.retention_days) != "forever"
         }
 
     @property

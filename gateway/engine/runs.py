@@ -16,14 +16,14 @@ from gateway.engine.lease import Lease
 from gateway.engine.office import ANYONE, Office
 from gateway.model import exact_json, fingerprint, runs, steps
 from gateway.model.call import Identity
-from gateway.model.effect import RUN_TOOL, Effect, Recovery
+from gateway.model.effect import Effect, Recovery
 from gateway.model.interventions import Act
 from gateway.model.messages import Answer, Request
 from gateway.model.problems import Code, Problem, shown
 from gateway.model.runs import Ending, Task
 from gateway.model.states import Grounds, State
 from gateway.model.steps import Marks, Step
-from gateway.store import effects, scans, standing
+from gateway.store import effects, standing
 from gateway.store import runs as store
 from gateway.store.batcher import Batcher
 from gateway.store.database import Database, Transaction
@@ -31,7 +31,7 @@ from gateway.store.database import Database, Transaction
 log = logging.getLogger(__name__)
 
 _LOT = 256
-_SCAN_SECONDS, _EXPIRY_SECONDS = 1, 60
+_SCAN_SECONDS = 1
 
 _Beat = tuple[Identity, str, str]  # with the run's id and the worker's
 
@@ -151,16 +151,6 @@ class Runs:
     def loops(self) -> Iterator[Coroutine[None, None, NoReturn]]:
         seconds = min(_SCAN_SECONDS, self._terms.timeout_seconds / 5)
         yield workers.repeat("the watch on runs", self.declare_the_silent_dead, seconds)
-        days = self._config.runs.retention_days or self._config.server.retention_days
-        if days != "forever":
-            period = timedelta(days=days)
-            seconds = max(0.1, min(_EXPIRY_SECONDS, period.total_seconds() / 2))
-            yield workers.repeat("the retention of runs", lambda: self.expire(period), seconds)
-
-    async def expire(self, period: timedelta) -> bool:
-        """Whether more are waiting."""
-        async with self._background.transaction() as tx:
-            return await scans.expire(tx, RUN_TOOL, tx.now - period, _LOT) == _LOT
 
     async def declare_the_silent_dead(self) -> bool:
         """Whether more are waiting."""
