@@ -25,12 +25,22 @@ from gateway.model.states import State
 from gateway.receipts import leaves, numbering, rebuild, tree
 from gateway.receipts.sequencer import Sequencer
 from gateway.receipts.signing import Signer
-from gateway.store import authority, effects, log_head, restoring, scans, search, ticket_keys
+from gateway.store import (
+    authority,
+    effects,
+    log_head,
+    owners,
+    restoring,
+    scans,
+    search,
+    ticket_keys,
+)
 from gateway.store.database import Transaction
 from gateway.store.log_head import Head
 from gateway.store.log_reads import Row
 
 _LOT = 1000
+_CHANGED = "The log changed during the restore. Stop whatever is using it."
 # These would widen authority, and their receipts lack the token or the policy itself.
 _NOT_REDONE = (
     Type.CALLER_ADDED,
@@ -79,7 +89,7 @@ async def restore(
         await _check_stopped(tx)
         await restoring.allow_pauses(tx)
         if await log_head.read(tx) != before:
-            raise GatewayError("The log changed during the restore. Stop whatever is using it.")
+            raise GatewayError(_CHANGED)
         if before is None and old is not None:
             name = next((key.name for key in keys if old.origin.startswith(key.name)), old.origin)
             await log_head.create(tx, name, old.origin)
@@ -104,7 +114,7 @@ async def restore(
 
 
 async def _check_stopped(tx: Transaction) -> None:
-    if live := await restoring.live_replicas(tx):
+    if live := [f"process {each.pid} on {each.host}" for each in await owners.live(tx)]:
         raise GatewayError(
             f"A gateway is running on this database ({', '.join(live)}). Stop every replica; the "
             "lease of one that was killed ends by itself."
@@ -153,7 +163,7 @@ class _Restorer:
             added = numbering.begin(head)
             numbering.append(added, [row or next(stored) for row in held])
             if not await log_head.extend(self._tx, head, added):
-                raise GatewayError("The log changed during the restore. Stop whatever is using it.")
+                raise GatewayError(_CHANGED)
             await restoring.allow_pauses(self._tx)  # extending the log has forbidden them
             head = await _head(self._tx)
             await self._apply_changes([each for each in missing if "revision" in each])

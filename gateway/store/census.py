@@ -77,8 +77,8 @@ async def of_caller(
     tx: Transaction, caller: str, scope: Scope, after: str | None, limit: int
 ) -> list[Brief]:
     """Oldest first, after the effect with the id `after`."""
-    first = after or _id_at(scope.since, -1) or str(uuid.UUID(int=0))
-    last = _id_at(scope.until, 2) or str(uuid.UUID(int=2**128 - 1))
+    first = after or (least_id(scope.since, -1) if scope.since else str(uuid.UUID(int=0)))
+    last = least_id(scope.until, 2) if scope.until else str(uuid.UUID(int=2**128 - 1))
     rows = await tx.rows(
         _OF_CALLER,
         *(caller, first, last, list(scope.tools), scope.since, scope.until, limit),
@@ -87,8 +87,6 @@ async def of_caller(
     return [Brief(*row) for row in rows]
 
 
-def _id_at(time: datetime | None, margin_ms: int) -> str | None:
-    """An effect's id starts with its time in milliseconds, so a period is a range of ids."""
-    if time is None:
-        return None
+def least_id(time: datetime, margin_ms: int = 0) -> str:
+    """An effect's id starts with its milliseconds, in 48 bits, so a period is a range of ids."""
     return str(uuid.UUID(int=max(0, int(time.timestamp() * 1000) + margin_ms) << 80))

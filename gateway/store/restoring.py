@@ -5,14 +5,14 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-from sqlalchemy import func, select, update
+from sqlalchemy import func, update
 from sqlalchemy.dialects.postgresql import insert
 
 from gateway.model.effect import Effect
 from gateway.store.byte_array import ByteArray
 from gateway.store.database import Transaction
 from gateway.store.log_schema import log
-from gateway.store.schema import callers, credentials, gateway, grants, owners
+from gateway.store.schema import callers, credentials, gateway, grants
 
 # Ids are drawn in the order of the sorted rows.
 _ADD_RECEIPTS = """
@@ -35,11 +35,6 @@ SELECT * FROM json_populate_recordset(NULL::effect_gateway.effects, $1::json)
 async def allow_pauses(tx: Transaction) -> None:
     """Reading an export can take longer than a transaction may otherwise be idle."""
     await tx.rows("SET LOCAL idle_in_transaction_session_timeout = 0")
-
-
-async def live_replicas(tx: Transaction) -> list[str]:
-    live = select(owners).where(owners.c.ended_at.is_(None), owners.c.lease_until > tx.now)
-    return [f"process {row['pid']} on {row['host']}" for row in await tx.run(live)]
 
 
 async def add_receipts(tx: Transaction, rows: Sequence[dict[str, Any]]) -> list[int]:

@@ -1,12 +1,12 @@
 """Counting effects by when they began, which their ids tell. Only indexes are read."""
 
-import uuid
 from collections.abc import Sequence
 from datetime import datetime
 
 import msgspec
 
 from gateway.model.states import State
+from gateway.store.census import least_id
 from gateway.store.console_schema import UNUSUAL
 from gateway.store.database import Transaction
 
@@ -32,7 +32,7 @@ async def count(
 ) -> list[tuple[int | None, dict[State, int]]]:
     """For each span: its total, where that is asked for, and every state's but `succeeded`."""
     asked = [
-        {"low": _least_id(start), "high": _least_id(end), "totalled": totalled}
+        {"low": least_id(start), "high": least_id(end), "totalled": totalled}
         for start, end, totalled in spans
     ]
     await tx.rows(_BOUNDED, f"{patience_seconds}s")
@@ -41,8 +41,3 @@ async def count(
         (total, {State.RUNNING: running, **dict(zip(_UNUSUAL, unusual, strict=True))})
         for total, running, unusual in rows
     ]
-
-
-def _least_id(time: datetime) -> uuid.UUID:
-    """A version 7 UUID starts with its milliseconds, in 48 bits."""
-    return uuid.UUID(int=int(time.timestamp() * 1000) << 80)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gateway.model.effect import RUN_TOOL
+from gateway.store import authority, owners
 from gateway.store.database import Transaction
 
 # Doubt survives `running`, so that a re-send does not make an old doubt look settled. A run's next
@@ -50,10 +51,6 @@ SELECT signed_size, coalesce(extract(epoch FROM $1 - least(
 FROM effect_gateway.log WHERE singleton
 """
 
-_REPLICAS = "SELECT count(*) FROM effect_gateway.owners WHERE ended_at IS NULL AND lease_until > $1"
-
-_PAUSED = "SELECT tool FROM effect_gateway.paused_tools"
-
 _WEBHOOKS = "SELECT name, after, failures FROM effect_gateway.webhook_cursors"
 
 
@@ -87,7 +84,7 @@ async def read(tx: Transaction, timeout_seconds: float) -> Vitals:
         dict(await tx.rows(_CONFLICTS)),
         signed_size,
         max(lag_seconds, 0),
-        await tx.value(_REPLICAS, tx.now),
-        {tool for (tool,) in await tx.rows(_PAUSED)},
+        len(await owners.live(tx)),
+        set(await authority.paused(tx)),
         await tx.rows(_WEBHOOKS),
     )
