@@ -9,13 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from gateway.config.tools import (
-    Found,
-    Operation,
-    RecoverySettings,
-    RemoteTool,
-    Url,
-)
+from gateway.config.tools import Found, Operation, RecoverySettings, RemoteTool, Url
 from gateway.config.values import Count, File, Mistake, Seconds, Section, checked_by
 from gateway.model import mcp, probes
 from gateway.model.effect import Probe

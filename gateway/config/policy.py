@@ -5,9 +5,10 @@ from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from gateway.config.values import (
+    ONE_OR_MORE,
     File,
     HeaderName,
     HeaderValue,
@@ -79,7 +80,7 @@ class Issuer(Section):
     issuer: Annotated[str, Field(min_length=1)]
     audience: Annotated[
         tuple[Annotated[str, Field(min_length=1)], ...],
-        BeforeValidator(lambda one: [one] if isinstance(one, str) else one),
+        ONE_OR_MORE,
         Field(min_length=1),
     ]
     jwks_url: Annotated[str, checked_by(source_of_keys)] | None = None

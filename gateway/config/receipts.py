@@ -1,12 +1,12 @@
 """The `[receipts]`, `[tickets]` and `[webhooks.*]` sections."""
 
 import base64
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from gateway.config.values import UNSET, File, Mistake, Seconds, Section, checked_by
+from gateway.config.values import ONE_OR_MORE, UNSET, File, Mistake, Seconds, Section, checked_by
 from gateway.model.receipts import Type
 
 _MIN_SECRET_BYTES = 24  # the least that Standard Webhooks allows
@@ -47,20 +47,14 @@ def _check_secret(secret: str) -> None:
         )
 
 
-def _listed(one: Any) -> Any:
-    return [one] if isinstance(one, str) else one
-
-
 _Secret = Annotated[str, AfterValidator(str.strip), checked_by(_check_secret)]
 
 
 class Webhook(Section):
     url: Annotated[str, checked_by(_check_url)] = Field(repr=False)
     # Each one signs, so that a secret can be replaced with no gap.
-    secret: Annotated[tuple[_Secret, ...], BeforeValidator(_listed)] = Field(
-        min_length=1, repr=False
-    )
-    types: Annotated[tuple[Type, ...], BeforeValidator(_listed)] = ()
+    secret: Annotated[tuple[_Secret, ...], ONE_OR_MORE] = Field(min_length=1, repr=False)
+    types: Annotated[tuple[Type, ...], ONE_OR_MORE] = ()
     start: Literal["now", "beginning"] = "now"
     details: bool = False
     ca_file: File | None = None

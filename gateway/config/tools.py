@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 from pydantic import Field, PrivateAttr, model_validator
 
+from gateway.config import profiles
 from gateway.config.statement import statement
 from gateway.config.values import (
     MIB,
@@ -33,25 +34,6 @@ from gateway.model.effect import FINGERPRINT_VERSION, Binding, Probe, Recovery, 
 from gateway.model.fields import field
 from gateway.model.paths import METHODS, READ_METHODS, Route, route
 
-# What a profile sets, unless the tool sets it itself.
-_PROFILES: dict[str, dict[str, Any]] = {
-    "stripe": {
-        "recovery": "resend",
-        "dedup_window_seconds": 24 * 3600,
-        "replay_header": "Idempotent-Replayed",
-    },
-    # The timeout is that of their SDKs. Each attempt is paid for, so there are few.
-    "openai": {"recovery": "repeat", "timeout_seconds": 600, "max_attempts": 3},
-    "anthropic": {"recovery": "repeat", "timeout_seconds": 600, "max_attempts": 3},
-}
-# These change what a request means, so a profile binds them whatever else the tool binds.
-_PROFILE_BINDS = {
-    "stripe": ("stripe-account", "stripe-context", "stripe-version"),
-    "openai": ("openai-beta", "openai-organization", "openai-project"),
-    "anthropic": ("anthropic-beta", "anthropic-version"),
-}
-# OpenAI's Agents SDK makes this up anew in each process, and it changes no answer.
-_PROFILE_IGNORES = {"openai": ("body.prompt_cache_key",)}
 _CREDENTIAL = re.compile(r"auth|key|token|secret|password|cookie|signature|credential")
 
 
@@ -282,17 +264,17 @@ class HttpTool(RemoteTool):
     @classmethod
     def _apply_profile(cls, table: Any) -> Any:
         if isinstance(table, dict):
-            return _PROFILES.get(str(table.get("profile")), {}) | table
+            return profiles.named(table.get("profile")).defaults | table
         return table
 
     def _terms(self, operation: Operation | None) -> Terms:
         terms = super()._terms(operation)
-        ignore = terms.binding.ignore + _PROFILE_IGNORES.get(self.profile or "", ())
+        ignore = terms.binding.ignore + profiles.named(self.profile).ignore
         return replace(terms, binding=replace(terms.binding, ignore=ignore))
 
     @property
     def _bound_headers(self) -> tuple[str, ...]:
-        return (*self.bind_headers, *_PROFILE_BINDS.get(self.profile or "", ()))
+        return (*self.bind_headers, *profiles.named(self.profile).bind_headers)
 
     @model_validator(mode="after")
     def _check_probes(self) -> Self:

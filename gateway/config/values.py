@@ -104,9 +104,8 @@ HeaderValue = Annotated[
     str, AfterValidator(str.strip), _matching(r"[ -~]+", "a header is one line of ASCII text")
 ]
 Selector = Annotated[str, checked_by(field)]
-Selectors = Annotated[
-    tuple[Selector, ...], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)
-]
+ONE_OR_MORE = BeforeValidator(lambda one: [one] if isinstance(one, str) else one)
+Selectors = Annotated[tuple[Selector, ...], ONE_OR_MORE]
 Seconds = Annotated[float, Field(gt=0, le=_YEAR_SECONDS)]
 SecondsOrZero = Annotated[float, Field(ge=0, le=_YEAR_SECONDS)]
 Count = Annotated[int, Field(gt=0, lt=2**31)]
