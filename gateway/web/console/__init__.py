@@ -3,7 +3,7 @@
 from fastapi import FastAPI
 
 from gateway.engine.oversight import Tally
-from gateway.web.console import authority, effects, entrance, inbox, overview
+from gateway.web.console import authority, effects, entrance, export, inbox, overview
 from gateway.web.console.visits import ROOT, public, signed_in
 
 _ROUTES = {
@@ -27,7 +27,7 @@ _ROUTES = {
     "GET /tools": signed_in(authority.list_tools),
     "GET,POST /tools/{name}/pause": signed_in(authority.pause),
     "GET,POST /tools/{name}/resume": signed_in(authority.resume),
-    "GET,POST /export": signed_in(authority.export),
+    "GET,POST /export": signed_in(export.page),
     "GET /{rest:path}": signed_in(entrance.elsewhere),
 }
 

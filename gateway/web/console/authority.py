@@ -1,4 +1,4 @@
-"""Callers, grants, tools and exports. A change is confirmed on a page of its own, with a reason."""
+"""Callers, grants and tools. A change is confirmed on a page of its own, with a reason."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -6,14 +6,10 @@ from typing import Any
 from fastapi import Response
 
 from gateway.engine import callers, grants, switches
-from gateway.engine.office import AUDITORS, OPERATORS
+from gateway.engine.office import OPERATORS
 from gateway.engine.views import Barrier
 from gateway.model.interventions import Act
-from gateway.model.problems import Problem, invalid
-from gateway.model.receipt_filter import ReceiptFilter
-from gateway.receipts.export import Order
-from gateway.receipts.formats import Format
-from gateway.web.api import downloads
+from gateway.model.problems import Problem
 from gateway.web.console.visits import PAGE_SIZE, ROOT, Visit
 
 _NAMED_IDS = 5
@@ -77,25 +73,6 @@ async def resume(visit: Visit) -> Response:
         return f"Resumed {name}."
 
     return await _confirmed(visit, "resume", "tools", change, tool=name)
-
-
-async def export(visit: Visit) -> Response:
-    """Never with payloads, which would not be masked."""
-    await visit.office.require(visit.who, AUDITORS)
-    refusal, get = None, visit.get
-    if visit.posted:
-        try:
-            if (chosen := get("format")) not in list(Format):
-                raise invalid(f"Choose a format: {', '.join(Format)}.")
-            where = ReceiptFilter.parse(
-                None, get("caller"), get("tool"), get("subject"), None, get("since"), get("until")
-            )
-            return downloads.of_export(
-                await visit.reader.export(Order(Format(chosen), where, False))
-            )
-        except Problem as problem:
-            refusal = problem
-    return await visit.page("export", refusal, tools=visit.office.config.tools)
 
 
 async def _confirmed(

@@ -13,7 +13,7 @@ from gateway.model.problems import Problem, invalid, shown
 from gateway.model.states import State
 from gateway.store.search import Filter
 from gateway.web.console import story
-from gateway.web.console.masking import Masks
+from gateway.web.console.masks import Masks
 from gateway.web.console.visits import PAGE_SIZE, ROOT, Visit, redirect
 
 

@@ -12,7 +12,7 @@ from gateway.model.interventions import Resolution
 from gateway.model.problems import Code, Problem, invalid
 from gateway.store.search import Queue
 from gateway.web.console import effects, story
-from gateway.web.console.masking import Masks
+from gateway.web.console.masks import Masks
 from gateway.web.console.visits import ROOT, Visit, own_page
 
 _LISTED = 20

@@ -1,7 +1,6 @@
 """Requests and answers as the console shows them: every value as it was sent, or marked as masked.
 
-A masked field is found at any depth and in any letter case, since a tool's answer wraps what it
-echoes. Where a body cannot be read field by field and may hold one, all of it is masked.
+Where a body cannot be read field by field and may hold a masked one, all of it is masked.
 """
 
 import base64
@@ -15,13 +14,13 @@ from urllib.parse import quote, quote_plus, unquote, unquote_plus
 from python_multipart.multipart import parse_options_header
 
 from gateway.config.settings import Config
-from gateway.engine.views import EffectView
-from gateway.model import fields, forms, keys, paths
+from gateway.model import forms, paths
 from gateway.model.mcp import ENVELOPE_HEADER
 from gateway.model.messages import Answer, Headers, Request, header
 from gateway.model.problems import Problem
 from gateway.tools.replies import readable
 from gateway.web.console import pieces
+from gateway.web.console.masks import Masks, trail_of
 from gateway.web.console.pieces import MASKED, Kind, Piece
 
 SHOWN_BYTES = 128 * 1024
@@ -32,7 +31,6 @@ _MIN_ECHO_LENGTH, _MAX_ECHOES = 4, 200
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.?)*+"?|[{}\[\],:]|[^ \t\r\n"{}\[\],:]+', re.DOTALL)
 _LITERAL = re.compile(r"true|false|null|-?[0-9][0-9.eE+-]*")
 _OPENS_JSON = re.compile(r"[ \t\r\n]*[\[{]")
-_STEPS = re.compile(r"[^.\[\]]+")
 _ECHO_OR_NOT = re.compile(r"(\0+)|[^\0]+")
 _MASKED_TEXT = "A text that names a masked field, and could not be read as JSON, is masked whole."
 _NEWLINE: Piece = (Kind.PLAIN, "\n")
@@ -48,50 +46,6 @@ class Shown:
     body: list[Piece] = field(default_factory=list)
     masked: set[str] = field(default_factory=set)  # as the configuration names them
     omissions: list[str] = field(default_factory=list)  # what else is not in view
-
-
-class Masks:
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._trails: dict[str, dict[str, str]] = {"body": {}, "query": {}, "path": {}}
-        for selector in config.console.mask:
-            parsed = fields.field(selector)
-            self._trails[parsed.source][_trail(".", *parsed.steps)] = selector
-        self.longest = max(map(len, self._trails["body"]), default=0)
-
-    def covering(self, source: str, trail: str) -> str | None:
-        """The selector that masks the field, or one that it lies within."""
-        return next((name for part, name in self._trails[source].items() if part in trail), None)
-
-    def named_in(self, text: str) -> set[str]:
-        """The masked fields of a body whose names occur as words in a text."""
-        folded = text.casefold()
-        trails = self._trails["body"].items()
-        return {name for trail, name in trails if _word(trail.split(".")[-2]).search(folded)}
-
-    def key(self, effect: EffectView) -> list[Piece]:
-        if effect.key is None:
-            return []
-        business = keys.from_text(effect.key)
-        if business is not None and self._copies_one(effect.tool, business.operation, "key"):
-            return [MASKED]
-        return pieces.of(effect.key)
-
-    def subject(self, effect: EffectView) -> list[Piece]:
-        if effect.subject is None:
-            return []
-        if self._copies_one(effect.tool, (effect.action or "").partition(".")[2], "subject"):
-            return [MASKED]
-        return pieces.of(effect.subject)
-
-    def _copies_one(self, tool: str, operation: str | None, setting: str) -> bool:
-        """Whether an operation's key or subject is made from a masked field, or may have been."""
-        operations = self._config.tools[tool].operations if tool in self._config.tools else {}
-        selectors = getattr(operations.get(operation or ""), setting, None)
-        if not selectors:  # the configuration has changed since
-            return bool(self._config.console.mask)
-        parsed = map(fields.field, [selectors] if isinstance(selectors, str) else selectors)
-        return any(self.covering(each.source, _trail(".", *each.steps)) for each in parsed)
 
 
 class Masker:
@@ -146,7 +100,7 @@ class Masker:
         route = paths.route(match) if match and "{" in match else None
         names = iter(route.parameters if route else ())
         hiding = [
-            None if literal is not None else self._masks.covering("path", _trail(".", next(names)))
+            self._masks.covering("path", trail_of(".", next(names))) if literal is None else None
             for literal in (route.literals if route else ())
         ]
         parts = re.findall(r"(/*)([^/]+|$)", path)[:-1]
@@ -225,10 +179,10 @@ class Masker:
                 unquote_plus(part, errors="backslashreplace") for part in pair.partition("=")
             )
             lines += [*self._text(name, Kind.NAME), (Kind.PLAIN, " = ")]
-            if selector := self._masks.covering(source, _trail(".", name)):
+            if selector := self._masks.covering(source, trail_of(".", name)):
                 lines.append(self._hide(selector, [value]))
             else:
-                lines += self._inner(value, _trail(".", name)) or self._text(value, Kind.VALUE)
+                lines += self._inner(value, trail_of(".", name)) or self._text(value, Kind.VALUE)
             lines.append(_NEWLINE)
         return lines[:-1]
 
@@ -277,7 +231,7 @@ class Masker:
                 shown += _quoted(nested) if nested else self._string(value, Kind.VALUE)
             else:
                 next(stream)
-                trail = _trail(trails[-1][-self._masks.longest - 1 :], _string(token))
+                trail = trail_of(trails[-1][-self._masks.longest - 1 :], _string(token))
                 shown += [*self._string(_string(token), Kind.NAME), (Kind.PLAIN, ": ")]
                 if selector := self._masks.covering("body", trail):
                     shown.append(self._hide(selector, _values(stream)))
@@ -324,19 +278,6 @@ class Masker:
         self._shown.body = [MASKED]
         self._shown.masked |= selectors
         self._shown.omissions.append(f"{cause}, so all of it is masked.")
-
-
-def _trail(outer: str, *names: str) -> str:
-    """`.card.number.` for card[number], Card.Number or card[0][number]."""
-    steps = (step for name in names for step in _STEPS.findall(name.casefold()))
-    return outer + "".join(f"{step}." for step in steps if not step.isdigit())
-
-
-def _word(name: str) -> re.Pattern[str]:
-    """An escape such as %22 or \\n ends a word too. The name comes first, for a fast search."""
-    name = re.escape(name)
-    escapes = (rf"(?<={each}{name})" for each in ("%[0-9a-f]{2}", r"\\[nrt]", r"\\u[0-9a-f]{4}"))
-    return re.compile(rf"{name}(?!\w)(?:(?<!\w{name})|{'|'.join(escapes)})")
 
 
 def _folded(text: str) -> str:

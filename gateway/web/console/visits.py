@@ -189,9 +189,8 @@ def _check_source(request: Request) -> None:
     if "sec-fetch-site" in headers:
         ours = headers["sec-fetch-site"] in ("same-origin", "none")
     else:
-        ours = "origin" not in headers or headers["origin"].partition("://")[2] == headers.get(
-            "host"
-        )
+        origin = headers.get("origin")
+        ours = origin is None or origin.partition("://")[2] == headers.get("host")
     if not ours:
         raise Problem(
             Code.DENIED,
