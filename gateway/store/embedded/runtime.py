@@ -54,28 +54,34 @@ class Runtime:
     def socket(self) -> Path:
         return self.folder / "socket" / f".s.PGSQL.{PORT}"
 
-    def prepare(self, account: Account | None) -> Path:
-        """Clear the folder for a server that is about to start, and return its bin folder."""
+    def programs(self, account: Account | None) -> Path:
+        """A bin folder that the server's account can reach."""
+        if account is None or open_to_all(binaries() / "postgres"):
+            return binaries()
+        self._make(account)
+        return copy_server(self.folder / "programs")
+
+    def clear_socket(self, account: Account | None) -> None:
+        self._make(account)
+        shutil.rmtree(self.socket.parent, ignore_errors=True)
+        self.socket.parent.mkdir(mode=0o700)
+        if account:
+            account.give(self.socket.parent)
+
+    def remove(self) -> None:
+        if self._is_ours():
+            shutil.rmtree(self.folder)
+
+    def _make(self, account: Account | None) -> None:
         self.folder.mkdir(mode=0o700, exist_ok=True)
         if not self._is_ours():
             raise EmbeddedError(
                 f"{self.folder} has been replaced by another user. "
                 "Stop every gateway process that uses this state folder, then start again."
             )
-        shutil.rmtree(self.socket.parent, ignore_errors=True)
-        self.socket.parent.mkdir(mode=0o700)
-        if account is None:
-            return binaries()
-        account.give(self.socket.parent)
-        os.chown(self.folder, -1, account.gid)
-        self.folder.chmod(0o710)
-        if open_to_all(binaries() / "postgres"):
-            return binaries()
-        return copy_server(self.folder / "programs")
-
-    def remove(self) -> None:
-        if self._is_ours():
-            shutil.rmtree(self.folder)
+        if account:
+            os.chown(self.folder, -1, account.gid)
+            self.folder.chmod(0o710)
 
     def _is_ours(self) -> bool:
         try:

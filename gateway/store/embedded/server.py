@@ -66,12 +66,14 @@ class Server:
 
     def _launch(self) -> None:
         account = server_account()
-        programs = self.runtime.prepare(account)
+        programs = self.runtime.programs(account)
         if not self.layout.cluster.exists():
             cluster.create(self.layout, programs, account)
         cluster.restore_access(self.layout, account)
         # No server is alive, but PostgreSQL would believe in one if the pid had been reused.
         self.layout.pid_file.unlink(missing_ok=True)
+        # Last, since until there is a keeper nothing would remove the folder after a kill.
+        self.runtime.clear_socket(account)
         self._spawn_keeper(programs, account)
 
     def _spawn_keeper(self, programs: Path, account: Account | None) -> None:
