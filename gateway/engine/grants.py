@@ -168,10 +168,12 @@ def _warnings(config: Config, grant: Grant, others: Sequence[Grant]) -> list[str
         for broad, narrow in pairs
         if broad.lifts_a_limit_of(narrow)
     ]
+    # Only an MCP server knows its tools, so there any name may be one.
+    methods, any_name = [method.lower() for method in METHODS], grant.action.split(".", 1)[-1:]
     actions = (
         f"{name}.{operation}"
         for name, tool in config.tools.items()
-        for operation in (*tool.operations, *map(str.lower, METHODS))
+        for operation in (*tool.operations, *(any_name if tool.kind == "mcp" else methods))
     )
     if not any(map(grant.covers, actions)):
         warnings.append(f"{grant.action} matches no action of the configured tools.")

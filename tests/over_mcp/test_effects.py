@@ -22,6 +22,14 @@ def raw(caller, server, sessions=False):
     return Raw(caller, server).initialize() if sessions else Raw(caller, server)
 
 
+def test_a_grant_may_name_a_tool_that_only_the_server_knows(site, caller):
+    def warnings(action):
+        return site.operator.post("/v1/grants", caller=caller.name, action=action)["warnings"]
+
+    assert warnings("json.create") == warnings("json.resources/*") == []
+    assert "matches no action" in warnings("plain.create")[0]
+
+
 @GENERATIONS
 def test_a_call_that_is_cut_and_resent_under_a_new_id_is_one_effect(
     site, caller, book, ref, sessions
