@@ -4,7 +4,9 @@ import pytest
 
 from gateway.config.load import ConfigError, load
 from gateway.config.statement import statement
+from gateway.engine import inspection
 from gateway.model.effect import Recovery
+from gateway.model.errors import GatewayError
 
 TOOL = '[tools.crm]\nurl = "https://crm.example.com"\n'
 OPERATION = TOOL + '[tools.crm.operations.pay]\nmatch = "POST /pay/{id}"\n'
@@ -130,6 +132,12 @@ def test_an_operation_inherits_from_its_tool_and_a_tool_from_its_profile(tmp_pat
     assert (terms[None].recovery, terms[None].dedup_window_seconds) == (Recovery.RESEND, 86400)
     assert (terms["pay"].recovery, terms["pay"].timeout_seconds) == (Recovery.NONE, 5)
     assert "stripe-account" in terms["pay"].binding.headers
+
+
+def test_a_missing_certificate_file_is_named_by_its_section(tmp_path):
+    hook = f'[webhooks.siem]\nurl = "https://a"\nsecret = "{"A" * 32}"\nca_file = "none.pem"'
+    with pytest.raises(GatewayError, match=r"^webhooks\.siem\.ca_file: "):
+        inspection.check_files(loaded(tmp_path, hook))
 
 
 def test_only_a_bare_colon_starts_a_parameter():

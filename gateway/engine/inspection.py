@@ -1,6 +1,7 @@
 """Checks of a configuration that reading it cannot make."""
 
 import logging
+from collections.abc import Iterator
 
 from psycopg.pq import DiagnosticField
 
@@ -8,7 +9,7 @@ from gateway.config import tls
 from gateway.config.mcp import McpTool
 from gateway.config.settings import Config
 from gateway.config.statement import statement
-from gateway.config.tools import HttpTool, RemoteTool, SqlTool
+from gateway.config.tools import BaseTool, RemoteTool, SqlTool
 from gateway.engine import business_keys
 from gateway.engine.office import Office
 from gateway.model.errors import GatewayError
@@ -18,43 +19,36 @@ from gateway.store.database import Database, StoreError
 log = logging.getLogger(__name__)
 
 
-def actions(config: Config) -> list[tuple[str, str, str, str | None]]:
+_Action = tuple[str, str, str, str | None]
+
+
+def actions(config: Config) -> list[_Action]:
     """Each action with what it matches, where its key comes from, and its recovery."""
-    rows: list[tuple[str, str, str, str | None]] = []
-    for name, tool in config.tools.items():
-        if isinstance(tool, McpTool):
-            rows += _mcp_actions(name, tool)
-            continue
-        for action, operation in tool.operations.items():
-            key = ", ".join(operation.key) or "Idempotency-Key"
-            recovery = tool.terms[action].recovery if operation.is_effect else None
-            rows.append(
-                (f"{name}.{action}", operation.match, key if recovery else "none: a read", recovery)
-            )
-        if isinstance(tool, HttpTool):
-            rows.append(
-                (f"{name}.METHOD", "any other", "Idempotency-Key", tool.terms[None].recovery)
-            )
-    return rows
+    return [row for name, tool in config.tools.items() for row in _actions_of(name, tool)]
 
 
-def _mcp_actions(name: str, tool: McpTool) -> list[tuple[str, str, str, str | None]]:
-    rows: list[tuple[str, str, str, str | None]] = []
+def _actions_of(name: str, tool: BaseTool) -> Iterator[_Action]:
+    is_mcp = isinstance(tool, McpTool)
+    given_key = "the client's" if is_mcp else "Idempotency-Key"
     for action, operation in tool.operations.items():
-        key = ", ".join(operation.key) or "the client's"
-        if operation.window_seconds is not None:
+        match = "tools/call" if is_mcp else operation.match
+        key = ", ".join(operation.key) or given_key
+        if is_mcp and operation.window_seconds is not None:
             key = f"equal arguments within {operation.window_seconds:g} s"
-        recovery = tool.terms[action].recovery if operation.is_effect else None
-        rows.append(
-            (f"{name}.{action}", "tools/call", key if recovery else "none: a read", recovery)
-        )
-    return [*rows, (f"{name}.NAME", "any other tool", "the client's", tool.terms[None].recovery)]
+        if operation.is_effect:
+            yield f"{name}.{action}", match, key, tool.terms[action].recovery
+        else:
+            yield f"{name}.{action}", match, "none: a read", None
+    if isinstance(tool, RemoteTool):
+        other, match = ("NAME", "any other tool") if is_mcp else ("METHOD", "any other")
+        yield f"{name}.{other}", match, given_key, tool.terms[None].recovery
 
 
 def check_files(config: Config) -> None:
     tools = config.tools.items()
     files = {f"tools.{name}": tool.ca_file for name, tool in tools if isinstance(tool, RemoteTool)}
     files |= {f"oidc.{name}": issuer.ca_file for name, issuer in config.oidc.items()}
+    files |= {f"webhooks.{name}": hook.ca_file for name, hook in config.webhooks.items()}
     files["policy.opa"] = config.policy.opa.ca_file if config.policy.opa else None
     for section, ca_file in files.items():
         try:
