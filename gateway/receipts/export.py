@@ -1,13 +1,13 @@
 """Exports, made a lot at a time so that memory stays flat."""
 
 import os
-import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from hashlib import sha256
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import IO
 
 import msgspec
@@ -94,10 +94,10 @@ class Export:
             with ExitStack() as stack:
                 async for part, chunk in self.chunks(progress):
                     if part not in drafts:
-                        descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".export-")
-                        os.close(descriptor)
-                        stack.callback(Path(name).unlink, missing_ok=True)
-                        drafts[part] = stack.enter_context(Path(name).open("wb"))
+                        drafts[part] = stack.enter_context(
+                            NamedTemporaryFile(dir=path.parent, prefix=".export-", delete=False)
+                        )
+                        stack.callback(Path(drafts[part].name).unlink, missing_ok=True)
                     drafts[part].write(chunk)
                 for draft in drafts.values():
                     draft.flush()

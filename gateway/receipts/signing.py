@@ -133,8 +133,9 @@ def _write(path: Path, content: bytes, *, replace: bool, durable: bool) -> None:
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")  # mode 0600
     draft = Path(name)
     try:
-        with os.fdopen(descriptor, "wb", buffering=0) as file:
+        with os.fdopen(descriptor, "wb") as file:
             file.write(content)
+            file.flush()
             if durable:
                 os.fsync(descriptor)
         if replace:
