@@ -114,8 +114,8 @@ class Recoverer:
     def _has_moved(self, effect: Effect) -> bool:
         """Another address may be another system, which knows nothing of earlier attempts."""
         carrier = self._carriers[effect.tool]
-        now = None if isinstance(carrier, SqlCarrier) else carrier.tool.terms[None].destination
-        return effect.terms.destination != now
+        latest = None if isinstance(carrier, SqlCarrier) else carrier.tool.terms[None].destination
+        return effect.terms.destination != latest
 
     async def _attempt(self, effect: Effect, call: Call) -> None:
         try:

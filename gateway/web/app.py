@@ -106,7 +106,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         error = Problem(
             Code.NOT_FOUND if error.status_code in (404, 405) else Code.REQUEST_INVALID,
             f"{error.detail}. Tools are at /tools/TOOL/PATH or /mcp/TOOL; /docs lists the other "
-            "routes. If a "
-            "tool's redirect led here, the call before it was answered: do not repeat that one.",
+            "routes. If a tool's redirect led here, the call before it was answered: do not "
+            "repeat that one.",
         )
     return problem_response(error)

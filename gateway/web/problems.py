@@ -62,21 +62,18 @@ def answer(problem: Problem, profile: str | None = None) -> Answer:
         headers.append(("retry-after", str(problem.retry_after_seconds)))
     if code is Code.UNAUTHENTICATED:
         headers.append(("www-authenticate", "Bearer"))
+    # Left to themselves, the SDKs repeat any 409 or 5xx. Each reads `error`.
+    retry = "true" if code.next is Next.RETRY_SAME_KEY and code not in _NOT_SOON else "false"
+    usual = "invalid_request_error" if status < 500 else "api_error"
+    error = {"code": code, "message": problem.detail}
     if profile == "stripe":
         if code is Code.PAYLOAD_MISMATCH:
             status = document["status"] = 400  # the only status that raises IdempotencyError
-        usual = "invalid_request_error" if status < 500 else "api_error"
-        kind = _STRIPE_TYPES.get(code, usual)
-        document["error"] = {"type": kind, "code": code, "message": problem.detail}
-        retry = code.next is Next.RETRY_SAME_KEY and code not in _NOT_SOON
-        headers.append(("stripe-should-retry", "true" if retry else "false"))
+        document["error"] = {"type": _STRIPE_TYPES.get(code, usual), **error}
+        headers.append(("stripe-should-retry", retry))
     elif profile in ("openai", "anthropic"):
-        # Both SDKs read `error`.
-        kind = _MODEL_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-        document["error"] = {"type": kind, "code": code, "message": problem.detail, "param": None}
-        # Left to themselves they repeat any 409 or 5xx.
-        retry = code.next is Next.RETRY_SAME_KEY
-        headers.append(("x-should-retry", "true" if retry and code not in _NOT_SOON else "false"))
+        document["error"] = {"type": _MODEL_TYPES.get(status, usual), **error, "param": None}
+        headers.append(("x-should-retry", retry))
     return Answer(status, tuple(headers), msgspec.json.encode(document))
 
 

@@ -27,7 +27,7 @@ logging.getLogger("mcp.client.stdio").disabled = True
 
 # Long enough for a package runner to fetch the server the first time.
 _START_SECONDS = 120
-_MAX_QUESTIONS = 32
+_MAX_TASKS = 32  # past this, a server's requests are dropped
 
 # Puts a server's request to one of these clients, and returns any response.
 Question = Callable[[Message, list[Peer]], Awaitable[Message | None]]
@@ -62,7 +62,7 @@ class Process:
         self._name, self._tool, self._question = name, tool, question
         self.used_at = time.monotonic()
         self._waiting: dict[jsonrpc.Id, _Waiting] = {}
-        self._questions: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._ready, self._stopping = asyncio.Event(), asyncio.Event()
         self._fault = "it ended while starting; its own messages are in the gateway's log"
         self._writer: Any = None
@@ -139,7 +139,7 @@ class Process:
         self._ready.set()
         for waiting in self._waiting.values():
             waiting.response.cancel()
-        for task in self._questions:
+        for task in self._tasks:
             task.cancel()
 
     async def _greet(self, greeting: Message) -> None:
@@ -191,7 +191,7 @@ class Process:
             return
         calling = [waiting.peer for waiting in reversed(self._waiting.values())]
         if message.is_request:
-            if len(self._questions) < _MAX_QUESTIONS:
+            if len(self._tasks) < _MAX_TASKS:
                 self._spawn(self._put(message, calling))
             return
         line = text.encode()
@@ -220,5 +220,5 @@ class Process:
                 await work
 
         task = asyncio.create_task(while_it_lives())
-        self._questions.add(task)
-        task.add_done_callback(self._questions.discard)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
