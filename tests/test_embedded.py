@@ -325,7 +325,7 @@ def test_a_kill_during_initdb_does_not_block_the_next_start(tmp_path, start_user
             initdb.kill()
     abandoned = Path((tmp_path / "postgres/runtime").read_text())
     if (tmp_path / "postgres/cluster.draft").exists():  # the kill came in time
-        assert not abandoned.exists() or os.listdir(abandoned) == ["programs"]  # root's copy
+        assert not abandoned.exists() or list(abandoned.iterdir()) == [abandoned / "programs"]
     with EmbeddedPostgres(tmp_path) as database:
         assert query(database.url, "SELECT 1") == 1
     assert not (tmp_path / "postgres/cluster.draft").exists()
