@@ -80,9 +80,7 @@ async def revoke(office: Office, act: Act, grant_id: str, wait: bool = False) ->
         if grant.revoked_at is None:
             await authority.revoke_grant(tx, grant_id)
             await record(tx, Type.GRANT_REVOKED, act, caller=grant.caller, grant_id=grant_id)
-    async with office.database.transaction() as tx:
-        admitted = await search.unsettled(tx, search.Filter(caller=grant.caller), grant_id)
-    return await barrier.behind(office, admitted, wait)
+    return await barrier.behind(office, search.Filter(caller=grant.caller), wait, grant_id)
 
 
 async def find(
@@ -170,10 +168,12 @@ def _warnings(config: Config, grant: Grant, others: Sequence[Grant]) -> list[str
         for broad, narrow in pairs
         if broad.lifts_a_limit_of(narrow)
     ]
+    # Only an MCP server knows its tools, so there any name may be one.
+    methods, any_name = [method.lower() for method in METHODS], grant.action.split(".", 1)[-1:]
     actions = (
         f"{name}.{operation}"
         for name, tool in config.tools.items()
-        for operation in (*tool.operations, *map(str.lower, METHODS))
+        for operation in (*tool.operations, *(any_name if tool.kind == "mcp" else methods))
     )
     if not any(map(grant.covers, actions)):
         warnings.append(f"{grant.action} matches no action of the configured tools.")

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from gateway.store.byte_array import ByteArray
 from gateway.store.database import Transaction
 
-_COLUMNS = "id::text, key_digest, caller, tool, key, state, conflict"
+_COLUMNS = """
+id::text, key_digest, caller, tool, key, state, conflict, state = 'released' AND due_at IS NOT NULL
+"""
 
 _BY_KEY = f"SELECT {_COLUMNS} FROM effect_gateway.effects WHERE key_digest = ANY($1::bytea[])"
 
@@ -44,6 +46,7 @@ class Brief(NamedTuple):
     key: str | None
     state: str
     conflict: bool
+    restarts: bool  # released, and the gateway is about to try it again
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +77,8 @@ async def of_caller(
     tx: Transaction, caller: str, scope: Scope, after: str | None, limit: int
 ) -> list[Brief]:
     """Oldest first, after the effect with the id `after`."""
-    first = after or _id_at(scope.since, -1) or str(uuid.UUID(int=0))
-    last = _id_at(scope.until, 2) or str(uuid.UUID(int=2**128 - 1))
+    first = after or (least_id(scope.since, -1) if scope.since else str(uuid.UUID(int=0)))
+    last = least_id(scope.until, 2) if scope.until else str(uuid.UUID(int=2**128 - 1))
     rows = await tx.rows(
         _OF_CALLER,
         *(caller, first, last, list(scope.tools), scope.since, scope.until, limit),
@@ -84,8 +87,6 @@ async def of_caller(
     return [Brief(*row) for row in rows]
 
 
-def _id_at(time: datetime | None, margin_ms: int) -> str | None:
-    """An effect's id starts with its time in milliseconds, so a period is a range of ids."""
-    if time is None:
-        return None
+def least_id(time: datetime, margin_ms: int = 0) -> str:
+    """An effect's id starts with its milliseconds, in 48 bits, so a period is a range of ids."""
     return str(uuid.UUID(int=max(0, int(time.timestamp() * 1000) + margin_ms) << 80))
