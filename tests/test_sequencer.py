@@ -221,6 +221,19 @@ def test_a_running_sequencer_follows_a_rotation(log):
     assert verify(export, log.keys(), [kept]).ok
 
 
+def test_rotations_at_once_leave_the_key_that_is_in_place_live(log):
+    log.keys()
+
+    async def together():
+        rotations = (log_keys.rotate(log.office, ACT, log.sequencer, None) for _ in range(3))
+        return await asyncio.gather(*rotations, return_exceptions=True)
+
+    for _ in range(3):
+        lost = [each for each in log.run(together()) if not isinstance(each, str)]
+        assert len(lost) < 3 and all("Another rotation was first" in str(each) for each in lost)
+        assert verify(log.export(), log.keys()).ok
+
+
 def test_a_handed_out_key_overlaps_with_the_old_one_until_that_is_retired(log):
     (old,), path = log.keys(), log.folder / "new.key"
     with pytest.raises(Problem, match="only one left"):

@@ -126,7 +126,12 @@ class Hearing:
         self._timeout_seconds = settings.timeout_seconds
         self._deadline = time.monotonic() + settings.timeout_seconds
 
-    async def decide(self, questions: Sequence[Question]) -> list[Decision | Deferred]:
+    async def decide(
+        self, questions: Sequence[Question], patient: bool = False
+    ) -> list[Decision | Deferred]:
+        """Unless `patient`, a question that would hold up the others is deferred."""
+        if patient:
+            return [await self.decide_patiently(each) for each in questions]
         found: list[Decision | Deferred | None] = [
             self._refusal(question) or (Deferred.SLOW if self._is_large(question.call) else None)
             for question in questions
@@ -134,14 +139,14 @@ class Hearing:
         asked = [
             question for question, early in zip(questions, found, strict=True) if early is None
         ]
-        decided = await self._engine.decide(list(map(self.document, asked))) if asked else ()
+        decided = await self._engine.decide(list(map(self._document, asked))) if asked else ()
         answers = map(self._checked, asked, decided)
         return [next(answers) if early is None else early for early in found]
 
     async def decide_patiently(self, question: Question) -> Decision:
         if refusal := self._refusal(question):
             return refusal
-        document = await asyncio.to_thread(self.document, question)
+        document = await asyncio.to_thread(self._document, question)
         try:
             seconds = max(self._deadline - time.monotonic(), 0.001)
             decided = await self._engine.decide_patiently(document, seconds)
@@ -159,7 +164,7 @@ class Hearing:
         (decision,) = await self.decide([question])
         return decision if isinstance(decision, Decision) else await self.decide_patiently(question)
 
-    def document(self, question: Question) -> bytes:
+    def _document(self, question: Question) -> bytes:
         credential_id, spent = question.call.identity.credential_id, question.spent
         if (offer := self._offers.get((credential_id, spent))) is None:
             holder = self._standing.holders[credential_id]

@@ -31,7 +31,6 @@ log = logging.getLogger(__name__)
 
 Carrier = HttpCarrier | McpCarrier | SqlCarrier
 
-_NOT_SENT = Outcome(State.RELEASED, Grounds.NOT_SENT, note="The gateway could not send it in time.")
 _LOOK_AGAIN_SECONDS = 0.25
 
 
@@ -100,7 +99,7 @@ class Dispatcher:
                 sent = Sent(Outcome(State.RELEASED, Grounds.NOT_SENT, note=note))
             # An attempt with little of its time left would only end in doubt.
             elif deadline - time.monotonic() < claimed.terms.timeout_seconds / 2:
-                sent = Sent(_NOT_SENT)
+                sent = Sent(outcomes.NOT_SENT)
             elif not isinstance(carrier, SqlCarrier):
                 send: Callable[..., Awaitable[Sent]]
                 if isinstance(carrier, McpCarrier):
@@ -138,7 +137,7 @@ class Dispatcher:
             if row is not None and row.attempt >= claimed.attempt:
                 mark = (row.id, row.attempt, row.owner, row.deadline)
                 if mark == (claimed.id, claimed.attempt, claimed.owner, claimed.deadline):
-                    await self._settler.settle(claimed, _NOT_SENT)
+                    await self._settler.settle(claimed, outcomes.NOT_SENT)
                 return
             await asyncio.sleep(_LOOK_AGAIN_SECONDS)
 

@@ -62,11 +62,7 @@ class Docket:
                 rulings.question(case.ask, case.effect, frozenset(case.spent))
                 for case in open_cases
             ]
-            decided: Sequence[Decision | Deferred]
-            if patient:
-                decided = [await self._hearing.decide_patiently(each) for each in questions]
-            else:
-                decided = await self._hearing.decide(questions)
+            decided = await self._hearing.decide(questions, patient)
             for case, decision in zip(open_cases, decided, strict=True):
                 if isinstance(decision, Deferred):
                     case.ruling = decision

@@ -13,7 +13,6 @@ from gateway.model.interventions import Act
 from gateway.model.problems import Code, Problem, shown
 from gateway.model.receipts import Type
 from gateway.receipts.sequencer import Sequencer
-from gateway.receipts.signing import write_key
 from gateway.store import log_head
 from gateway.store.database import Transaction
 
@@ -41,9 +40,10 @@ async def rotate(office: Office, act: Act, sequencer: Sequencer, output: Path | 
         await log_head.add_key(tx, key)
         await record(tx, Type.SIGNING_KEY_ADDED, act, verifier_key=key)
     if output is None:
-        write_key(source.path, private, replace=True)
         async with office.changing_authority(act) as tx:
-            for old in await _keys(tx):
+            live = [each for each in await _keys(tx) if each.retired_at is None]
+            source.replace(private, key in [each.verifier_key for each in live])
+            for old in live:
                 if old.verifier_key != key:
                     await _retire(tx, act, old)
     return key
@@ -63,7 +63,7 @@ async def retire(office: Office, act: Act, wanted: str) -> None:
 
 async def _retire(tx: Transaction, act: Act, key: KeyView) -> None:
     if key.retired_at is None:
-        await log_head.retire_keys(tx, [key.verifier_key])
+        await log_head.retire_key(tx, key.verifier_key)
         await record(tx, Type.SIGNING_KEY_RETIRED, act, verifier_key=key.verifier_key)
 
 

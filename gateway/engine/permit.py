@@ -90,11 +90,7 @@ class Permitter:
             found = await standing.read(tx, None, credentials, [each.key_digest for each in claims])
             latest = {effect.id: effect for effect in found.effects}
             hearing = self._judge.hear(found, tx.now)
-            decided: list[Decision | Deferred]
-            if patient:
-                decided = [await hearing.decide_patiently(each) for each in questions]
-            else:
-                decided = await hearing.decide(questions)
+            decided = await hearing.decide(questions, patient)
             for ask, claimed, decision in zip(asks, claims, decided, strict=True):
                 current = latest.get(claimed.id)
                 if obstacle := permits.obstacle(current, claimed.attempt, tx.now):

@@ -250,7 +250,7 @@ class _Restorer:
                 await log_head.add_key(tx, fields["verifier_key"])
             case Type.SIGNING_KEY_RETIRED:
                 await log_head.add_key(tx, fields["verifier_key"])
-                await log_head.retire_keys(tx, [fields["verifier_key"]])
+                await log_head.retire_key(tx, fields["verifier_key"])
 
     def _forget(self, name: str, value: str) -> None:
         """What was revoked again needs no redoing."""

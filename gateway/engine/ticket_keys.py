@@ -18,7 +18,7 @@ from gateway.model.effect import Recovery
 from gateway.model.interventions import Act
 from gateway.model.problems import Code, Problem, shown
 from gateway.model.receipts import Type
-from gateway.receipts.signing import CannotSign, KeySource, write_key
+from gateway.receipts.signing import CannotSign, KeySource
 from gateway.store import ticket_keys
 from gateway.store.database import Database, StoreError, Transaction
 
@@ -102,9 +102,10 @@ async def rotate(office: Office, act: Act, output: Path | None) -> str:
     async with office.changing_authority(act) as tx:
         key_id = await _add(tx, act, private)
     if output is None:
-        write_key(source.path, private, replace=True)
         async with office.changing_authority(act) as tx:
-            for old_id, old in (await ticket_keys.live(tx)).items():
+            live = await ticket_keys.live(tx)
+            source.replace(private, key_id in live)
+            for old_id, old in live.items():
                 if old_id != key_id:
                     await _retire(tx, act, old_id, old)
     return key_id

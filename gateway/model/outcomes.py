@@ -30,6 +30,9 @@ class Outcome(Struct, frozen=True):
     facts: dict[str, Any] = field(default_factory=dict)  # for the receipt
 
 
+NOT_SENT = Outcome(State.RELEASED, Grounds.NOT_SENT, note="The gateway could not send it in time.")
+
+
 def settle(current: Effect, claimed: Effect, outcome: Outcome, now: datetime) -> Change | None:
     """Record the outcome of the attempt `claimed`. None where it is already recorded."""
     # The ids differ only where the database lost the claim and the key was used anew.

@@ -17,6 +17,7 @@ from gateway.config.receipts import SigningKey
 from gateway.config.settings import Config
 from gateway.config.values import UNSET
 from gateway.model.errors import GatewayError
+from gateway.model.problems import Code, Problem
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,12 @@ class KeySource:
                 write_key(output, private)
             except FileExistsError:
                 raise GatewayError(f"{output} exists. A key is never overwritten.") from None
+
+    def replace(self, private: Ed25519PrivateKey, is_live: bool) -> None:
+        """Call it under the authority lock, or two rotations could retire each other's key."""
+        if not is_live:
+            raise Problem(Code.CONFLICT, "Another rotation was first, and its key is in place.")
+        write_key(self.path, private, replace=True)
 
     def load(self, *, create: bool = False) -> Ed25519PrivateKey:
         if self._inline == UNSET:

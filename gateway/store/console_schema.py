@@ -1,18 +1,16 @@
 """The console's sessions, and the indexes behind its search and its chart."""
 
-from sqlalchemy import Column, DateTime, ForeignKey, Index, LargeBinary, Table, Text, text
+from sqlalchemy import Column, ForeignKey, Index, LargeBinary, Table, Text, text
 
-from gateway.store.schema import credentials, effects, metadata
-
-_TIME = DateTime(timezone=True)
+from gateway.store.schema import TIME, credentials, effects, metadata
 
 sessions = Table(
     "sessions",
     metadata,
     Column("digest", LargeBinary, primary_key=True),  # of the cookie's secret
     Column("credential_id", Text, ForeignKey(credentials.c.id), nullable=False),
-    Column("created_at", _TIME, nullable=False),
-    Column("expires_at", _TIME, nullable=False),
+    Column("created_at", TIME, nullable=False),
+    Column("expires_at", TIME, nullable=False),
     Column("notice", Text),  # what the last change did, until a page has said it
 )
 

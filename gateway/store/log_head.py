@@ -1,6 +1,5 @@
 """The head of the log, and the guarded writes that move it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -173,15 +172,15 @@ async def keys(tx: Transaction) -> list[dict[str, Any]]:
     return await tx.run(select(log_keys).order_by(log_keys.c.added_at, log_keys.c.verifier_key))
 
 
-async def add_key(tx: Transaction, verifier_key: str) -> bool:
-    """False where it is known already. A retired key stays retired."""
+async def add_key(tx: Transaction, verifier_key: str) -> None:
+    """A retired key stays retired."""
     added = insert(log_keys).values(verifier_key=verifier_key, added_at=tx.now)
-    return bool(await tx.run(added.on_conflict_do_nothing().returning(log_keys.c.verifier_key)))
+    await tx.run(added.on_conflict_do_nothing())
 
 
-async def retire_keys(tx: Transaction, verifier_keys: Sequence[str]) -> None:
+async def retire_key(tx: Transaction, verifier_key: str) -> None:
     live = update(log_keys).where(log_keys.c.retired_at.is_(None))
-    await tx.run(live.where(log_keys.c.verifier_key.in_(verifier_keys)).values(retired_at=tx.now))
+    await tx.run(live.where(log_keys.c.verifier_key == verifier_key).values(retired_at=tx.now))
 
 
 def _json(value: Any) -> str:

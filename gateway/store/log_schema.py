@@ -5,7 +5,6 @@ from sqlalchemy import (
     Boolean,
     CheckConstraint,
     Column,
-    DateTime,
     Integer,
     LargeBinary,
     SmallInteger,
@@ -15,12 +14,11 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import JSONB
 
-from gateway.store.schema import metadata
+from gateway.store.schema import TIME, metadata
 
 # The log is read, filtered and hashed in blocks of this many receipts. Stored rows depend on it.
 BLOCK = 256
 
-_TIME = DateTime(timezone=True)
 
 log = Table(
     "log",
@@ -31,7 +29,7 @@ log = Table(
     Column("size", BigInteger, nullable=False),
     Column("peaks", LargeBinary, nullable=False),  # the tree's frontier
     Column("unnumbered", JSONB, nullable=False),  # ranges of receipt ids that may yet appear
-    Column("extended_at", _TIME, nullable=False),
+    Column("extended_at", TIME, nullable=False),
     Column("checkpoint", Text),  # readers see only what this covers
     Column("signed_size", BigInteger, nullable=False),
     CheckConstraint("singleton", name="log_has_one_row"),
@@ -71,8 +69,8 @@ log_keys = Table(
     "log_keys",
     metadata,
     Column("verifier_key", Text, primary_key=True),
-    Column("added_at", _TIME, nullable=False),
-    Column("retired_at", _TIME),
+    Column("added_at", TIME, nullable=False),
+    Column("retired_at", TIME),
 )
 
 webhook_cursors = Table(
@@ -81,7 +79,7 @@ webhook_cursors = Table(
     Column("name", Text, primary_key=True),
     Column("after", BigInteger, nullable=False),  # the last index that needs no delivery
     Column("holder", Text),  # the one process that delivers, until `free_at`
-    Column("free_at", _TIME, nullable=False),
+    Column("free_at", TIME, nullable=False),
     Column("failures", Integer, nullable=False),
     Column("last_error", Text),
 )

@@ -30,7 +30,7 @@ metadata = MetaData(
     naming_convention={"pk": "%(table_name)s_pkey", "fk": "%(table_name)s_%(column_0_name)s_fkey"},
 )
 
-_TIME = DateTime(timezone=True)
+TIME = DateTime(timezone=True)
 _UUID = Uuid(as_uuid=False)
 
 
@@ -43,7 +43,7 @@ policies = Table(
     metadata,
     Column("digest", Text, primary_key=True),
     _required("bundle", LargeBinary),  # as `opa build -t wasm` writes it
-    _required("activated_at", _TIME),  # most recently
+    _required("activated_at", TIME),  # most recently
 )
 
 gateway = Table(
@@ -62,8 +62,8 @@ callers = Table(
     metadata,
     Column("name", Text, primary_key=True),
     _required("role", Text),
-    _required("created_at", _TIME),
-    Column("revoked_at", _TIME),
+    _required("created_at", TIME),
+    Column("revoked_at", TIME),
     CheckConstraint("role IN ('agent', 'approver', 'auditor', 'operator')", name="callers_role"),
 )
 
@@ -75,8 +75,8 @@ credentials = Table(
     _required("token_digest", LargeBinary),  # of a token, or of an issuer and a subject
     Column("issuer", Text),
     Column("subject", Text),
-    _required("created_at", _TIME),
-    Column("revoked_at", _TIME),
+    _required("created_at", TIME),
+    Column("revoked_at", TIME),
     UniqueConstraint("token_digest", name="credentials_token"),
     Index("credentials_by_caller", "caller"),
 )
@@ -90,9 +90,9 @@ grants = Table(
     _required("max", JSONB),  # field -> decimal as text
     _required("approve_over", JSONB),
     _required("budgets", JSONB),
-    _required("created_at", _TIME),
-    Column("expires_at", _TIME),
-    Column("revoked_at", _TIME),
+    _required("created_at", TIME),
+    Column("expires_at", TIME),
+    Column("revoked_at", TIME),
     Index("grants_live", "caller", postgresql_where=text("revoked_at IS NULL")),
 )
 
@@ -101,7 +101,7 @@ meters = Table(
     "meters",
     metadata,
     Column("name", Text, primary_key=True),
-    _required("ends_at", _TIME),
+    _required("ends_at", TIME),
     _required("used", Numeric),
 )
 
@@ -109,7 +109,7 @@ paused_tools = Table(
     "paused_tools",
     metadata,
     Column("tool", Text, primary_key=True),
-    _required("paused_at", _TIME),
+    _required("paused_at", TIME),
 )
 
 # The business keys that have been served, so that a change to one cannot pass unnoticed.
@@ -126,8 +126,8 @@ ticket_keys = Table(
     metadata,
     Column("id", Text, primary_key=True),
     _required("public_key", Text),
-    _required("added_at", _TIME),
-    Column("retired_at", _TIME),
+    _required("added_at", TIME),
+    Column("retired_at", TIME),
 )
 
 owners = Table(
@@ -136,9 +136,9 @@ owners = Table(
     Column("id", _UUID, primary_key=True),
     _required("host", Text),
     _required("pid", Integer),
-    _required("started_at", _TIME),
-    _required("lease_until", _TIME),
-    Column("ended_at", _TIME),  # declared dead, or left; never unset
+    _required("started_at", TIME),
+    _required("lease_until", TIME),
+    Column("ended_at", TIME),  # declared dead, or left; never unset
     Index("owners_live", "id", postgresql_where=text("ended_at IS NULL")),
 )
 
@@ -148,11 +148,11 @@ effects = Table(
     "effects",
     metadata,
     Column("id", _UUID, primary_key=True),
-    _required("created_at", _TIME),
-    _required("updated_at", _TIME),
-    Column("deadline", _TIME),
-    Column("first_sent_at", _TIME),
-    Column("due_at", _TIME),
+    _required("created_at", TIME),
+    _required("updated_at", TIME),
+    Column("deadline", TIME),
+    Column("first_sent_at", TIME),
+    Column("due_at", TIME),
     _required("revision", Integer),
     _required("attempt", Integer),
     _required("first_attempt", Integer),
@@ -248,7 +248,7 @@ receipts = Table(
     metadata,
     # The order of writing. It has gaps, and a lower id may commit later, so it is no cursor.
     Column("id", BigInteger, Identity(always=True), primary_key=True),
-    _required("time", _TIME),
+    _required("time", TIME),
     _required("authority_version", BigInteger),
     _required("version", Integer),
     Column("revision", Integer),
@@ -265,6 +265,6 @@ mailbox = Table(
     "mailbox",
     metadata,
     Column("address", LargeBinary, primary_key=True),
-    _required("asked_at", _TIME),
+    _required("asked_at", TIME),
     Column("message", LargeBinary),
 )

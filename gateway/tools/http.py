@@ -12,7 +12,7 @@ from effect_client.tickets import MARK_HEADER
 from gateway.config.tools import HttpTool
 from gateway.model.effect import Effect
 from gateway.model.messages import Answer, Request, Tap, header
-from gateway.model.outcomes import Outcome
+from gateway.model.outcomes import NOT_SENT, Outcome
 from gateway.model.problems import Code, Problem
 from gateway.model.states import Grounds, State
 from gateway.tools import headers, streams, transport
@@ -57,8 +57,7 @@ class HttpCarrier:
                 else:
                     answer, rest = await self._receive(response, self._max_answer_bytes, chunks)
         except transport.Withheld:
-            note = "The gateway could not send it in time."
-            return Sent(Outcome(State.RELEASED, Grounds.NOT_SENT, note=note))
+            return Sent(NOT_SENT)
         except transport.FAULTS as error:
             seen = None if response is None else self._redacted(_answer(response, chunks, False))
             return Sent(replace(lost(self._name, error, passage), answer=seen))
@@ -76,7 +75,7 @@ class HttpCarrier:
 
     async def read(self, request: Request, timeout_seconds: float) -> tuple[Answer, Rest | None]:
         """The head of a read's answer, with its body left to stream."""
-        passage = transport.Passage(lambda: True)
+        passage = transport.Passage()
         try:
             async with asyncio.timeout(timeout_seconds):
                 gzip = headers.accepts_gzip(header(request.headers, "accept-encoding"))
@@ -101,7 +100,7 @@ class HttpCarrier:
         return answer, rest
 
     async def look_up(self, request: Request, timeout_seconds: float) -> Answer | None:
-        passage = transport.Passage(lambda: True)
+        passage = transport.Passage()
         try:
             async with asyncio.timeout(timeout_seconds):
                 response = await self._line.open(request, (_PLAIN,), passage)

@@ -42,7 +42,7 @@ class Unusable(ConnectionError):
 class Passage:
     """One request's way to the tool."""
 
-    may_send: Callable[[], bool]
+    may_send: Callable[[], bool] = lambda: True
     connected: bool = False  # from here on, the tool may have it
 
 

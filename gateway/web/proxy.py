@@ -43,8 +43,8 @@ class Proxy:
             token = _token(scope, profile)
             identity = await self._replica.identifier.identify(token)
             if name not in self._config.tools:
-                async with self._replica.office.reading(identity, ANYONE):
-                    self._replica.office.check_tool(name)
+                await self._replica.office.require(identity, ANYONE)
+                self._replica.office.check_tool(name)
             if name in self._replica.mcp.carriers:
                 raise Problem(Code.NOT_FOUND, f"{name} is an MCP server. It is at /mcp/{name}.")
             with self._replica.capacity.room(name, identity.caller) as room:

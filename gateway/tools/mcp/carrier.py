@@ -19,7 +19,7 @@ from gateway.model.effect import Effect
 from gateway.model.jsonrpc import Members, Message
 from gateway.model.mcp import Envelope, Peer
 from gateway.model.messages import JSON_HEADERS, Answer, Headers, Request, header
-from gateway.model.outcomes import Outcome
+from gateway.model.outcomes import NOT_SENT, Outcome
 from gateway.model.problems import Code, Problem
 from gateway.model.states import Grounds, State
 from gateway.store.mailbox import Mailbox
@@ -77,8 +77,7 @@ class McpCarrier:
             async with transport.until(deadline):
                 heard = await self._call(effect.caller, request, passage, marks, added)
         except transport.Withheld:
-            note = "The gateway could not send it in time."
-            return Sent(Outcome(State.RELEASED, Grounds.NOT_SENT, note=note))
+            return Sent(NOT_SENT)
         except transport.FAULTS as error:
             return Sent(lost(self._name, error, passage))
 
@@ -112,7 +111,7 @@ class McpCarrier:
     async def relay(self, request: Message, peer: Peer, passed: Headers, seconds: float) -> Answer:
         """A request that is no effect. A session that the server opens is in the headers."""
         async with self.reaching(None if request.method == "subscriptions/listen" else seconds):
-            heard = await self.link.ask(request, peer, Passage(lambda: True), passed)
+            heard = await self.link.ask(request, peer, Passage(), passed)
         answer = readings.answer(heard)
         result = heard.result
         if result is None or readings.is_error(result):
@@ -127,11 +126,11 @@ class McpCarrier:
                 yield
         except transport.FAULTS as error:
             connected = not isinstance(error, ClientConnectorError | Unusable)
-            note = lost(self._name, error, Passage(lambda: True, connected)).note
+            note = lost(self._name, error, Passage(connected=connected)).note
             raise Problem(Code.TOOL_UNREACHABLE, f"{note} Try again.") from None
 
     async def look_up(self, caller: str, request: Request, seconds: float) -> Answer | None:
-        passage = Passage(lambda: True)
+        passage = Passage()
         try:
             async with asyncio.timeout(seconds):
                 heard = await self._call(caller, request, passage, {})
@@ -152,7 +151,7 @@ class McpCarrier:
             for _ in range(_MAX_PAGES):
                 params = _fitted(jsonrpc.raws({"cursor": cursor} if cursor else {}), peer, {})
                 request = jsonrpc.request(link.new_id(), "tools/list", params)
-                heard = await self.link.ask(request, peer, Passage(lambda: True))
+                heard = await self.link.ask(request, peer, Passage())
                 result = heard.result
                 if (page := jsonrpc.member(result, "tools", list[Members])) is None:
                     raise Unusable(f"it answered {heard.status} to tools/list, with no list")

@@ -146,9 +146,7 @@ class Process:
         """Until it has answered, no call is written to it, so a failed start leaves no doubt."""
         try:
             async with asyncio.timeout(_START_SECONDS):
-                response = await self.ask(
-                    greeting, Peer("", mcp.Session("")), Passage(lambda: True)
-                )
+                response = await self.ask(greeting, Peer("", mcp.Session("")), Passage())
                 if greeting.method == "initialize":
                     if response.result is None:
                         raise Unusable

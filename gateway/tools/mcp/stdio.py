@@ -166,7 +166,7 @@ class StdioLink:
             # A server with one thread says nothing while its tool runs.
             try:
                 async with asyncio.timeout(self._longest_seconds + _PULSE_SECONDS):
-                    await process.ask(ping, Peer("", Session("")), Passage(lambda: True))
+                    await process.ask(ping, Peer("", Session("")), Passage())
             except TimeoutError:
                 log.warning("the process of tool %s answers nothing, and is ended", self._name)
                 process.stop()

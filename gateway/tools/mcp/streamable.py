@@ -82,7 +82,7 @@ class StreamableLink:
             yield Peer(caller, Session(version))
             return
         greeting = link.greeting(version or mcp.SESSION_VERSIONS[-1])
-        heard = await self.ask(greeting, Peer(caller, Session("")), Passage(lambda: True))
+        heard = await self.ask(greeting, Peer(caller, Session("")), Passage())
         agreed = jsonrpc.member(heard.result, "protocolVersion", str) or ""
         if agreed in mcp.SESSION_VERSIONS:
             peer = Peer(caller, Session(agreed, heard.session))
@@ -118,7 +118,7 @@ class StreamableLink:
             if name := jsonrpc.member(message.params, mcp.NAMED_BY.get(message.method, ""), str):
                 added.append(("mcp-name", _header_value(name)))
         request = Request(method, "", "", headers, message.encode() if message else b"")
-        return await self._line.open(request, tuple(added), passage or Passage(lambda: True))
+        return await self._line.open(request, tuple(added), passage or Passage())
 
     async def _whole(self, response: transport.Response, request: Message | None = None) -> Heard:
         body = bytearray()
