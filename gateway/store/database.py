@@ -47,6 +47,8 @@ _CONNECT = {
 }
 # A plan cached while the tables were small must still use the indexes when they are large.
 _BY_INDEX = {"enable_seqscan": "off", "enable_bitmapscan": "off", "jit": "off"}
+# Planning a decision's statements costs more than running them.
+_PLANNED_ONCE = {"plan_cache_mode": "force_generic_plan"}
 _READY = f"""
 SELECT clock_timestamp(), set_config('lock_timeout', '{round(ROW_LOCK_SECONDS * 1000)}', true),
        set_config('synchronous_commit', CASE current_setting('synchronous_commit')
@@ -144,7 +146,7 @@ class Transaction:
 
     async def lock(self, lock: Lock) -> None:
         """Take the authority lock late, once a SQL tool's own statement has run."""
-        await self._enter(_entering(_BY_INDEX, lock, self._lock_seconds))
+        await self._enter(_entering(_BY_INDEX | _PLANNED_ONCE, lock, self._lock_seconds))
 
     async def _enter(self, script: str) -> None:
         self.now = self.connection.rows(await self.connection.script(script))[0][0]
@@ -303,7 +305,7 @@ def _beginning(
         "application_name": label,
         "idle_in_transaction_session_timeout": f"{IDLE_SECONDS}s",
         **(_BY_INDEX if by_index else {}),
-        **({"plan_cache_mode": "force_generic_plan"} if planned_once else {}),
+        **(_PLANNED_ONCE if planned_once else {}),
     }
     # READ WRITE fails on a standby, also one that a pooler has switched us to.
     begin = "BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE;"
