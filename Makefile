@@ -17,6 +17,7 @@ NPM := npm install --silent --ignore-scripts --no-audit --no-fund --no-package-l
 
 demo: .venv/.runtime
 	$(BIN)/effect-gateway demo
+	@echo "   To have that command, first run: . $(BIN)/activate"
 
 test: .venv/.dev
 	$(BIN)/pytest -n 3 --dist worksteal
