@@ -56,7 +56,7 @@ def test_the_examples_of_configuration_load(page, tmp_path, monkeypatch):
     assert examples
     for example in examples:
         for name in re.findall(r"\$\{(\w+)\}", example):
-            monkeypatch.setenv(name, "value")
+            monkeypatch.setenv(name, "postgresql://db/app" if name.endswith("_URL") else "value")
         (tmp_path / "gateway.toml").write_text(example)
         config = load(tmp_path / "gateway.toml")
         assert config.tools or config.server.database_url
