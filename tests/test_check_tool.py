@@ -89,3 +89,11 @@ def test_it_warns_first_sends_nothing_unasked_and_rolls_a_statement_back(gateway
     assert (unasked.stderr.startswith("This causes real effects"), len(ledger)) == (True, 0)
     assert gateway.cli("check", "--tool", "ledger", *sample, "--yes").stdout.startswith("ok")
     assert gateway.sql("select * from payments where account = 'checked'") == []
+
+
+def test_a_sample_comes_from_a_file_and_a_missing_one_is_named(gateway, tmp_path):
+    body = tmp_path / "sample.json"
+    command = ["check", "--tool", "ledger", "--request", "POST /payments", "--data", f"@{body}"]
+    assert f"{body}: No such file" in gateway.cli(*command, "--yes", status=1).stderr
+    body.write_text('{"account": "checked", "amount": 1}')
+    assert gateway.cli(*command, "--yes").stdout.startswith("ok")

@@ -14,6 +14,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from gateway.model.errors import GatewayError
+from gateway.model.states import State
+
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
@@ -27,7 +30,12 @@ Result = TypeVar("Result")
 
 CONFIG_VARIABLE = "EFFECT_GATEWAY_CONFIG"
 
-Reason = Annotated[str | None, typer.Option(help="Why. It goes into the receipt, for good.")]
+REASON = typer.Option(help="Why. It goes into the receipt, for good.")
+Reason = Annotated[str | None, REASON]
+Id = Annotated[str, typer.Argument(metavar="ID")]
+InState = Annotated[State | None, typer.Option(case_sensitive=False)]
+Before = Annotated[str | None, typer.Option(metavar="ID", help="The next page.")]
+Limit = Annotated[int, typer.Option(min=1, max=100_000)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 KeyOutput = Annotated[
     Path | None, typer.Option("--output", "-o", help="Write it here, and leave the old key in use.")
@@ -106,6 +114,16 @@ def act(reason: str | None) -> Act:
     except KeyError:
         user = str(os.getuid())
     return Act(f"cli:{user}", reason)
+
+
+def given(argument: str) -> bytes:
+    """An option's own bytes or, as in curl, those of @FILE."""
+    if not argument.startswith("@"):
+        return os.fsencode(argument)
+    try:
+        return Path(argument[1:]).read_bytes()
+    except OSError as error:
+        raise GatewayError(f"{plain(argument[1:])}: {error.strerror}.") from None
 
 
 def say(text: str) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gateway.cli import common
-from gateway.cli.common import AsJson, Reason, act, plain, run
+from gateway.cli.common import AsJson, Before, Id, InState, Limit, Reason, act, plain, run
 from gateway.model.interventions import Resolution
 from gateway.model.states import State
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 app = common.group("Look effects up, and decide about those that need a person.")
 
-Id = Annotated[str, typer.Argument(metavar="ID")]
 Operation = Annotated[str | None, typer.Option(help="The operation whose business key this is.")]
 Revision = Annotated[int | None, typer.Option(help="Refuse if it has changed.")]
 
@@ -26,15 +25,15 @@ _SHOWN_CHARACTERS = 4000
 
 @app.command("list")
 def list_effects(
-    state: Annotated[State | None, typer.Option(case_sensitive=False)] = None,
+    state: InState = None,
     caller: str | None = None,
     tool: str | None = None,
     key: Annotated[list[str] | None, typer.Option(help="Repeat for a business key.")] = None,
     operation: Operation = None,
     subject: str | None = None,
     conflict: Annotated[bool, typer.Option("--conflict", help="Only those in conflict.")] = False,
-    before: Annotated[str | None, typer.Option(metavar="ID", help="The next page.")] = None,
-    limit: Annotated[int, typer.Option(min=1, max=100_000)] = 100,
+    before: Before = None,
+    limit: Limit = 100,
     as_json: AsJson = False,
 ) -> None:
     """List effects, newest first."""
@@ -91,7 +90,7 @@ def show(effect_id: Id, as_json: AsJson = False) -> None:
 def resolve(
     effect_id: Id,
     resolution: Annotated[Resolution, typer.Option("--as", case_sensitive=False)],
-    reason: Annotated[str, typer.Option(help="Why. It goes into the receipt, for good.")],
+    reason: Annotated[str, common.REASON],
     evidence: Annotated[str | None, typer.Option(help="Such as the tool's id for it.")] = None,
     attempt: Annotated[int | None, typer.Option(help="Refuse if another has been made.")] = None,
     conflict: Annotated[

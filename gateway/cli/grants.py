@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from gateway.cli import common
-from gateway.cli.common import AsJson, Reason, Wait, act, run
+from gateway.cli.common import AsJson, Id, Reason, Wait, act, run
 
 app = common.group("What each caller may do.")
 
@@ -51,10 +51,7 @@ def add(
 
 @app.command()
 def revoke(
-    grant_id: Annotated[str, typer.Argument(metavar="ID")],
-    wait: Wait = False,
-    reason: Reason = None,
-    as_json: AsJson = False,
+    grant_id: Id, wait: Wait = False, reason: Reason = None, as_json: AsJson = False
 ) -> None:
     """Revoke a grant, and list the effects under it that are running or in doubt."""
     from gateway.engine import grants

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 
 app = common.group("")
 
-Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Instead of server.listen.")]
-
 
 @app.command()
 def init(
@@ -82,7 +80,9 @@ def check(
 
 @app.command()
 def serve(
-    listen: Listen = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Instead of server.listen.")
+    ] = None,
     workers: Annotated[
         int | None, typer.Option(metavar="N", help="Replicas to run on the one port. Linux only.")
     ] = None,

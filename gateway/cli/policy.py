@@ -96,10 +96,10 @@ def explain(
         target,
         method,
         tuple((name, value) for name, _, value in pairs),
-        _given(data),
+        common.given(data),
         phase,
         time,
-        _given(claims) if claims else None,
+        common.given(claims) if claims else None,
         approved_by,
     )
     candidate = None if policy is None else _policy(policy)
@@ -153,15 +153,6 @@ def _source(path: Path) -> Source:
             if data.suffix in (".json", ".yaml", ".yml"):
                 say(f"warning: {data} is not part of this policy. To include it, name the folder.")
     return source
-
-
-def _given(argument: str) -> bytes:
-    if not argument.startswith("@"):
-        return argument.encode(errors="surrogateescape")
-    try:
-        return Path(argument[1:]).read_bytes()
-    except OSError as error:
-        raise GatewayError(f"{argument[1:]}: {error.strerror}.") from None
 
 
 def _escaped(character: str) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from gateway.cli import common
-from gateway.cli.common import AsJson, KeyOutput, Reason, act, run, say
+from gateway.cli.common import AsJson, Id, KeyOutput, Reason, act, run, say
 from gateway.model.errors import GatewayError
 
 if TYPE_CHECKING:
@@ -176,7 +176,7 @@ def rotate_key(output: KeyOutput = None, reason: Reason = None) -> None:
 
 
 @app.command()
-def retire_key(key_id: Annotated[str, typer.Argument(metavar="ID")], reason: Reason = None) -> None:
+def retire_key(key_id: Id, reason: Reason = None) -> None:
     """Stop accepting checkpoints from a key. A replica that has only that key stops signing."""
     from gateway.engine import log_keys
 

@@ -5,18 +5,17 @@ from typing import Annotated
 import typer
 
 from gateway.cli import common
-from gateway.cli.common import AsJson, plain, run
-from gateway.model.states import State
+from gateway.cli.common import AsJson, Before, InState, Limit, plain, run
 
 app = common.group("Look runs up, with their steps.")
 
 
 @app.command("list")
 def list_runs(
-    state: Annotated[State | None, typer.Option(case_sensitive=False)] = None,
+    state: InState = None,
     caller: str | None = None,
-    before: Annotated[str | None, typer.Option(metavar="ID", help="The next page.")] = None,
-    limit: Annotated[int, typer.Option(min=1, max=100_000)] = 100,
+    before: Before = None,
+    limit: Limit = 100,
     as_json: AsJson = False,
 ) -> None:
     """List runs, newest first."""
@@ -43,7 +42,7 @@ def show(
     run_id: Annotated[str, typer.Argument(metavar="ID", help="The run's, or its effect's.")],
     caller: Annotated[str | None, typer.Option(help="Where several have used this id.")] = None,
     after: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="The next page.")] = 0,
-    limit: Annotated[int, typer.Option(min=1, max=100_000)] = 1000,
+    limit: Limit = 1000,
     as_json: AsJson = False,
 ) -> None:
     """Show a run with its input, its result or latest error, and its steps in order."""

@@ -1,11 +1,7 @@
 """effect-gateway tickets"""
 
-from typing import Annotated
-
-import typer
-
 from gateway.cli import common
-from gateway.cli.common import AsJson, KeyOutput, Reason, act, run, say
+from gateway.cli.common import AsJson, Id, KeyOutput, Reason, act, run, say
 
 app = common.group("The key that signs tickets for receiver tools.")
 
@@ -34,7 +30,7 @@ def rotate_key(output: KeyOutput = None, reason: Reason = None) -> None:
 
 
 @app.command()
-def retire_key(key_id: Annotated[str, typer.Argument(metavar="ID")], reason: Reason = None) -> None:
+def retire_key(key_id: Id, reason: Reason = None) -> None:
     """Give no more permits for a key's tickets."""
     from gateway.engine import ticket_keys
 

@@ -1,11 +1,9 @@
 """effect-gateway check --tool"""
 
 import asyncio
-import os
 import sys
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing, nullcontext
-from pathlib import Path
 
 import typer
 
@@ -46,7 +44,7 @@ def try_tool(
     if request is None:
         example = next((each.match for each in tool.operations.values()), "POST /tasks")
         raise GatewayError(f"Give a sample, such as: --request '{example}' --data '{{...}}'")
-    sample = Sample.parse(config, name, request, headers, _body(data))
+    sample = Sample.parse(config, name, request, headers, common.given(data))
     call = asyncio.run(sample.call())
     recovery = call.terms.recovery
     where = tool.url if isinstance(tool, HttpTool) else "the gateway's database"
@@ -97,12 +95,3 @@ async def findings(
                 found = receiver.run(sample, carrier, running, act)
         async for finding in await stack.enter_async_context(aclosing(found)):
             yield finding
-
-
-def _body(data: str) -> bytes:
-    if not data.startswith("@"):
-        return os.fsencode(data)
-    try:
-        return Path(data[1:]).read_bytes()
-    except OSError as error:
-        raise GatewayError(f"--data {shown(data)}: {error.strerror}.") from None

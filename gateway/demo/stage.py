@@ -103,7 +103,7 @@ class Stage(ExitStack):
 
         def listening() -> re.Match[str] | None:
             if process.poll() is not None:
-                raise GatewayError(f"The demo's gateway stopped:\n{log.read_text()}")
+                self.watch_gateway()  # raises, with its log
             return re.search(r"listening on http://127\.0\.0\.1:(\d+)\D", log.read_text())
 
         self.port = int(until(listening, "the gateway to listen")[1])
