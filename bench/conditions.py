@@ -3,7 +3,9 @@
 import json
 import subprocess
 import sys
+import timeit
 from pathlib import Path
+from statistics import median
 
 import psycopg
 
@@ -145,6 +147,7 @@ def far_database(rig, milliseconds):
     def make(folder, database, tool):
         far = database.replace(f":{rig.cluster.port}/", f":{port.number}/")
         until(lambda: _connects(far))
+        print(f"A round trip to the far database: {_round_trip_ms(far):.1f} ms", file=sys.stderr)
         return Gateway(folder, far, tool)
 
     return rig.load(make)
@@ -156,6 +159,14 @@ def _connects(url):
     except psycopg.OperationalError:
         return False
     return True
+
+
+def _round_trip_ms(url):
+    """The relay's timers are coarse, so the delay that it really adds is measured."""
+    with psycopg.connect(url, autocommit=True) as connection:
+        return (
+            median(timeit.repeat(lambda: connection.execute("select"), number=1, repeat=99)) * 1e3
+        )
 
 
 class _OwnTool(Nginx):

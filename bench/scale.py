@@ -6,14 +6,11 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import median
 
-import httpx
-import psutil
-
 from bench import conditions, report
+from bench.endurance import endure
 from bench.report import FEW, MANY, MAX_MEGABYTES, middle
 from bench.sample import WrongResult
 from bench.throughput import Rig, programs
@@ -35,11 +32,6 @@ CONDITIONS = {
     "sql": ("A SQL tool", conditions.sql_tool, (FEW, MANY)),
     "mcp": ("An MCP tool", conditions.mcp_tool, (FEW, MANY)),
 }
-_SIZE = """
-select sum(pg_total_relation_size(oid))::float8 / (select count(*) from effect_gateway.effects)
-from pg_class where relnamespace = 'effect_gateway'::regnamespace and relkind = 'r'
-"""
-_LAG = "effect_gateway_sequencer_lag_seconds "
 
 
 def compare(loads, rounds, seconds):
@@ -76,33 +68,6 @@ def compare(loads, rounds, seconds):
     return report.table(heads, rows, words=1), ratios
 
 
-def endure(load, seconds):
-    """One long run at full speed. Returns what it showed, and the most memory that it used."""
-    gateway, sizes, lags = load.contender, [], []
-    gateway.start()
-    process = psutil.Process(gateway.processes[0].pid)
-    with ThreadPoolExecutor() as threads:
-        running, ends = threads.submit(load.effects, MANY, seconds), time.monotonic() + seconds
-        while time.monotonic() < ends and not running.done():
-            time.sleep(1)
-            text = httpx.get(f"{gateway.address}/metrics", trust_env=False).text
-            lags += [
-                float(line.removeprefix(_LAG))
-                for line in text.splitlines()
-                if line.startswith(_LAG)
-            ]
-            sizes.append(process.memory_info().rss / 1e6)
-    sample, fifth = running.result(), max(len(sizes) // 5, 1)
-    gateway.stop()
-    [(size,)] = gateway.deployment.sql(_SIZE)
-    fifths = ", ".join(f"{max(sizes[n * fifth :][:fifth]):.0f}" for n in range(5))
-    return (
-        f"For {seconds} s at {sample.per_second:,.0f} effects/s, each fifth peaked at {fifths} MB. "
-        f"The sequencer was {median(lags):.2f} s behind in the median, and {max(lags):.2f} s at "
-        f"most. An effect took {size:,.0f} bytes, with its receipts and indexes."
-    ), max(sizes)
-
-
 def start_up(load):
     def timed(*arguments):
         began = time.perf_counter()
@@ -119,12 +84,12 @@ def start_up(load):
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="runs of each cell (default: 3)")
-    parser.add_argument("--seconds", type=int, default=5, help="of each run (default: 5)")
+    parser.add_argument("--seconds", type=int, default=10, help="of each run (default: 10)")
     parser.add_argument("--endure", type=int, default=600, help="seconds of the long run, or 0")
     parser.add_argument("--only", nargs="+", choices=CONDITIONS, help="beside the usual")
     options = parser.parse_args()
-    if min(options.rounds, options.seconds) < 1 or options.endure in range(1, 5):
-        parser.error("--rounds and --seconds are at least 1, and --endure is 0 or at least 5")
+    if min(options.rounds, options.seconds) < 1 or options.endure < 0:
+        parser.error("--rounds and --seconds are at least 1, and --endure at least 0")
     chosen = [CONDITIONS[each] for each in dict.fromkeys(["usual", *(options.only or CONDITIONS)])]
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 16384), most))  # wrk's connections
@@ -138,9 +103,8 @@ def main():
             if (ratio := ratios.get((STORED, MANY), 1)) < MIN_STORED_RATIO:
                 missed.append(f"{STORED}: {ratio:.2f} misses the bar of {MIN_STORED_RATIO}.")
             if options.endure:
-                text, megabytes = endure(conditions.usual(rig), options.endure)
-                print(text)
-                if megabytes >= MAX_MEGABYTES:
+                print(seen := endure(conditions.usual(rig), rig.cluster, options.endure))
+                if (megabytes := max(seen.megabytes)) >= MAX_MEGABYTES:
                     missed.append(f"{megabytes:.0f} MB is not under {MAX_MEGABYTES} MB.")
     except WrongResult as wrong:
         sys.exit(f"The run does not count: {wrong}")

@@ -3,7 +3,8 @@
 import httpx
 import pytest
 
-from bench import report, throughput
+from bench import conditions, report, throughput
+from bench.endurance import endure
 from bench.load import check_answers
 from bench.nginx import Nginx
 from bench.report import DBOS, EFFECTS, FLOOR, GATEWAY, REPLAYS
@@ -25,6 +26,15 @@ def test_each_kind_of_run_passes_its_own_checks():
         }
         assert load.contender.peak_megabytes() > 10
     assert "| Gateway | replays | 4 |" in report.figures(samples)
+
+
+def test_a_long_run_tells_what_an_effect_costs():
+    with throughput.Rig() as rig:
+        rig.start(program("nginx"), program("wrk"))
+        seen = endure(conditions.usual(rig), rig.cluster, seconds=3)
+    assert min(seen.stored_bytes, seen.wal_bytes) > len(throughput.BODY)
+    assert seen.database_ms > 0
+    assert min(seen.megabytes) > 10
 
 
 def test_a_duplicate_at_the_tool_is_caught(tmp_path):

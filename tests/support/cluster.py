@@ -89,6 +89,15 @@ class Cluster:
             self._process.wait(PATIENCE_SECONDS)
             self._process = None
 
+    def cpu_seconds(self):
+        """Of the whole server. The postmaster's times include those of children that have ended."""
+        postmaster = psutil.Process(self._process.pid)
+        seconds = 0.0
+        for child in postmaster.children():
+            with suppress(psutil.NoSuchProcess):
+                seconds += sum(child.cpu_times()[:2])
+        return seconds + sum(postmaster.cpu_times()[:4])
+
     def kill(self):
         """kill -9 of every process of the server."""
         if self._process and self._process.poll() is None:
