@@ -1,11 +1,20 @@
 """Statements on one connection: what is left of it after each way in which one can go wrong."""
 
 import asyncio
+from contextlib import suppress
 
 import psycopg
 import pytest
 
-from gateway.store.database import Database, DatabaseAway, Endpoint, StatementRefused, StoreError
+from gateway.store.database import (
+    CommitUnknown,
+    Database,
+    DatabaseAway,
+    Endpoint,
+    StatementRefused,
+    StoreError,
+)
+from tests.support.cluster import Cluster
 
 # Makes each commit wait for an advisory lock, as it might for a standby.
 SLOW_COMMITS = """
@@ -84,3 +93,52 @@ def test_prepared_statements_are_bounded_and_values_are_not(rig):
     assert run(ask(database, "select count(*) from pg_prepared_statements")) == [(200,)]
     body = bytes(range(256)) * 50_000  # more than a socket takes at once
     assert run(ask(database, "select $1::bytea", body)) == [(body,)]
+
+
+def test_a_commit_that_no_standby_has_is_unknown_even_where_warnings_are_off():
+    async def cancel_the_wait(cluster):
+        database = Database(Endpoint(cluster.url()), 1)
+        commit = asyncio.create_task(ask(database, "create table claims ()"))
+        cancel = "select pg_cancel_backend(pid) from pg_stat_activity where wait_event = 'SyncRep'"
+        while not commit.done() and not cluster.sql(cancel):
+            await asyncio.sleep(0.01)
+        with pytest.raises(CommitUnknown, match="synchronous replication"):
+            await commit
+        await database.close()
+
+    with Cluster(client_min_messages="error", synchronous_standby_names="absent") as cluster:
+        asyncio.run(cancel_the_wait(cluster))
+
+
+def test_a_transaction_whose_error_was_swallowed_does_not_pass_for_committed(rig):
+    database, _, run = rig
+
+    async def swallow():
+        async with database.transaction() as tx:
+            with suppress(psycopg.Error):
+                await tx.rows("select 1 / 0")
+
+    with pytest.raises(StoreError, match="rolled back"):
+        run(swallow())
+
+
+def test_two_connections_never_give_one_name_to_different_statements(new_database):
+    async def name_of(url, number):
+        database = Database(Endpoint(url), 1)
+        [(name,)] = await ask(database, f"select name from pg_prepared_statements limit {number}")
+        await database.close()
+        return name
+
+    url = new_database()
+    assert asyncio.run(name_of(url, 1)) != asyncio.run(name_of(url, 2))
+
+
+def test_text_is_whole_whatever_encoding_the_url_asks_for(new_database):
+    async def echo():
+        url = psycopg.conninfo.make_conninfo(new_database(), client_encoding="latin1")
+        database = Database(Endpoint(url), 1)
+        rows = await ask(database, "select length('é€'), $1::text", "é€")
+        await database.close()
+        return rows
+
+    assert asyncio.run(echo()) == [(2, "é€")]

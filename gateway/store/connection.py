@@ -2,10 +2,12 @@
 
 psycopg connects and converts values, and its `pq` module sends. A cursor would cost three times
 as much for each statement, and would ask the server to cancel a COMMIT whose task is cancelled.
-Here an interrupted statement leaves the connection busy, and so it is closed.
+Here an interrupted statement leaves the connection busy, and so it is closed. The server may
+go on with it until its lock or statement timeout.
 """
 
 import asyncio
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +47,9 @@ class Connection:
         types, formats = self._values.types or (), self._values.formats
         name = self._prepared.get((query, types))
         if name is None and prepare and len(self._prepared) < self._max_prepared:
-            name = b"gateway_%d" % len(self._prepared)
+            # By its text, so that a pooler which mixes sessions up cannot run another in its place.
+            digest = hashlib.sha256(repr((query, types)).encode()).hexdigest()
+            name = f"gateway_{digest[:32]}".encode()
             self._libpq.send_prepare(name, query.encode(), types)
             await self._result()
             self._prepared[query, types] = name
@@ -61,7 +65,8 @@ class Connection:
     async def commit(self) -> str | None:
         """The server's warning, if it gave one."""
         self._warnings.clear()
-        await self.script("COMMIT")
+        if (await self.script("COMMIT")).command_status != b"COMMIT":
+            return "the server rolled back, after an error"
         return self._warnings[0] if self._warnings else None
 
     async def reset(self) -> bool:

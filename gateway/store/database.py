@@ -42,15 +42,16 @@ _CONNECT = {
     "keepalives_interval": 2,
     "keepalives_count": 3,
     "tcp_user_timeout": 10_000,
-    "client_encoding": "utf8",
     "fallback_application_name": "effect-gateway",
 }
 # A plan cached while the tables were small must still use the indexes when they are large.
 _BY_INDEX = {"enable_seqscan": "off", "enable_bitmapscan": "off", "jit": "off"}
 # Planning a decision's statements costs more than running them.
 _PLANNED_ONCE = {"plan_cache_mode": "force_generic_plan"}
+# Whatever the server's defaults, a commit is durable, and a warning that it is not reaches us.
 _READY = f"""
 SELECT clock_timestamp(), set_config('lock_timeout', '{round(ROW_LOCK_SECONDS * 1000)}', true),
+       set_config('client_min_messages', 'warning', true),
        set_config('synchronous_commit', CASE current_setting('synchronous_commit')
                   WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true)
 """
@@ -114,7 +115,7 @@ class Endpoint:
                 f"server.{key} is malformed. Write postgresql://user:password@host/name, "
                 "with special characters in the password percent-encoded."
             ) from None
-        return _CONNECT | given
+        return _CONNECT | given | {"client_encoding": "utf8"}
 
 
 class Transaction:
