@@ -37,7 +37,8 @@ select :name as name, :doc::jsonb as doc, :n::numeric as n, 'NaN'::numeric as na
        :flag::boolean as flag, :none::text as none, ':not; a parameter' as text,
        date '2020-01-02' as day, array[1.50] as list,
        timestamp '2020-01-02 03:04' as at, 'infinity'::timestamptz as never,
-       interval '1 month' as span
+       interval '1 month' as span, numrange(1.50, 2) as range,
+       array[datemultirange(daterange('2020-01-02', null))] as ranges
 '''
 
 [tools.db.operations.long]
@@ -151,7 +152,8 @@ def test_values_stay_values_and_keep_their_digits(agent):
         '{"rows":[{"name":"\';drop table payments;--","doc":{"a": [0.1000000000000000000001]},'
         '"n":9007199254740993.5,"nan":"NaN","flag":true,"none":null,"text":":not; a parameter",'
         '"day":"2020-01-02","list":[1.50],'
-        '"at":"2020-01-02T03:04:00","never":"infinity","span":"P1M"}]}'
+        '"at":"2020-01-02T03:04:00","never":"infinity","span":"P1M",'
+        '"range":"[1.50,2)","ranges":["{[2020-01-02,)}"]}]}'
     )
 
 

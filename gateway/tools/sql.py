@@ -8,6 +8,7 @@ import msgspec
 import psycopg
 from psycopg.abc import Buffer
 from psycopg.adapt import AdaptersMap, Loader, Transformer
+from psycopg.types.string import TextLoader
 
 from gateway.config.statement import Statement, statement
 from gateway.config.tools import SqlTool
@@ -72,6 +73,9 @@ class SqlCarrier:
             adapters.register_loader(exact, _Verbatim)
         for timely in ("date", "time", "timetz", "timestamp", "timestamptz", "interval"):
             adapters.register_loader(timely, _Time)
+        for kind in ("int4", "int8", "num", "date", "ts", "tstz"):
+            adapters.register_loader(f"{kind}range", TextLoader)
+            adapters.register_loader(f"{kind}multirange", TextLoader)
         self._values = Transformer(adapters)
 
     async def close(self) -> None:
