@@ -8,9 +8,10 @@ from statistics import median
 import httpx
 import psutil
 
-from bench.report import MANY
+from bench.report import MANY, MAX_MEGABYTES
 from bench.sample import require
 
+_MAX_GROWTH = 1.05
 _LAG = "effect_gateway_sequencer_lag_seconds "
 _WAL_BYTES = "select (pg_current_wal_lsn() - '0/0')::float8"
 _STORED = """
@@ -29,6 +30,12 @@ class Endurance:
     stored_bytes: float
     wal_bytes: float
     database_ms: float
+
+    def shortfalls(self):
+        if (most := max(self.megabytes)) >= MAX_MEGABYTES:
+            yield f"{most:.0f} MB is not under {MAX_MEGABYTES} MB."
+        if (last := self.megabytes[-1]) > (first := self.megabytes[0]) * _MAX_GROWTH:
+            yield f"Memory grew from {first:.0f} MB to {last:.0f} MB."
 
     def __str__(self):
         peaks = ", ".join(f"{peak:.0f}" for peak in self.megabytes)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 from bench.sample import Sample, require
@@ -39,7 +40,9 @@ class Load:
         before, spent = len(self.tool.ledger()), self._folder / "spent-keys"
         spent.write_text("\n".join(self.tool.ledger()))
         sample, answers = self._run(connections, seconds, "replay", spent)
-        check_answers(answers, self.tool.ledger(), self.contender.expected(replayed=True))
+        keys = check_answers(answers, self.tool.ledger(), self.contender.expected(replayed=True))
+        # wrk cannot pair an answer with its request, but it sent each key as often as any other.
+        check_spread(keys, before, connections)
         require(len(self.tool.ledger()) == before, "a replay reached the tool")
         return sample
 
@@ -74,3 +77,10 @@ def check_answers(answers, ledger, expected, unwrap=str):
         keys.append(json.loads(body)["key"])
         require(ledger.get(keys[-1]) == body, f"the tool never answered {body}")
     return keys
+
+
+def check_spread(keys, spent, connections):
+    """`keys` answered calls that went round `spent` keys, of which wrk hung up on a few."""
+    rounds = (len(keys) + connections + 1) // spent + 1
+    [(key, count)] = Counter(keys).most_common(1)
+    require(count <= rounds, f"the answer to {key} was given {count} times in {rounds} rounds")

@@ -11,7 +11,7 @@ from statistics import median
 
 from bench import conditions, report
 from bench.endurance import endure
-from bench.report import FEW, MANY, MAX_MEGABYTES, middle
+from bench.report import FEW, MANY, middle
 from bench.sample import WrongResult
 from bench.throughput import Rig, programs
 from tests.support.deployment import COMMAND
@@ -104,8 +104,7 @@ def main():
                 missed.append(f"{STORED}: {ratio:.2f} misses the bar of {MIN_STORED_RATIO}.")
             if options.endure:
                 print(seen := endure(conditions.usual(rig), rig.cluster, options.endure))
-                if (megabytes := max(seen.megabytes)) >= MAX_MEGABYTES:
-                    missed.append(f"{megabytes:.0f} MB is not under {MAX_MEGABYTES} MB.")
+                missed += seen.shortfalls()
     except WrongResult as wrong:
         sys.exit(f"The run does not count: {wrong}")
     sys.exit("\n".join(missed) or None)

@@ -5,7 +5,7 @@ import pytest
 
 from bench import conditions, report, throughput
 from bench.endurance import endure
-from bench.load import check_answers
+from bench.load import check_answers, check_spread
 from bench.nginx import Nginx
 from bench.report import DBOS, EFFECTS, FLOOR, GATEWAY, REPLAYS
 from bench.sample import Sample, WrongResult
@@ -62,6 +62,12 @@ def test_a_wrong_answer_is_caught(answer):
     ) == ["k"]
     with pytest.raises(WrongResult):
         check_answers([answer], {"k": ANSWER}, "201 succeeded false ")
+
+
+def test_one_answer_for_every_replay_is_caught():
+    check_spread(list("abcdefabcdefab"), spent=6, connections=1)
+    with pytest.raises(WrongResult, match="a was given 14 times"):
+        check_spread(["a"] * 14, spent=6, connections=1)
 
 
 @pytest.mark.parametrize(
