@@ -176,6 +176,13 @@ def test_a_request_refused_unread_says_what_happened_under_its_key(client):
         assert error.happened is happened
 
 
+def test_another_callers_key_says_nothing_of_an_operators_refused_call(client, connect, gateway):
+    pay(client)
+    operator = connect(gateway.replicas[0].url, gateway.operator.token)
+    error = failure(TooLarge, pay, operator, json=json.loads("[" * 150 + "]" * 150))
+    assert (error.happened, error.effect_id) == (False, None)
+
+
 def test_a_refusal_after_a_lost_answer_is_no_proof_that_nothing_happened(
     connect, relay, agent, ledger
 ):

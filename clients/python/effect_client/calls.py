@@ -197,7 +197,7 @@ def _look_up(gateways: Gateways, call: Progress, error: EffectError, seconds: fl
     """The request was refused before a look at its key, which an earlier one may have used."""
     if not (key := call.request.headers.get("idempotency-key")):
         return  # only the gateway could tell its business key
-    request = Request.encode("GET", "/v1/effects", {"tool": call.tool, "key": key})
+    request = Request.encode("GET", "/v1/effects", {"tool": call.tool, "key": key, "own": "true"})
     try:
         found = (yield from gateways.ask(request, seconds))["effects"]
     except EffectError:

@@ -50,12 +50,15 @@ async def list_effects(
     operation: str | None = None,
     state: State | None = None,
     caller: str | None = None,
+    own: Annotated[bool, Query(description="In place of `caller`: the token's own.")] = False,
     subject: str | None = None,
     conflict: bool | None = None,
     before: str | None = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> EffectPage:
     """Newest first. An agent sees only its own."""
+    if own:
+        caller = who.caller
     where = Filter(
         caller or None, tool or None, state, subject or None, conflict, before=before or None
     )
