@@ -31,5 +31,5 @@ class Payloads:
             return (await effects.payloads(tx, [(effect_id, revision)]))[0]
 
     async def _read_small(self, places: list[_Place]) -> list[bytes | None]:
-        async with self._database.transaction() as tx:
+        async with self._database.transaction(planned_once=True) as tx:
             return await effects.payloads(tx, places, _BATCHED_BYTES)
