@@ -60,7 +60,7 @@ def test_the_whole_procedure(deploy, back_up, tool, ledger):
 
     replica.start()
     agent.call("api/x", "new")
-    agent.call("ledger/payments", "paid", {})
+    paid = agent.call("ledger/payments", "paid", {}).headers["effect-id"]
     operator.post(f"/v1/effects/{ids['private']}/erase")
     operator.post(f"/v1/effects/{ids['resolved']}/resolve", reason="Seen", **{"as": "succeeded"})
     operator.post(f"/v1/effects/{ids['reopened']}/reopen")
@@ -86,7 +86,7 @@ def test_the_whole_procedure(deploy, back_up, tool, ledger):
     said = deployment.cli("receipts", "restore", export, "--reason", "Disk lost").stderr
     assert "4 keys that the backup did not know, and 3 revocations" in said
     assert "At least 1 later receipts" in said
-    assert "undid 1 effects of the SQL tool ledger" in said
+    assert f"ledger {paid}" in said
     assert f"token_rotated {rotated.name}" in said
 
     replica.start()
@@ -121,6 +121,29 @@ def test_the_whole_procedure(deploy, back_up, tool, ledger):
     assert (marker["type"], marker["reason"]) == ("log_restored", "Disk lost")
     assert marker["previous_checkpoint"] == files.checkpoint_path(export).read_text()
     assert operator.get("/v1/receipts")["origin"] == marker["origin"] != "prod"
+
+
+def test_a_sql_effect_that_the_backup_holds_unnumbered_is_not_listed_as_undone(
+    deploy, back_up, tool
+):
+    tools = TOOLS.format(url=tool.url) + "[receipts]\ninterval_seconds = 60"
+    deployment = deploy(tools)
+    deployment.sql(PAYMENTS)
+    (replica,), agent = deployment.replicas, deployment.caller()
+    kept = agent.call("ledger/payments", "kept", {}).headers["effect-id"]
+    replica.kill()  # a drain would number its receipts
+    backup = back_up(deployment.database_url)
+    replica.start()
+    lost = agent.call("ledger/payments", "lost", {}).headers["effect-id"]
+    replica.stop()
+    with log_of(deployment) as log:
+        export = log.export("latest.jsonl")
+
+    deployment.database_url = backup
+    deployment.configure(tools)
+    deployment.sql("update effect_gateway.owners set lease_until = now()")
+    said = deployment.cli("receipts", "restore", export).stderr
+    assert (kept in said, lost in said) == (False, True)
 
 
 def test_a_database_that_goes_back_under_a_running_gateway_stops_all_effects(deploy, tool, ledger):

@@ -214,12 +214,10 @@ def _account(done: Restored) -> Iterator[str]:
     yield "Any key first used after the last receipt is forgotten, and would run again."
     if done.in_doubt:
         yield f"{done.in_doubt:,} effects were running, and are now in doubt. Resolve them."
-    for tool, count in done.undone.items():
-        yield (
-            f"The backup undid {count:,} effects of the SQL tool {tool}, whose keys stay spent. "
-            f"To list them: `receipts tail --after {done.first_index - 1} --tool {tool} "
-            "--type succeeded`."
-        )
+    if done.undone:
+        yield "The backup undid these effects of SQL tools, whose keys stay spent:"
+    for fields in done.undone:
+        yield f"  receipt {fields['index']}: {fields['tool']} {fields['effect_id']}"
     if done.not_redone:
         yield "Not restored; do these again if they are still wanted:"
     for fields in done.not_redone:

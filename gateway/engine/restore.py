@@ -5,7 +5,7 @@ signed further than any export shows, and its origin must never sign anything el
 """
 
 import secrets
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -61,9 +61,8 @@ class Restored:
     revocations: int = 0
     in_doubt: int = 0
     lost: int = 0  # receipts that are known to have been signed, and that nothing holds
-    undone: Counter[str] = field(default_factory=Counter)  # successes, by SQL tool
+    undone: list[Fields] = field(default_factory=list)  # SQL tools' successes
     not_redone: list[Fields] = field(default_factory=list)
-    first_index: int = 0
     paused: list[str] = field(default_factory=list)
 
 
@@ -96,7 +95,7 @@ async def restore(
             signer = Signer.of(name, sequencer.source.load(create=True))
             await log_head.add_key(tx, str(signer.key))
         head = await _head(tx)
-        restorer = _Restorer(office, tx, Restored(first_index=head.size))
+        restorer = _Restorer(office, tx, Restored())
         await restorer.put_back(head, tail)
         head = await _head(tx)
         if old is not None and await tree.root(tx, old.size) != old.root:
@@ -220,7 +219,7 @@ class _Restorer:
             if fields["type"] == Type.SUCCEEDED and isinstance(
                 self._tools.get(effect.tool), SqlTool
             ):
-                self.result.undone[effect.tool] += 1
+                self.result.undone.append(fields)
         if changes:
             await restoring.replace_effects(self._tx, known.values())
             erased = [each["effect_id"] for each in changes if each["type"] == Type.ERASED]
