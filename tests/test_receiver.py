@@ -395,20 +395,39 @@ def test_an_attempt_that_timed_out_with_no_permit_is_released_and_cannot_commit_
     assert problem(held.permit()) == (409, "conflict")
 
 
+NOW = datetime(2030, 1, 1, tzinfo=UTC)
+CLAIMED = Effect(
+    id="e",
+    key_digest=b"k",
+    caller="c",
+    tool="t",
+    state=State.RUNNING,
+    revision=1,
+    attempt=1,
+    first_attempt=1,
+    created_at=NOW,
+    updated_at=NOW,
+    terms=Terms(Binding(1), recovery=Recovery.RECEIVER),
+)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.parametrize(("marked", "conflict"), [(True, False), (False, True)])
+def test_a_late_attempt_that_gets_the_stored_answer_is_no_conflict(order, marked, conflict):
+    released = outcomes.abandon(CLAIMED, Grounds.OWNER_DEAD, NOW).after
+    second = claims.again(released, claims.Warrant(NOW, "gateway", "owner", None, "policy")).after
+    effect = permits.decide(second, Decision(True), "policy", NOW).after
+    reports = [
+        (CLAIMED, Outcome(State.SUCCEEDED, Grounds.TOOL_ANSWERED, committed=marked)),
+        (second, Outcome(State.SUCCEEDED, Grounds.TOOL_ANSWERED, committed=True)),
+    ]
+    for index in order:
+        effect = outcomes.settle(effect, *reports[index], NOW).after
+    assert (effect.state, effect.conflict) == (State.SUCCEEDED, conflict)
+
+
 def test_a_denied_restart_is_not_taken_for_a_refused_permit():
-    now = datetime(2030, 1, 1, tzinfo=UTC)
-    claimed = Effect(
-        id="e",
-        key_digest=b"k",
-        caller="c",
-        tool="t",
-        state=State.RUNNING,
-        revision=1,
-        attempt=1,
-        created_at=now,
-        updated_at=now,
-        terms=Terms(Binding(1), recovery=Recovery.RECEIVER),
-    )
+    now, claimed = NOW, CLAIMED
     lost = Outcome(State.IN_DOUBT, Grounds.TIMEOUT)
     refused = permits.decide(claimed, Decision(False), "policy", now).after
     assert outcomes.weigh(refused, claimed, lost).grounds is Grounds.DENIED

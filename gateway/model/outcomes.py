@@ -62,6 +62,8 @@ def settle(current: Effect, claimed: Effect, outcome: Outcome, now: datetime) ->
             and 0 < current.heard < current.first_attempt
             and current.grounds is Grounds.TOOL_ANSWERED
         )
+        # Whichever attempts a receiver tool marks as committed, it means its one row for the key.
+        ran_again &= not (outcome.committed and current.terms.recovery is Recovery.RECEIVER)
         contradicted = current.state is State.CANCELLED or (ran_again and not idle)
         heard = replace(heard, conflict=current.conflict or contradicted)
         if current.state not in (State.SUCCEEDED, State.CANCELLED):
