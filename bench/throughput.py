@@ -12,6 +12,8 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
+
 from bench import conduct, peers, report
 from bench.floor import Floor
 from bench.load import Load
@@ -101,7 +103,7 @@ def programs():
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.throughput", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each cell (default: 3)")
+    parser.add_argument("--rounds", type=int, default=5, help="runs of each cell (default: 5)")
     parser.add_argument("--seconds", type=int, default=5, help="of each run (default: 5)")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="beside gateway and pgbench")
     options = parser.parse_args()
@@ -113,7 +115,9 @@ def main():
     try:
         with Rig() as rig:
             loads = list(map(rig.start(*programs()).load, kinds))
+            psutil.cpu_times_percent()  # the next call tells of the time since this one
             samples, megabytes = measure(rig.floor, loads, options.rounds, options.seconds)
+            stolen = psutil.cpu_times_percent().steal
             seen = [rig.conduct(kind) for kind in _IN_CONDUCT if not options.only]
             [(postgresql,)] = rig.cluster.sql("show server_version")
     except WrongResult as wrong:
@@ -127,7 +131,8 @@ def main():
         f"Peak MB of the largest process: {peaks}.\n"
         f"Medians of {options.rounds} runs of {options.seconds} s, "
         f"on {len(os.sched_getaffinity(0))} {platform.machine()} cores "
-        f"with Python {platform.python_version()} and PostgreSQL {postgresql}.",
+        f"with Python {platform.python_version()} and PostgreSQL {postgresql}. "
+        f"A hypervisor withheld the cores for {stolen:.0f}% of the time.",
         sep="\n\n",
     )
     sys.exit("\n".join(report.shortfalls(samples, megabytes[report.GATEWAY])) or None)
