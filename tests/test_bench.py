@@ -34,7 +34,7 @@ def test_a_long_run_tells_what_an_effect_costs():
         seen = endure(conditions.usual(rig), rig.cluster, seconds=3)
     assert min(seen.stored_bytes, seen.wal_bytes) > len(throughput.BODY)
     assert seen.database_ms > 0
-    assert min(seen.megabytes) > 10
+    assert min(each.megabytes for each in seen.fifths) > 10
 
 
 def test_a_duplicate_at_the_tool_is_caught(tmp_path):
