@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from fastapi import BackgroundTasks, Depends, FastAPI, Response
+from msgspec.structs import replace
 
 from effect_client import tickets
 from effect_client.receiver import Answer, Misuse, Receiver, Request, prune
@@ -25,6 +26,8 @@ from gateway.model.decisions import Decision
 from gateway.model.effect import Binding, Effect, Recovery, Terms
 from gateway.model.outcomes import Outcome
 from gateway.model.states import Grounds, State
+from gateway.tools import receiver
+from gateway.tools.replies import Sent
 from tests.support.deployment import Deployment, history, problem, replayed
 from tests.support.receivers import FLAVOURS, Receivers, crash, refuse, tasks
 from tests.support.waiting import until
@@ -411,19 +414,28 @@ CLAIMED = Effect(
 )
 
 
+def success(mark):
+    answered = Outcome(State.SUCCEEDED, Grounds.TOOL_ANSWERED)
+    return receiver.read(Sent(answered, mark=mark)).outcome
+
+
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
-@pytest.mark.parametrize(("marked", "conflict"), [(True, False), (False, True)])
-def test_a_late_attempt_that_gets_the_stored_answer_is_no_conflict(order, marked, conflict):
+@pytest.mark.parametrize(
+    ("mark", "conflict"), [("stored", False), ("committed", True), (None, True)]
+)
+def test_a_late_attempt_is_a_conflict_unless_it_got_the_stored_answer(order, mark, conflict):
     released = outcomes.abandon(CLAIMED, Grounds.OWNER_DEAD, NOW).after
     second = claims.again(released, claims.Warrant(NOW, "gateway", "owner", None, "policy")).after
     effect = permits.decide(second, Decision(True), "policy", NOW).after
-    reports = [
-        (CLAIMED, Outcome(State.SUCCEEDED, Grounds.TOOL_ANSWERED, committed=marked)),
-        (second, Outcome(State.SUCCEEDED, Grounds.TOOL_ANSWERED, committed=True)),
-    ]
+    reports = [(CLAIMED, success(mark)), (second, success("committed"))]
     for index in order:
         effect = outcomes.settle(effect, *reports[index], NOW).after
     assert (effect.state, effect.conflict) == (State.SUCCEEDED, conflict)
+
+
+def test_a_stored_answer_for_a_claim_that_the_database_lost_is_a_conflict():
+    anew = replace(CLAIMED, id="another")
+    assert outcomes.settle(anew, CLAIMED, success("stored"), NOW).after.conflict
 
 
 def test_a_denied_restart_is_not_taken_for_a_refused_permit():

@@ -62,8 +62,9 @@ def settle(current: Effect, claimed: Effect, outcome: Outcome, now: datetime) ->
             and 0 < current.heard < current.first_attempt
             and current.grounds is Grounds.TOOL_ANSWERED
         )
-        # Whichever attempts a receiver tool marks as committed, it means its one row for the key.
-        ran_again &= not (outcome.committed and current.terms.recovery is Recovery.RECEIVER)
+        if same and outcome.committed and current.terms.recovery is Recovery.RECEIVER:
+            # A stored answer is no second commit, and no later attempt commits without a permit.
+            ran_again &= not outcome.replayed and current.permit != claimed.attempt
         contradicted = current.state is State.CANCELLED or (ran_again and not idle)
         heard = replace(heard, conflict=current.conflict or contradicted)
         if current.state not in (State.SUCCEEDED, State.CANCELLED):

@@ -71,10 +71,10 @@ def read(sent: Sent) -> Sent:
     """The tool's mark outranks its status. A refusal is no answer, so it becomes a note."""
     outcome, answer = sent.outcome, sent.outcome.answer
     if sent.mark in (Mark.COMMITTED, Mark.STORED):
-        facts = {"stored": True} if sent.mark == Mark.STORED else {}
-        return replace(
-            sent, outcome=replace(outcome, state=State.SUCCEEDED, committed=True, facts=facts)
-        )
+        stored = sent.mark == Mark.STORED
+        facts = {"stored": True} if stored else {}
+        done = replace(outcome, state=State.SUCCEEDED, committed=True, replayed=stored, facts=facts)
+        return replace(sent, outcome=done)
     if sent.mark != Mark.REFUSED or answer is None or not answer.whole:
         return sent
     if outcome.state is State.FAILED:
