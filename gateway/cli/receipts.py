@@ -216,8 +216,8 @@ def _account(done: Restored) -> Iterator[str]:
         yield f"{done.in_doubt:,} effects were running, and are now in doubt. Resolve them."
     if done.undone:
         yield "The backup undid these effects of SQL tools, whose keys stay spent:"
-    for fields in done.undone:
-        yield f"  receipt {fields['index']}: {fields['tool']} {fields['effect_id']}"
+    for tool, effect_id in done.undone:
+        yield f"  {tool} {effect_id}"
     if done.not_redone:
         yield "Not restored; do these again if they are still wanted:"
     for fields in done.not_redone:

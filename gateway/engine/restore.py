@@ -61,7 +61,7 @@ class Restored:
     revocations: int = 0
     in_doubt: int = 0
     lost: int = 0  # receipts that are known to have been signed, and that nothing holds
-    undone: list[Fields] = field(default_factory=list)  # SQL tools' successes
+    undone: list[tuple[str, str]] = field(default_factory=list)  # SQL tools, and effects' ids
     not_redone: list[Fields] = field(default_factory=list)
     paused: list[str] = field(default_factory=list)
 
@@ -219,7 +219,7 @@ class _Restorer:
             if fields["type"] == Type.SUCCEEDED and isinstance(
                 self._tools.get(effect.tool), SqlTool
             ):
-                self.result.undone.append(fields)
+                self.result.undone.append((effect.tool, effect.id))
         if changes:
             await restoring.replace_effects(self._tx, known.values())
             erased = [each["effect_id"] for each in changes if each["type"] == Type.ERASED]
