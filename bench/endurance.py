@@ -26,12 +26,13 @@ from pg_class where relnamespace = 'effect_gateway'::regnamespace and relkind = 
 class Fifth:
     per_second: float
     megabytes: float  # at most
+    heap_megabytes: float  # without mapped files, whose pages the kernel may take back
     lags: list[float]
     stolen: float  # the percentage of time for which a hypervisor withheld the cores
 
     def row(self):
         return [
-            *(f"{self.per_second:,.0f}", f"{self.megabytes:.0f}"),
+            *(f"{self.per_second:,.0f}", f"{self.megabytes:.0f}", f"{self.heap_megabytes:.0f}"),
             *(f"{median(self.lags):.2f}", f"{max(self.lags):.2f}", f"{self.stolen:.0f}%"),
         ]
 
@@ -46,14 +47,22 @@ class Endurance:
     database_ms: float
 
     def shortfalls(self):
-        sizes = [each.megabytes for each in self.fifths]
-        if max(sizes) >= MAX_MEGABYTES:
-            yield f"{max(sizes):.0f} MB is not under {MAX_MEGABYTES} MB."
-        if sizes[-1] > sizes[0] * _MAX_GROWTH:
-            yield f"Memory grew from {sizes[0]:.0f} MB to {sizes[-1]:.0f} MB."
+        if (most := max(each.megabytes for each in self.fifths)) >= MAX_MEGABYTES:
+            yield f"{most:.0f} MB is not under {MAX_MEGABYTES} MB."
+        first, *_, last = (each.heap_megabytes for each in self.fifths)
+        if last > first * _MAX_GROWTH:
+            yield f"The heap grew from {first:.0f} MB to {last:.0f} MB."
 
     def __str__(self):
-        heads = ["Fifth", "Effects/s", "Peak MB", "Median lag s", "Longest lag s", "Stolen"]
+        heads = [
+            "Fifth",
+            "Effects/s",
+            "Peak MB",
+            "Heap MB",
+            "Median lag s",
+            "Longest lag s",
+            "Stolen",
+        ]
         rows = [[str(number), *each.row()] for number, each in enumerate(self.fifths, 1)]
         return (
             f"{table(heads, rows, words=1)}\n\nWith its receipts and indexes, an effect took "
@@ -87,8 +96,9 @@ def _watch(gateway, http, seconds):
         time.sleep(min(seconds / 2, 1))
         text = http.get(f"{gateway.address}/metrics").text
         lags += [float(line[len(_LAG) :]) for line in text.split("\n") if line.startswith(_LAG)]
-        sizes.append(process.memory_info().rss / 1e6)
+        sizes.append(process.memory_info())
     require(lags, "the gateway never gave its sequencer's lag")
     [(after,)] = gateway.deployment.sql(_RECEIPTS)
     per_second = (after - before) / _RECEIPTS_EACH / (time.monotonic() - began)
-    return Fifth(per_second, max(sizes), lags, psutil.cpu_times_percent().steal)
+    most, heap = max(each.rss for each in sizes), max(each.rss - each.shared for each in sizes)
+    return Fifth(per_second, most / 1e6, heap / 1e6, lags, psutil.cpu_times_percent().steal)
