@@ -4,15 +4,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import median
+from types import SimpleNamespace
 
-import httpx
 import psutil
 
-from bench.report import MANY, MAX_MEGABYTES, table
+from bench.report import MANY, over_memory, table
 from bench.sample import require
+from tests.operations.signals import Scrape
 
 _MAX_GROWTH = 1.05
-_LAG = "effect_gateway_sequencer_lag_seconds "
 # Counting the effects would be a load of its own.
 _RECEIPTS, _RECEIPTS_EACH = "select max(id) from effect_gateway.receipts", 2
 _WAL_BYTES = "select (pg_current_wal_lsn() - '0/0')::float8"
@@ -47,8 +47,7 @@ class Endurance:
     database_ms: float
 
     def shortfalls(self):
-        if (most := max(each.megabytes for each in self.fifths)) >= MAX_MEGABYTES:
-            yield f"{most:.0f} MB is not under {MAX_MEGABYTES} MB."
+        yield from over_memory(max(each.megabytes for each in self.fifths))
         first, *_, last = (each.heap_megabytes for each in self.fifths)
         if last > first * _MAX_GROWTH:
             yield f"The heap grew from {first:.0f} MB to {last:.0f} MB."
@@ -76,9 +75,9 @@ def endure(load, cluster, seconds):
     gateway = load.contender
     gateway.start()
     [(wal_before,)], cpu_before = cluster.sql(_WAL_BYTES), cluster.cpu_seconds()
-    with ThreadPoolExecutor() as threads, httpx.Client(trust_env=False) as http:
+    with ThreadPoolExecutor() as threads:
         running = threads.submit(load.effects, MANY, seconds)
-        fifths = [_watch(gateway, http, seconds / 5) for _ in range(5)]
+        fifths = [_watch(gateway, seconds / 5) for _ in range(5)]
         running.result()
     cpu_seconds = cluster.cpu_seconds() - cpu_before
     gateway.stop()
@@ -88,14 +87,15 @@ def endure(load, cluster, seconds):
     )
 
 
-def _watch(gateway, http, seconds):
+def _watch(gateway, seconds):
     process, sizes, lags = psutil.Process(gateway.processes[0].pid), [], []
     began, [(before,)] = time.monotonic(), gateway.deployment.sql(_RECEIPTS)
     psutil.cpu_times_percent()  # the next call tells of the time since this one
     while not sizes or time.monotonic() < began + seconds:
         time.sleep(min(seconds / 2, 1))
-        text = http.get(f"{gateway.address}/metrics").text
-        lags += [float(line[len(_LAG) :]) for line in text.split("\n") if line.startswith(_LAG)]
+        scraped = Scrape(SimpleNamespace(url=gateway.address))
+        if (lag := scraped("sequencer_lag_seconds")) is not None:
+            lags.append(lag)
         sizes.append(process.memory_info())
     require(lags, "the gateway never gave its sequencer's lag")
     [(after,)] = gateway.deployment.sql(_RECEIPTS)

@@ -96,6 +96,10 @@ def shortfalls(samples, megabytes):
     for bar in BARS:
         if (ratio := bar.ratio(samples)) is not None and not bar.is_met(ratio):
             yield f"{bar.title}: {ratio:.3f} misses the bar of {bar.must:g}."
+    yield from over_memory(megabytes)
+
+
+def over_memory(megabytes):
     if megabytes >= MAX_MEGABYTES:
         yield f"{megabytes:.0f} MB is not under the bar of {MAX_MEGABYTES} MB."
 
