@@ -1,5 +1,6 @@
 """After a restore from an old backup, an export keeps spent keys spent and revocations in force."""
 
+import re
 import shutil
 
 import pytest
@@ -86,7 +87,7 @@ def test_the_whole_procedure(deploy, back_up, tool, ledger):
     said = deployment.cli("receipts", "restore", export, "--reason", "Disk lost").stderr
     assert "4 keys that the backup did not know, and 3 revocations" in said
     assert "At least 1 later receipts" in said
-    assert f"ledger {paid}" in said
+    assert re.findall(r"^  ledger (\S+)$", said, re.MULTILINE) == [paid]
     assert f"token_rotated {rotated.name}" in said
 
     replica.start()
