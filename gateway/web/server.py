@@ -29,9 +29,16 @@ log = logging.getLogger(__name__)
 # Longer than the idle timeout of common load balancers, which should be the side that closes.
 _KEEPALIVE_SECONDS = 75
 _BACKLOG = 4096
+_ACCEPTS_IN_A_TURN = 32
 
 
 class _Server(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # libuv accepts one connection for each descriptor in a turn of its loop. A busy loop turns
+        # slowly, so the callers of a replica that has died would queue here for seconds.
+        copies = [each.dup() for each in sockets or () for _ in range(_ACCEPTS_IN_A_TURN)]
+        await super().startup(copies)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # ours come first: the socket stays open while the replica drains

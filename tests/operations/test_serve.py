@@ -1,13 +1,18 @@
-"""`serve` with several workers, and with TLS."""
+"""`serve` with several workers, with a crowd of new connections, and with TLS."""
 
+import asyncio
 import re
 import signal
+import socket
 import ssl
+from contextlib import ExitStack
 
 import httpx
 import psutil
 import pytest
 import trustme
+import uvicorn
+import uvloop
 
 from gateway.config import tls
 from gateway.config.load import ConfigError, load
@@ -132,6 +137,29 @@ def issue(authority, folder):
     certificate = authority.issue_cert("127.0.0.1")
     certificate.cert_chain_pems[0].write_to_path(folder / "tls.crt")
     certificate.private_key_pem.write_to_path(folder / "tls.key")
+
+
+def test_a_crowd_of_new_connections_waits_few_turns_of_the_loop():
+    async def turns_to_accept(crowd, sockets):
+        listener = sockets.enter_context(server.bind("127.0.0.1:0"))
+        web = server._Server(uvicorn.Config(print, lifespan="off", log_config=None))
+        serving = asyncio.create_task(web.serve([listener]))
+        while not web.started:
+            await asyncio.sleep(0)
+        for _ in range(crowd):
+            sockets.enter_context(socket.create_connection(where := listener.getsockname()))
+        turns = 0
+        while len(web.server_state.connections) < crowd:
+            await asyncio.sleep(0)
+            turns += 1
+        web.should_exit = True
+        await serving
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(where)
+        return turns
+
+    with ExitStack() as sockets:
+        assert uvloop.run(turns_to_accept(100, sockets)) < 20
 
 
 def test_tls_with_client_certificates_follows_a_renewal(deploy, tool, ledger):
