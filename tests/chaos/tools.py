@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import socket
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -61,7 +62,11 @@ class Tools:
         app.router.add_route("*", "/{tool:mcp-.*}", self._serve_mcp)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=2048).start()
+        # libuv accepts one connection for each descriptor in a turn. With one, a busy harness falls
+        # behind, calls time out in the backlog, and their re-sends keep it full.
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            for _ in range(32):
+                await web.SockSite(self._runner, listener.dup(), backlog=2048).start()
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
         return self
 
