@@ -145,6 +145,8 @@ class Dispatcher:
         while True:
             try:
                 async with self._database.transaction() as tx:
+                    # Or after a failover we could release another claim with the same revision.
+                    tx.vouch()
                     return (await effects.by_key(tx, [claimed.key_digest])).get(claimed.key_digest)
             except StoreError:
                 await asyncio.sleep(_LOOK_AGAIN_SECONDS)

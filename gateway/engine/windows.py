@@ -31,6 +31,7 @@ async def keyed(database: Database, call: Call, window_seconds: float) -> Call:
         # The first turn finds the newest by its alias, unless a restore has lost that.
         while not same and (found := await search.find_effects(tx, search.Filter(), 1, [digest])):
             if _has_passed(found[0], tx.now, window_seconds):
+                tx.vouch()  # or calls on either side of a failover could name different effects
                 key = Key((arguments, found[0].id), call.operation)
                 digest = key.digest(*scope)
             else:

@@ -50,10 +50,16 @@ _BY_INDEX = {"enable_seqscan": "off", "enable_bitmapscan": "off", "jit": "off"}
 _PLANNED_ONCE = {"plan_cache_mode": "force_generic_plan"}
 # Whatever the server's defaults, a commit is durable, and a warning that it is not reaches us.
 _READY = f"""
-SELECT clock_timestamp(), set_config('lock_timeout', '{round(ROW_LOCK_SECONDS * 1000)}', true),
+SELECT clock_timestamp(), current_setting('synchronous_standby_names') <> '',
+       set_config('lock_timeout', '{round(ROW_LOCK_SECONDS * 1000)}', true),
        set_config('client_min_messages', 'warning', true),
        set_config('synchronous_commit', CASE current_setting('synchronous_commit')
                   WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true)
+"""
+# A commit waits for the standby only if its transaction has an id and has written to the WAL.
+_WRITE_SOMETHING = """
+SELECT pg_logical_emit_message(true, 'effect-gateway', ''::text)
+WHERE pg_current_xact_id_if_assigned() IS NULL;
 """
 _DIALECT = PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 
@@ -125,6 +131,7 @@ class Transaction:
         self.confined = confined
         self.after_commit: list[Callable[[], None]] = []
         self._lock_seconds = lock_seconds
+        self._has_standby = self._vouches = False
 
     async def rows(
         self, query: str, *parameters: Any, binary: bool = False
@@ -149,8 +156,27 @@ class Transaction:
         """Take the authority lock late, once a SQL tool's own statement has run."""
         await self._enter(_entering(_BY_INDEX | _PLANNED_ONCE, lock, self._lock_seconds))
 
+    def vouch(self) -> None:
+        """Commit only once no failover can take back what this transaction has read.
+
+        A commit whose wait for the standby was cut short is visible all the same.
+        """
+        self._vouches = True
+
     async def _enter(self, script: str) -> None:
-        self.now = self.connection.rows(await self.connection.script(script))[0][0]
+        [(self.now, self._has_standby, *_)] = self.connection.rows(
+            await self.connection.script(script)
+        )
+
+    async def _commit(self) -> None:
+        waits = self._vouches and self._has_standby
+        try:
+            warning = await self.connection.commit(_WRITE_SOMETHING if waits else "")
+        except psycopg.Error as error:
+            raise CommitUnknown(f"A commit has no known outcome. {translated(error)}") from error
+        # A commit cancelled while it waits for a standby reports success, with only a warning.
+        if warning is not None:
+            raise CommitUnknown(f"A commit may not be durable: {warning}.")
 
 
 class Database:
@@ -186,8 +212,10 @@ class Database:
         connection = None
         try:
             connection, transaction = await self._begin(script, patience)
+            if lock is not None:  # whoever decides makes a promise, also where nothing changes
+                transaction.vouch()
             yield transaction
-            await _commit(connection)
+            await transaction._commit()
             for tell in transaction.after_commit:
                 tell()
         except psycopg.Error as error:
@@ -286,16 +314,6 @@ def translated(error: psycopg.Error) -> StoreError:
     if not state and isinstance(error, psycopg.OperationalError | psycopg.InterfaceError):
         return DatabaseAway(f"The database is not available: {message}")
     return StatementRefused(f"The database refused a statement: {message}.")
-
-
-async def _commit(connection: Connection) -> None:
-    try:
-        warning = await connection.commit()
-    except psycopg.Error as error:
-        raise CommitUnknown(f"A commit has no known outcome. {translated(error)}") from error
-    # A commit cancelled while it waits for a standby reports success, with only a warning.
-    if warning is not None:
-        raise CommitUnknown(f"A commit may not be durable: {warning}.")
 
 
 @lru_cache(maxsize=256)
