@@ -46,7 +46,7 @@ WHERE locktype = 'advisory' AND granted AND mode = 'ShareLock' AND application_n
 _WAITS_FOR_LOCK = """
 SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted AND mode = 'ExclusiveLock'
 """
-_WAITS_FOR_STANDBY = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+_CUT_SHORT = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
 
 
 class Faults:
@@ -169,12 +169,12 @@ class Faults:
         return held
 
     async def promote_standby(self):
-        """The primary dies with commits that the standby never got."""
+        """The primary dies with commits that the standby never got, some of them visible."""
         primary, standby = self._deployment.database, await self._deployment.add_standby()
         await asyncio.sleep(0.3)
         await asyncio.to_thread(primary.stall_replication)
         self._callers.start(self._callers.insist(self._callers.aim(self._tool())))
-        waiting = await until(lambda: self._deployment.sql(_WAITS_FOR_STANDBY), 5)
+        waiting = await until(lambda: self._deployment.sql(_CUT_SHORT), 5)
         await asyncio.sleep(0.2)
         await asyncio.to_thread(primary.kill)
         began = time.time()
