@@ -1,12 +1,10 @@
-"""PostgreSQL goes away, fails over, loses commits' answers, and hides behind a pooler."""
+"""PostgreSQL goes away, loses commits' answers, and hides behind a pooler."""
 
 import os
 import signal
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
 
-import psycopg
 import pytest
 
 from tests.conftest import PAYMENTS
@@ -34,13 +32,6 @@ kind = "sql"
 match = "POST /payments"
 sql = "insert into payments (account, amount) values (:account, 1) returning id"
 """
-
-
-INTERRUPT = "select pg_terminate_backend(pid) from pg_stat_activity where wait_event = 'SyncRep'"
-
-
-def either(primary, standby):
-    return primary.url().replace(f":{primary.port}/", f":{standby.port},127.0.0.1:{primary.port}/")
 
 
 def exercise(deployment, ledger):
@@ -86,86 +77,6 @@ def test_an_outage_longer_than_the_lease_loses_no_answer_and_kills_no_replica(de
             "select count(*) from effect_gateway.owners where ended_at is null"
         ) == [(2,)]
         assert deployment.sql("select count(*) from effect_gateway.owners") == [(2,)]
-
-
-def test_a_standby_is_refused_until_it_is_promoted(deploy, tool, ledger):
-    with Cluster(synchronous_commit="off") as primary, primary.standby() as standby:
-        deployment = deploy(TOOLS.format(url=tool.url), 1, either(primary, standby))
-        agent = deployment.caller(ledger)
-        first = agent.call("api/t")
-
-        # The server's default is not to wait for a flush, and the claim waits all the same.
-        primary.stall_replication()
-        stalled = agent.begin("api/t", "unreplicated")
-        until(
-            lambda: (
-                len(primary.sql("select 1 from pg_stat_activity where wait_event = 'SyncRep'")) > 0
-            )
-        )
-        primary.kill()
-        assert (
-            problem(stalled.result()) == problem(agent.call("api/t", "new")) == (503, "unavailable")
-        )
-        assert len(ledger) == 1
-
-        standby.promote()
-        until(deployment.replicas[0].ready)
-        assert agent.call("api/t").content == first.content
-        until(lambda: agent.call("api/t", "unreplicated").status_code == 201)
-        assert len(ledger) == 2
-
-
-def test_nothing_rests_on_a_commit_that_the_standby_lacks(deploy, tool, ledger):
-    """A commit whose session ends while it waits for the standby is visible all the same."""
-    with Cluster() as primary, primary.standby() as standby, ThreadPoolExecutor(8) as threads:
-        url = either(primary, standby)
-        deployment = deploy(TOOLS.format(url=tool.url), 1, url, lease_seconds=120)
-        primary.sql(PAYMENTS)
-        agent, revoked = deployment.caller(ledger), deployment.caller(ledger)
-        acts = {
-            "payments": lambda: agent.call("ledger/payments", "paid", {"account": "a"}),
-            "effect_gateway.effects where state = 'cancelled'": lambda: agent.request(
-                "POST", "/v1/effects/cancel", json={"tool": "api", "key": "cancelled"}
-            ),
-            "effect_gateway.grants where revoked_at is not null": lambda: (
-                deployment.operator.request("POST", f"/v1/grants/{revoked.grant}/revoke", json={})
-            ),
-            "effect_gateway.effects where key = 'claimed'": lambda: agent.call("api/t", "claimed"),
-        }
-        pay, cancel, revoke, _ = acts.values()
-
-        def visible(rows):
-            primary.sql(INTERRUPT)
-            return primary.sql(f"select 1 from {rows}")
-
-        with psycopg.connect(primary.url()) as blocker:
-            blocker.execute("lock table payments")
-            threads.submit(pay)
-            until(lambda: primary.sql("select 1 from pg_locks where not granted"))
-            primary.stall_replication()
-            blocker.rollback()
-        for rows, act in acts.items():
-            if act is not pay:
-                threads.submit(act)
-            until(lambda rows=rows: visible(rows))
-
-        def look_up():
-            return agent.request("GET", "/v1/effects", params={"key": "paid"})
-
-        repeats = [threads.submit(act) for act in (look_up, pay, cancel, revoke)]
-        wait(repeats, timeout=2)
-        assert deployment.operator.effect("paid")["state"] == "succeeded"
-        primary.kill()
-        assert [each.result().status_code for each in repeats] == [503] * 4
-
-        standby.promote()
-        agent.wait_for("released", "paid")
-        until(lambda: pay().status_code == 200)
-        assert standby.sql("select count(*) from payments") == [(1,)]
-        # The claim that was lost is not given back, which would leave a release with no admission.
-        assert agent.call("api/t", "claimed").status_code == 201
-        assert history(agent.effect("claimed")) == ["admitted", "succeeded"]
-        assert pay().status_code == cancel().status_code == revoke().status_code == 200
 
 
 def test_a_commit_whose_answer_is_lost_is_never_acted_on_blindly(

@@ -70,6 +70,8 @@ class Admitter:
             async with self._database.transaction(Lock.SHARED, planned_once=True) as tx:
                 found = await standing.read(tx, owner, credentials, keys)
                 hearing = self._judge.hear(found, tx.now)
+                if found.effects:
+                    tx.vouch()
                 ruled = await Docket(
                     tx,
                     found,

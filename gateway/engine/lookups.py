@@ -46,9 +46,7 @@ async def find(
         digests = None
         if key:
             digests = await _digests(tx, office.config, where, key, operation, any_operation)
-        found = await search.find_effects(tx, where, limit + 1, digests)
-        _vouch_for_own(tx, identity, found)
-    return page_of(found, limit)
+        return page_of(await search.find_effects(tx, where, limit + 1, digests), limit)
 
 
 def page_of(found: Sequence[Effect], limit: int) -> EffectPage:
@@ -62,7 +60,6 @@ def page_of(found: Sequence[Effect], limit: int) -> EffectPage:
 async def show(office: Office, identity: Identity | None, wanted: str) -> EffectStory:
     async with office.reading(identity, ANYONE) as (tx, role):
         effect = await visible(tx, identity, role, wanted)
-        _vouch_for_own(tx, identity, [effect])
         receipts = await search.receipts_of(tx, effect.id, _MAX_RECEIPTS)
         request = answer = None
         # An agent gets an answer only by a replay, which policy must allow.
@@ -101,12 +98,6 @@ def key_of(config: Config, tool: str, values: Sequence[str], operation: str | No
     if len(values) != len(known.key):
         raise invalid(f"The key of {operation} is {', '.join(known.key)}: give a value for each.")
     return keys.business(operation, values)
-
-
-def _vouch_for_own(tx: Transaction, identity: Identity | None, found: Sequence[Effect]) -> None:
-    """A caller acts on what it is told. Staff must still see effects while the standby is away."""
-    if identity is not None and any(effect.caller == identity.caller for effect in found):
-        tx.vouch()
 
 
 async def _digests(

@@ -37,7 +37,11 @@ class Office:
         self, identity: Identity | None, roles: Collection[Role]
     ) -> AsyncIterator[tuple[Transaction, Role]]:
         async with self.database.transaction(by_index=False) as tx:
-            yield tx, await role_of(tx, identity, roles)
+            role = await role_of(tx, identity, roles)
+            # An agent acts on what it is told. Staff must still see while the standby is away.
+            if role is Role.AGENT:
+                tx.vouch()
+            yield tx, role
 
     async def require(self, identity: Identity | None, roles: Collection[Role]) -> None:
         """Refuse whoever is revoked, or has none of these roles."""
@@ -50,7 +54,9 @@ class Office:
     ) -> AsyncIterator[tuple[Transaction, Role]]:
         """A transaction that cannot commit after its actor's revocation has returned."""
         async with self.database.transaction(Lock.SHARED) as tx:
-            yield tx, await role_of(tx, act.identity, roles)
+            role = await role_of(tx, act.identity, roles)
+            tx.vouch()  # an act that is repeated changes nothing, and is a promise all the same
+            yield tx, role
 
     @asynccontextmanager
     async def changing_authority(self, act: Act) -> AsyncIterator[Transaction]:
@@ -74,6 +80,7 @@ class Office:
                     await asyncio.sleep(0.05)
                     wait = min(wait * 2, _LONGEST_WAIT_SECONDS)
             await role_of(tx, act.identity, OPERATORS)
+            tx.vouch()
             yield tx
 
     def check_tool(self, name: str) -> None:

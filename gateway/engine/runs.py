@@ -200,6 +200,7 @@ class Runs:
             places = [run.request_revision, run.answer_revision if answered else None]
             request, answer = await effects.payloads(tx, [(run.id, each) for each in places])
             record = await store.record(tx, run.id)
+            tx.vouch()
         return Claim(
             id=run_id,
             effect_id=run.id,

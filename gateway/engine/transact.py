@@ -52,7 +52,12 @@ async def _commit(
 ) -> tuple[Sent, Effect]:
     async with carrier.database.transaction(by_index=False) as tx:
         execute = carrier.execute_read_only if call.is_read else carrier.execute
-        answer = await execute(tx, call, deadline - time.monotonic())
+        try:
+            answer = await execute(tx, call, deadline - time.monotonic())
+        except StatementFailed as failure:
+            if failure.outcome.state is State.FAILED:
+                tx.vouch()  # the refusal is final, so the rows that caused it must be too
+            raise
         await privileges.take_in_hand(tx, claimed)
         await tx.lock(Lock.SHARED)
         found = await standing.read(tx, None, [call.identity.credential_id])

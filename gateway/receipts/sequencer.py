@@ -115,6 +115,8 @@ class Sequencer:
                     return False
                 abandoned_below = await self._gaps.abandoned_below(tx, head.unnumbered)
                 rows = await log_head.unnumbered(tx, head.unnumbered, BATCH)
+                if rows:
+                    tx.vouch()  # the write may reach another primary, which must hold these too
             full = len(rows) == BATCH
             if rows or head.unsigned or abandoned_below:
                 await self._extend(head, rows, signer, 0 if full else abandoned_below)

@@ -62,10 +62,10 @@ class Connection:
     def rows(self, result: PGresult) -> list[tuple[Any, ...]]:
         return load(result, self._values)
 
-    async def commit(self, before: str = "") -> str | None:
-        """The server's warning, if it gave one. `before` is a script for the same message."""
+    async def commit(self) -> str | None:
+        """The server's warning, if it gave one."""
         self._warnings.clear()
-        if (await self.script(f"{before}COMMIT")).command_status != b"COMMIT":
+        if (await self.script("COMMIT")).command_status != b"COMMIT":
             return "the server rolled back, after an error"
         return self._warnings[0] if self._warnings else None
 

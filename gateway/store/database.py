@@ -21,6 +21,7 @@ from sqlalchemy import ClauseElement
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from gateway.model.errors import GatewayError
+from gateway.store import standby
 from gateway.store.connection import Connection, column_names
 
 log = logging.getLogger(__name__)
@@ -50,16 +51,11 @@ _BY_INDEX = {"enable_seqscan": "off", "enable_bitmapscan": "off", "jit": "off"}
 _PLANNED_ONCE = {"plan_cache_mode": "force_generic_plan"}
 # Whatever the server's defaults, a commit is durable, and a warning that it is not reaches us.
 _READY = f"""
-SELECT clock_timestamp(), current_setting('synchronous_standby_names') <> '',
+SELECT clock_timestamp(), {standby.PRIMARY},
        set_config('lock_timeout', '{round(ROW_LOCK_SECONDS * 1000)}', true),
        set_config('client_min_messages', 'warning', true),
        set_config('synchronous_commit', CASE current_setting('synchronous_commit')
                   WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true)
-"""
-# A commit waits for the standby only if its transaction has an id and has written to the WAL.
-_WRITE_SOMETHING = """
-SELECT pg_logical_emit_message(true, 'effect-gateway', ''::text)
-WHERE pg_current_xact_id_if_assigned() IS NULL;
 """
 _DIALECT = PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 
@@ -128,10 +124,12 @@ class Transaction:
     def __init__(self, connection: Connection, lock_seconds: float, confined: bool = False) -> None:
         self.connection = connection
         self.now: datetime  # the database's clock, read after any lock was granted
+        self.primary: datetime | None = None  # set where it has a synchronous standby
         self.confined = confined
+        self.vouches = False
+        self.has_written = False  # so its own commit waits for the standby
         self.after_commit: list[Callable[[], None]] = []
         self._lock_seconds = lock_seconds
-        self._has_standby = self._vouches = False
 
     async def rows(
         self, query: str, *parameters: Any, binary: bool = False
@@ -157,26 +155,11 @@ class Transaction:
         await self._enter(_entering(_BY_INDEX | _PLANNED_ONCE, lock, self._lock_seconds))
 
     def vouch(self) -> None:
-        """Commit only once no failover can take back what this transaction has read.
-
-        A commit whose wait for the standby was cut short is visible all the same.
-        """
-        self._vouches = True
+        """End, also in a refusal, only once no failover can take back what was read."""
+        self.vouches = True
 
     async def _enter(self, script: str) -> None:
-        [(self.now, self._has_standby, *_)] = self.connection.rows(
-            await self.connection.script(script)
-        )
-
-    async def _commit(self) -> None:
-        waits = self._vouches and self._has_standby
-        try:
-            warning = await self.connection.commit(_WRITE_SOMETHING if waits else "")
-        except psycopg.Error as error:
-            raise CommitUnknown(f"A commit has no known outcome. {translated(error)}") from error
-        # A commit cancelled while it waits for a standby reports success, with only a warning.
-        if warning is not None:
-            raise CommitUnknown(f"A commit may not be durable: {warning}.")
+        [(self.now, self.primary, *_)] = self.connection.rows(await self.connection.script(script))
 
 
 class Database:
@@ -192,6 +175,7 @@ class Database:
         self._parameters = endpoint.parameters()
         self._slots = asyncio.Semaphore(size)
         self._idle: list[Connection] = []
+        self._standby = standby.Standby(self.transaction)
 
     @asynccontextmanager
     async def transaction(
@@ -209,13 +193,17 @@ class Database:
         patience = lock_seconds or self.endpoint.timeout_seconds
         script = _beginning(self.label, by_index, planned_once, lock, patience)
         await self._take_slot()
-        connection = None
+        connection, unproven = None, None
         try:
             connection, transaction = await self._begin(script, patience)
-            if lock is not None:  # whoever decides makes a promise, also where nothing changes
-                transaction.vouch()
-            yield transaction
-            await transaction._commit()
+            try:
+                yield transaction
+            except Exception as error:
+                if not isinstance(error, psycopg.Error | StoreError):
+                    unproven = transaction
+                raise
+            await _commit(connection)
+            unproven = None if transaction.has_written else transaction
             for tell in transaction.after_commit:
                 tell()
         except psycopg.Error as error:
@@ -226,10 +214,24 @@ class Database:
                     await self._put_back(connection)
             finally:
                 self._slots.release()
+            if unproven and unproven.vouches and unproven.primary:
+                await self._wait_for_standby(unproven.primary)
 
     async def close(self) -> None:
         while self._idle:
             await self._idle.pop().driver.close()
+
+    async def _wait_for_standby(self, primary: datetime) -> None:
+        try:
+            async with asyncio.timeout(self.endpoint.timeout_seconds):
+                if await self._standby.has_all_of(primary):
+                    return
+            cause = "The primary has changed."
+        except (TimeoutError, Contended):
+            cause = "The standby does not answer."
+        except StoreError as error:
+            cause = str(error)
+        raise CommitUnknown(f"What the database shows may not outlast a failover. {cause}")
 
     async def _take_slot(self) -> None:
         if not self._slots.locked():
@@ -314,6 +316,16 @@ def translated(error: psycopg.Error) -> StoreError:
     if not state and isinstance(error, psycopg.OperationalError | psycopg.InterfaceError):
         return DatabaseAway(f"The database is not available: {message}")
     return StatementRefused(f"The database refused a statement: {message}.")
+
+
+async def _commit(connection: Connection) -> None:
+    try:
+        warning = await connection.commit()
+    except psycopg.Error as error:
+        raise CommitUnknown(f"A commit has no known outcome. {translated(error)}") from error
+    # A commit cancelled while it waits for a standby reports success, with only a warning.
+    if warning is not None:
+        raise CommitUnknown(f"A commit may not be durable: {warning}.")
 
 
 @lru_cache(maxsize=256)

@@ -120,6 +120,7 @@ async def write(
         ByteArray([change.payload for change in unique]),
         _encode([*(change.receipt for change in unique), *receipts]).decode(),
     )
+    tx.has_written = True  # also by a change that did not take hold, since that locks its row
     ids = set(written.split())
     totals: dict[str, Decimal] = {}
     for effect_id in ids & movements.keys():

@@ -27,6 +27,9 @@ class Hold:
         try:
             row = rows.take(connection, table, ticket)
             if row is not None:
+                if rows.answer_in(row):
+                    database.rollback()
+                    row = _take_for_good(database, table, ticket)
                 raise _second_time(row, ticket)
         except BaseException:
             database.rollback()
@@ -76,6 +79,15 @@ class Hold:
 
 def fence(database: Database, table: Table, ticket: Ticket) -> Answer:
     """Say whether the effect committed. If not, make sure that this attempt never will."""
+    row = _take_for_good(database, table, ticket)
+    # Another payload's row is another effect's, from before the gateway lost its database.
+    if row and row.fingerprint == ticket.fingerprint and (stored := rows.answer_in(row)):
+        return stored.marked(Mark.STORED)
+    return Answer(200).marked(Mark.FENCED)
+
+
+def _take_for_good(database: Database, table: Table, ticket: Ticket) -> Any:
+    """The commit waits for any synchronous standby, so no failover takes back what it found."""
     connection = _connection_of(database)
     try:
         if connection.dialect.name == "postgresql":
@@ -85,14 +97,11 @@ def fence(database: Database, table: Table, ticket: Ticket) -> Answer:
     except BaseException:
         _roll_back(database, connection)
         raise
-    # Another payload's row is another effect's, from before the gateway lost its database.
-    if row and row.fingerprint == ticket.fingerprint and (stored := rows.answer_in(row)):
-        return stored.marked(Mark.STORED)
-    return Answer(200).marked(Mark.FENCED)
+    return row
 
 
 def _second_time(row: Any, ticket: Ticket) -> Answered:
-    stored = rows.answer_in(row)
+    stored = row and rows.answer_in(row)
     if stored is None:
         return refusal(403, f"Attempt {ticket.attempt} came too late: the gateway has fenced it.")
     if row.fingerprint != ticket.fingerprint:
