@@ -115,6 +115,7 @@ _databases = itertools.count(1)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: runs first, so that no run ends waiting for it alone")
+    config.addinivalue_line("markers", "unforked: a replica of `gateway` has its own hash seed")
 
 
 @pytest.hookimpl(trylast=True)
@@ -159,16 +160,18 @@ def ledger(tool):
     ledger.close()
 
 
-@pytest.fixture(scope="session")
-def gateway(tmp_path_factory, new_database, tool):
-    """Two replicas with SHARED_TOOLS, and otherwise default settings."""
+@pytest.fixture(scope="module")
+def gateway(request, tmp_path_factory, new_database, tool):
+    """Two replicas with SHARED_TOOLS, and otherwise default settings.
+
+    For one module, since polling through a whole run costs more than starting them again.
+    """
     closed = ReservedPort()
     tools = SHARED_TOOLS.format(url=tool.url, closed_port=closed.number)
     folder = tmp_path_factory.mktemp("gateway")
     with Deployment(folder, new_database(), tools, {"TOOL_SECRET": SECRET}) as deployment:
         deployment.sql(PAYMENTS)
-        # One is no fork: it imports as users' replicas do, and has a hash seed of its own.
-        deployment.start(command=COMMAND)
+        deployment.start(command=COMMAND if request.node.get_closest_marker("unforked") else None)
         deployment.start()
         yield deployment
         deployment.check_logs()

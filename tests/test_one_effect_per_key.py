@@ -9,6 +9,8 @@ import pytest
 from tests.support.deployment import history, problem, replayed
 from tests.support.tool import Say
 
+pytestmark = pytest.mark.unforked
+
 
 def test_a_retry_replays_the_first_answer(agent, ledger):
     first, second = agent.call("api/tasks", json={"n": 1}), agent.call("api/tasks", json={"n": 1})

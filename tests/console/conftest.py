@@ -70,13 +70,13 @@ class Person(httpx.Client):
         return ids + (self.listed(html.unescape(following[1])) if following else [])
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def corp():
     with Issuer() as issuer:
         yield issuer
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def site(tmp_path_factory, new_database, tool, corp):
     config = CONFIG.format(issuer=corp.url, audience=AUDIENCE, url=tool.url)
     with Deployment(tmp_path_factory.mktemp("console"), new_database(), config) as deployment:

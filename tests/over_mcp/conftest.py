@@ -99,14 +99,14 @@ trust_read_only_hint = true
 NODE = Path(__file__).parent / "node/node_modules/@modelcontextprotocol"
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mcp")
     (folder / "ledger").touch()
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def site(folder, new_database, tool):
     port, closed, old = ReservedPort(), ReservedPort(), ReservedPort()
     url, command = f"http://127.0.0.1:{port.number}", [sys.executable, str(SERVER), str(folder)]
@@ -141,7 +141,7 @@ def caller(site, ledger):
     return site.caller(ledger)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def regular(site):
     """A caller that tests share, since each new one starts new processes on stdio."""
     return site.caller()

@@ -95,7 +95,7 @@ class _Streamer(Handler):
             piece() if callable(piece) else self.wfile.write(piece)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def call_centre():
     with CallCentre() as server:
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
@@ -103,7 +103,7 @@ def call_centre():
         server.shutdown()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def _model():
     with Model() as server:
         yield server
@@ -115,7 +115,7 @@ def model(_model):
     return _model
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def site(tmp_path_factory, new_database, tool, call_centre, _model):
     example = EXAMPLE.read_text().replace("8471", str(call_centre.server_port))
     tools = TOOLS.format(url=tool.url, model=_model.url)

@@ -1,0 +1,1 @@
+"""The MCP proxy. A package, so that its replicas stop when its tests end."""
