@@ -13,6 +13,7 @@ from gateway.model.interventions import Act
 from gateway.model.receipt_filter import ReceiptFilter
 from gateway.receipts.sequencer import WentBack
 from tests.conftest import PAYMENTS
+from tests.runs.test_steps import claim
 from tests.support.deployment import problem, replayed
 from tests.support.logs import Log, log_of, read_lines
 from tests.support.tool import DROP, Say
@@ -29,6 +30,9 @@ kind = "sql"
 [tools.ledger.operations.pay]
 match = "POST /payments"
 sql = "insert into payments (account, amount) values ('a', 1)"
+[tools.ledger.operations.count]
+match = "GET /payments"
+sql = "select count(*) from payments"
 """
 
 
@@ -124,9 +128,7 @@ def test_the_whole_procedure(deploy, back_up, tool, ledger):
     assert operator.get("/v1/receipts")["origin"] == marker["origin"] != "prod"
 
 
-def test_a_sql_effect_that_the_backup_holds_unnumbered_is_not_listed_as_undone(
-    deploy, back_up, tool
-):
+def test_only_sql_effects_that_the_backup_lacks_are_listed_as_undone(deploy, back_up, tool):
     tools = TOOLS.format(url=tool.url) + "[receipts]\ninterval_seconds = 60"
     deployment = deploy(tools)
     deployment.sql(PAYMENTS)
@@ -136,6 +138,8 @@ def test_a_sql_effect_that_the_backup_holds_unnumbered_is_not_listed_as_undone(
     backup = back_up(deployment.database_url)
     replica.start()
     lost = agent.call("ledger/payments", "lost", {}).headers["effect-id"]
+    step = claim(agent)
+    read = agent.call("ledger/payments", None, method="GET", headers=step).headers["effect-id"]
     replica.stop()
     with log_of(deployment) as log:
         export = log.export("latest.jsonl")
@@ -144,7 +148,7 @@ def test_a_sql_effect_that_the_backup_holds_unnumbered_is_not_listed_as_undone(
     deployment.configure(tools)
     deployment.sql("update effect_gateway.owners set lease_until = now()")
     said = deployment.cli("receipts", "restore", export).stderr
-    assert (kept in said, lost in said) == (False, True)
+    assert (kept in said, read in said, lost in said) == (False, False, True)
 
 
 def test_a_database_that_goes_back_under_a_running_gateway_stops_all_effects(deploy, tool, ledger):

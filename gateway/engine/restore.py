@@ -216,14 +216,19 @@ class _Restorer:
             self._unfinished.pop(digest, None)
             if effect.state in (State.RUNNING, State.PENDING):
                 self._unfinished[digest] = effect
-            if fields["type"] == Type.SUCCEEDED and isinstance(
-                self._tools.get(effect.tool), SqlTool
-            ):
+            if fields["type"] == Type.SUCCEEDED and self._wrote_here(effect):
                 self.result.undone.append((effect.tool, effect.id))
         if changes:
             await restoring.replace_effects(self._tx, known.values())
             erased = [each["effect_id"] for each in changes if each["type"] == Type.ERASED]
             await scans.drop_payloads(self._tx, erased)
+
+    def _wrote_here(self, effect: Effect) -> bool:
+        """Whether it is a SQL tool's, and not a read that a run recorded."""
+        if not isinstance(tool := self._tools.get(effect.tool), SqlTool):
+            return False
+        operation = tool.operations.get((effect.action or "").partition(".")[2])
+        return operation is None or operation.is_effect
 
     async def _apply_authority(self, fields: Fields) -> None:
         tx, kind, time = self._tx, fields["type"], datetime.fromisoformat(fields["time"])
