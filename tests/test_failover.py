@@ -7,8 +7,10 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.orm import sessionmaker
 
-from effect_client.receiver import Answer, table
+from effect_client.receiver import Answer, Answered, table
 from effect_client.receiver.transaction import Hold
 from gateway.store.database import CommitUnknown, Database, Endpoint
 from tests.conftest import PAYMENTS
@@ -178,20 +180,37 @@ def test_waits_for_the_standby_leave_one_backend_and_hold_only_on_one_primary(
 
 def test_a_receiver_gives_no_stored_answer_that_its_standby_lacks(primary, standby, threads):
     url = sa.make_url(primary.url()).set(drivername="postgresql+psycopg")
-    options = {"options": "-c synchronous_commit=on"}
-    engine = sa.create_engine(url, poolclass=sa.NullPool, connect_args=options)
+    settings = {"poolclass": sa.NullPool, "connect_args": {"options": "-c synchronous_commit=on"}}
+    engine = sa.create_engine(url, **settings)
     table.create(engine)
+    primary.sql(PAYMENTS)
 
-    def call():
-        ticket = SimpleNamespace(key="k", effect_id="e", attempt=1, fingerprint="f")
-        with engine.connect() as connection:
-            hold = Hold(connection, table, ticket)
-            hold.prepare(Answer(200))
-            hold.commit()
+    def call(database, key):
+        database.execute(sa.text("insert into payments (account, amount) values ('early', 1)"))
+        ticket = SimpleNamespace(key=key, effect_id=key, attempt=1, fingerprint="f")
+        hold = Hold(database, table, ticket)
+        hold.prepare(Answer(200))
+        hold.commit()
+
+    def call_within(begin, key="kept"):
+        with begin() as database:
+            call(database, key)
+
+    async def call_async():
+        async with create_async_engine(url, **settings).begin() as database:
+            await database.run_sync(call, "kept")
+
+    call_within(engine.connect)
+    for begin in (engine.connect, engine.begin, sessionmaker(engine), sessionmaker(engine).begin):
+        with pytest.raises(Answered, match="committed before"):
+            call_within(begin)
+    with pytest.raises(Answered, match="committed before"):
+        asyncio.run(call_async())
+    assert primary.sql("select count(*) from payments") == [(1,)]
 
     primary.stall_replication()
     for _ in range(2):
-        attempt = threads.submit(call)
+        attempt = threads.submit(call_within, engine.connect, "lost")
         cut_short(primary, attempt.done)
-        assert isinstance(attempt.exception(), sa.exc.OperationalError)
-        assert primary.sql("select status from effect_answers") == [(200,)]
+        assert isinstance(attempt.exception(), sa.exc.OperationalError | psycopg.OperationalError)
+        assert primary.sql("select status from effect_answers where key = 'lost'") == [(200,)]

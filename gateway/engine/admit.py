@@ -66,6 +66,7 @@ class Admitter:
         credentials = {ask.call.identity.credential_id for ask in asks}
         credentials.update(filter(None, map(approver_credential, asks)))
         keys = [ask.call.intent.key_digest for ask in asks if ask.call.intent]
+        ruled: list[Ruling | Deferred] = []
         try:
             async with self._database.transaction(Lock.SHARED, planned_once=True) as tx:
                 found = await standing.read(tx, owner, credentials, keys)

@@ -15,6 +15,7 @@ Database = Connection | Session
 
 # A probe that waited for ever behind a frozen handler would keep a connection from the pool.
 _PROBE_PATIENCE = "SET LOCAL lock_timeout = '5s'"
+_WRITE_SOMETHING = "SELECT pg_logical_emit_message(true, 'effect-gateway', ''::text)"
 
 
 class Hold:
@@ -27,9 +28,7 @@ class Hold:
         try:
             row = rows.take(connection, table, ticket)
             if row is not None:
-                if rows.answer_in(row):
-                    database.rollback()
-                    row = _take_for_good(database, table, ticket)
+                _wait_for_standby(connection)
                 raise _second_time(row, ticket)
         except BaseException:
             database.rollback()
@@ -79,15 +78,6 @@ class Hold:
 
 def fence(database: Database, table: Table, ticket: Ticket) -> Answer:
     """Say whether the effect committed. If not, make sure that this attempt never will."""
-    row = _take_for_good(database, table, ticket)
-    # Another payload's row is another effect's, from before the gateway lost its database.
-    if row and row.fingerprint == ticket.fingerprint and (stored := rows.answer_in(row)):
-        return stored.marked(Mark.STORED)
-    return Answer(200).marked(Mark.FENCED)
-
-
-def _take_for_good(database: Database, table: Table, ticket: Ticket) -> Any:
-    """The commit waits for any synchronous standby, so no failover takes back what it found."""
     connection = _connection_of(database)
     try:
         if connection.dialect.name == "postgresql":
@@ -97,11 +87,25 @@ def _take_for_good(database: Database, table: Table, ticket: Ticket) -> Any:
     except BaseException:
         _roll_back(database, connection)
         raise
-    return row
+    # Another payload's row is another effect's, from before the gateway lost its database.
+    if row and row.fingerprint == ticket.fingerprint and (stored := rows.answer_in(row)):
+        return stored.marked(Mark.STORED)
+    return Answer(200).marked(Mark.FENCED)
+
+
+def _wait_for_standby(connection: Connection) -> None:
+    """A row can be visible though a failover would lose it. A later commit proves it durable."""
+    if connection.dialect.name != "postgresql":
+        return
+    if connection.exec_driver_sql("SHOW synchronous_standby_names").scalar():
+        # On the driver, since SQLAlchemy allows a `begin()` block no second transaction.
+        connection.connection.rollback()
+        connection.exec_driver_sql(_WRITE_SOMETHING)
+        connection.connection.commit()
 
 
 def _second_time(row: Any, ticket: Ticket) -> Answered:
-    stored = row and rows.answer_in(row)
+    stored = rows.answer_in(row)
     if stored is None:
         return refusal(403, f"Attempt {ticket.attempt} came too late: the gateway has fenced it.")
     if row.fingerprint != ticket.fingerprint:
