@@ -10,12 +10,13 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import SECRET
-from tests.over_mcp.support import SERVER, Ledger, is_listening
+from tests.over_mcp.support import DISCOVERY_SECONDS, SERVER, Ledger, is_listening
 from tests.support.deployment import Deployment
 from tests.support.ports import ReservedPort
 from tests.support.waiting import until
 
 OPERATIONS = """
+timeout_seconds = 60
 backoff_seconds = 0.05
 settle_seconds = 0
 [tools.{name}.operations.keyed]
@@ -134,6 +135,12 @@ def site(folder, new_database, tool):
         assert all(SECRET not in replica.log for replica in deployment.replicas)
     for each in (port, closed, old):
         each.close()
+
+
+@pytest.fixture(autouse=True)
+def _patient_discovery(monkeypatch):
+    """After 10 s the SDK's client settles for a session. A busy machine starts a server slower."""
+    monkeypatch.setattr(DISCOVERY_SECONDS, 60)
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from tests.support.waiting import until
 
 SERVER = Path(__file__).parent / "server.py"
 STATELESS = "2026-07-28"
+DISCOVERY_SECONDS = "mcp.client.session.DISCOVER_TIMEOUT_SECONDS"
 _ids = itertools.count(1)
 
 

@@ -7,7 +7,7 @@ from mcp import MCPError
 
 from effect_client import meta
 from tests.conftest import SECRET
-from tests.over_mcp.support import asynchronous, connect, consent, keyed, verdict
+from tests.over_mcp.support import DISCOVERY_SECONDS, asynchronous, connect, consent, keyed, verdict
 
 MODES = pytest.mark.parametrize("mode", ["auto", "legacy"])
 
@@ -60,6 +60,18 @@ async def test_a_result_replays_to_a_client_of_the_other_generation(site, caller
             results.append(await client.call_tool("create", {"ref": ref}, meta=keyed(ref)))
     assert [verdict(each) for each in results] == [("succeeded", False), ("succeeded", True)]
     assert len(book[ref]) == 1
+
+
+@asynchronous
+async def test_a_client_that_tires_of_a_starting_process_is_served_in_a_session(
+    site, caller, book, ref, monkeypatch
+):
+    monkeypatch.setattr(DISCOVERY_SECONDS, 0.05)
+    async with connect(site, caller, "stdio") as client:
+        assert client.protocol_version == "2025-11-25"
+        assert client.server_info.name == "support"
+        result = await client.call_tool("create", {"ref": ref}, meta=keyed(ref))
+    assert verdict(result) == ("succeeded", False) and len(book[ref]) == 1
 
 
 @pytest.mark.parametrize("server", ["events", "stdio"])
