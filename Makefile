@@ -20,7 +20,8 @@ demo: .venv/.runtime
 	@echo "   To have that command, first run: . $(BIN)/activate"
 
 test: .venv/.dev
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal -m "not alone"
+	$(BIN)/pytest -m alone tests/test_chaos.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

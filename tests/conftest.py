@@ -114,6 +114,7 @@ _databases = itertools.count(1)
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "alone: its steady load would starve the tests beside it")
     config.addinivalue_line("markers", "long: runs first, so that no run ends waiting for it alone")
     config.addinivalue_line("markers", "unforked: a replica of `gateway` has its own hash seed")
 

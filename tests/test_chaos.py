@@ -15,7 +15,7 @@ from tests.chaos.run import run
 TIMED, UNTIMED = ("freeze_before_send", "time_out_tool"), ("delay_claim", "revoke")
 
 
-@pytest.mark.long
+@pytest.mark.alone
 @pytest.mark.timeout(600)
 def test_no_promise_breaks_under_every_kind_of_fault(tmp_path):
     result = run(Plan(seed=1, kinds=KINDS, faults=len(KINDS), effects=1000, rate=50), tmp_path)

@@ -7,6 +7,7 @@ import signal
 import ssl
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import trustme
@@ -178,13 +179,17 @@ def test_a_body_of_several_mebibytes_is_judged_to_its_end(either, ledger):
     agent = either.caller(ledger)
 
     def body(last):
-        return json.dumps({"items": [{"text": "x" * 200}] * 20_000 + [{"last": last}]})
+        return json.dumps({"items": [{"text": "x" * 200}] * 20_000 + [{"last": last}]}).encode()
 
-    assert verdict(send(agent, "large", "no", body(False))) == "denied"
-    assert verdict(send(agent, "large", "yes", body(True))) == "sent"
-    headers = {"Content-Type": "application/json", "Content-Encoding": "gzip"}
-    packed = gzip.compress(body(False).encode())
-    assert verdict(agent.call("api/large", "packed", content=packed, headers=headers)) == "denied"
+    def judged(key, content, encoding="identity"):
+        """On a busy machine a decision can run out of time, which leaves the key free."""
+        headers = {"Content-Type": "application/json", "Content-Encoding": encoding}
+        ask = partial(agent.call, "api/large", key, content=content, headers=headers)
+        return until(lambda: (answer := ask()).status_code != 503 and verdict(answer))
+
+    assert judged("no", body(False)) == "denied"
+    assert judged("yes", body(True)) == "sent"
+    assert judged("packed", gzip.compress(body(False)), "gzip") == "denied"
     assert [len(seen.body) > 4 * 2**20 for seen in ledger.effects] == [True]
 
 

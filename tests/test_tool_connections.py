@@ -109,7 +109,9 @@ def test_a_request_is_not_finished_after_its_deadline(agent, raw):
     raw.may_read.clear()
     raw.answer, raw.hangs_up = b"", True
     body = {"file": "x" * 9_000_000}  # more than the kernel will buffer
-    assert problem(agent.call("brief/t", "k", body)) == (502, "outcome_unknown")
+    # On a busy machine, storing it can take all the time that it had. Then nothing was sent.
+    told = until(lambda: (answer := agent.call("brief/t", "k", body)).status_code != 503 and answer)
+    assert problem(told) == (502, "outcome_unknown")
     raw.may_read.set()
     until(lambda: raw.seen)
     assert len(raw.seen[0][1]) < 9_000_000

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -112,11 +113,11 @@ def activating_a_policy(deployment, agents, ledger):
     activate(version="default")
 
 
-def latecomers(deployment, ledger, withdrawal):
+def latecomers(deployment, ledger, withdrawal, rounds=ROUNDS):
     """For each round, the admissions and SQL effects committed after the withdrawal returned."""
     agents = [deployment.caller(ledger)]
     with Hammer(deployment, agents) as hammer, deployment.connect(autocommit=True) as observer:
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             hammer.wait_until_each_gets(200, 201)
             steps = withdrawal(deployment, agents, ledger)
             next(steps)
@@ -153,11 +154,15 @@ def test_without_the_authority_lock_the_same_test_fails(deploy, tool, ledger, tm
     plants.copy_source(tmp_path)
     plants.apply(plants.PLANTS["no-authority-lock"], tmp_path)
     deployment = deploy(TOOLS.format(url=tool.url), 0, environment={"PYTHONPATH": str(tmp_path)})
-    admitted, committed = zip(
-        *latecomers(prepare(deployment, 1), ledger, revoking_a_grant), strict=True
-    )
-    assert sum(admitted) > 0
-    assert sum(committed) > 0
+    admitted = committed = 0
+    # On a busy machine the observer can look too late, round after round.
+    with closing(latecomers(prepare(deployment, 1), ledger, revoking_a_grant, 60)) as rounds:
+        for admissions, commits in rounds:
+            admitted, committed = admitted + admissions, committed + commits
+            if admitted and committed:
+                break
+    assert admitted > 0
+    assert committed > 0
 
 
 def test_no_decision_rests_on_a_grant_at_or_after_its_expiry(slow, ledger):
