@@ -43,6 +43,13 @@ def test_the_migrations_build_the_schema_that_the_code_declares(new_database):
             == []
         )
         assert set(connection.exec_driver_sql(CATALOGUE)) == wanted
+    assert ensure_schema(migrated, upgrade=True) == schema.VERSION
+
+
+def test_a_command_on_a_current_schema_does_not_load_alembic(deploy):
+    deployment = deploy("", replicas=0, environment={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = deployment.cli("grants", "list").stderr
+    assert "gateway.store.migrate" in imported and "alembic" not in imported
 
 
 def test_an_effect_is_stored_whole():

@@ -5,16 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psycopg
-from alembic import command
-from alembic.config import Config
-from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from gateway.bundled import MIGRATIONS
 from gateway.model.errors import GatewayError
 from gateway.store.database import AUTHORITY_LOCK, Endpoint, translated
-from gateway.store.schema import SCHEMA
+from gateway.store.schema import SCHEMA, VERSION
 
 log = logging.getLogger(__name__)
 
@@ -28,30 +25,39 @@ class SchemaError(GatewayError):
 
 def ensure_schema(endpoint: Endpoint, *, upgrade: bool, create: bool = True) -> str | None:
     """Fill an empty database, and upgrade an older one if asked. Returns the version found."""
+    with connect(endpoint) as connection:
+        _check_server(connection)
+        if _version(connection) == VERSION:
+            return VERSION
+        return _migrate(connection, upgrade, create)
+
+
+def _migrate(connection: Connection, upgrade: bool, create: bool) -> str | None:
+    # Late, since it would cost every command time, and every replica 9 MB.
+    from alembic import command
+    from alembic.config import Config
+    from alembic.script import ScriptDirectory
+
     config = Config()
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
-    with connect(endpoint) as connection:
-        _check_server(connection)
-        if (found := _version(connection)) == known[0]:
-            return found
-        # Whoever comes second waits here, and then finds the work done.
-        take_turn(connection)
-        found = _version(connection)
-        if found is not None and found not in known:
-            raise SchemaError(
-                f"The database's schema is at version {found}, which is newer than this release "
-                f"knows ({known[0]}). Upgrade effect-gateway."
-            )
-        if found not in (None, known[0]) and not upgrade:
-            raise SchemaError(
-                f"The database's schema is at version {found}, and this release needs "
-                f"{known[0]}. Back the database up, then run `effect-gateway migrate`."
-            )
-        if found is not None or create:
-            config.attributes["connection"] = connection
-            command.upgrade(config, "head")
-        return found
+    # Whoever comes second waits here, and then finds the work done.
+    take_turn(connection)
+    found = _version(connection)
+    if found is not None and found not in known:
+        raise SchemaError(
+            f"The database's schema is at version {found}, which is newer than this release "
+            f"knows ({VERSION}). Upgrade effect-gateway."
+        )
+    if found not in (None, VERSION) and not upgrade:
+        raise SchemaError(
+            f"The database's schema is at version {found}, and this release needs "
+            f"{VERSION}. Back the database up, then run `effect-gateway migrate`."
+        )
+    if found is not None or create:
+        config.attributes["connection"] = connection
+        command.upgrade(config, "head")
+    return found
 
 
 def take_turn(connection: Connection) -> None:

@@ -1,6 +1,7 @@
 """Running replicas behind a socket, until a signal drains them."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import resource
@@ -190,5 +191,8 @@ def _tune() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
+    # glibc would keep the 7 MB that compiling the policy has freed. Only it has this function.
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
     # A thread that parses a large body must hand the interpreter back promptly.
     sys.setswitchinterval(0.0005)
