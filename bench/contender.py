@@ -3,6 +3,7 @@
 import re
 import subprocess
 import time
+from collections import defaultdict
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -69,6 +70,16 @@ class Contender(ExitStack):
         """Of its largest process."""
         texts = (Path(f"/proc/{process.pid}/status").read_text() for process in self._family())
         return max(int(re.search(r"VmHWM:\s*(\d+) kB", text)[1]) for text in texts) * 1024 / 1e6
+
+    def total_megabytes(self):
+        """Of all its processes now, with a page that they share counted once."""
+        mapped = defaultdict(list)
+        for process in self._family():
+            for mapping in process.memory_maps():
+                mapped[mapping.path].append(mapping)
+        # The proportional size alone would leave out part of a library that others use too.
+        sizes = (max(sum(m.pss for m in each), *(m.rss for m in each)) for each in mapped.values())
+        return sum(sizes) / 1e6
 
     def reserve_port(self):
         return self.enter_context(closing(ReservedPort())).number

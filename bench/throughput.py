@@ -84,10 +84,15 @@ def measure(floor, loads, rounds, seconds):
             name = load.contender.name
             load.contender.start()
             load.effects(MANY, min(seconds, 3))  # to warm up
-            keep(name, EFFECTS, MANY, load.effects)
-            keep(name, EFFECTS, FEW, load.effects)
-            keep(name, REPLAYS, MANY, load.replays)
-            megabytes[name] = max(megabytes[name], load.contender.peak_megabytes())
+            sizes = [megabytes[name]]
+            for work, connections, run in (
+                (EFFECTS, MANY, load.effects),
+                (EFFECTS, FEW, load.effects),
+                (REPLAYS, MANY, load.replays),
+            ):
+                keep(name, work, connections, run)
+                sizes.append(load.contender.total_megabytes())
+            megabytes[name] = max(*sizes, load.contender.peak_megabytes())
             load.contender.stop()
     return samples, megabytes
 
@@ -128,7 +133,7 @@ def main():
         report.ratios(samples),
         report.figures(samples),
         *([report.table(heads, seen, words=4)] if seen else []),
-        f"Peak MB of the largest process: {peaks}.\n"
+        f"MB of all its processes, at most: {peaks}.\n"
         f"Medians of {options.rounds} runs of {options.seconds} s, "
         f"on {len(os.sched_getaffinity(0))} {platform.machine()} cores "
         f"with Python {platform.python_version()} and PostgreSQL {postgresql}. "

@@ -24,7 +24,7 @@ def test_each_kind_of_run_passes_its_own_checks():
             (GATEWAY, EFFECTS, 4): [load.effects(4, seconds=2)],
             (GATEWAY, REPLAYS, 4): [load.replays(4, seconds=2)],
         }
-        assert load.contender.peak_megabytes() > 10
+        assert 10 < load.contender.total_megabytes() <= 1.1 * load.contender.peak_megabytes()
     assert "| Gateway | replays | 4 |" in report.figures(samples)
 
 
