@@ -21,7 +21,7 @@ demo: .venv/.runtime
 
 test: .venv/.dev
 	$(BIN)/pytest -n 3 --dist worksteal -m "not alone"
-	$(BIN)/pytest -m alone tests/test_chaos.py
+	$(BIN)/pytest -m alone
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

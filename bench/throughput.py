@@ -133,7 +133,7 @@ def main():
         report.ratios(samples),
         report.figures(samples),
         *([report.table(heads, seen, words=4)] if seen else []),
-        f"MB of all its processes, at most: {peaks}.\n"
+        f"MB of all its processes, the most seen: {peaks}.\n"
         f"Medians of {options.rounds} runs of {options.seconds} s, "
         f"on {len(os.sched_getaffinity(0))} {platform.machine()} cores "
         f"with Python {platform.python_version()} and PostgreSQL {postgresql}. "

@@ -1,6 +1,7 @@
 """The benchmark runs, and refuses a wrong result. Nothing here depends on speed."""
 
 import httpx
+import psutil
 import pytest
 
 from bench import conditions, report, throughput
@@ -17,14 +18,17 @@ ANSWER = '{"key":"k","task":"1"}'
 def test_each_kind_of_run_passes_its_own_checks():
     assert len(throughput.BODY.encode()) == 300
     with throughput.Rig() as rig:
-        load = rig.start(program("nginx"), program("wrk")).load("gateway")
+        load = rig.start(program("nginx"), program("wrk")).load("gateway-2")
         load.contender.start()
         samples = {
             (FLOOR, EFFECTS, 4): [rig.floor.effects(4, seconds=2)],
             (GATEWAY, EFFECTS, 4): [load.effects(4, seconds=2)],
             (GATEWAY, REPLAYS, 4): [load.replays(4, seconds=2)],
         }
-        assert 10 < load.contender.total_megabytes() <= 1.1 * load.contender.peak_megabytes()
+        parent = psutil.Process(load.contender.processes[0].pid)
+        sizes = [each.memory_info().rss / 1e6 for each in (parent, *parent.children())]
+        assert 1.1 * max(sizes) < load.contender.total_megabytes() < 0.9 * sum(sizes)
+        assert load.contender.peak_megabytes() > 10
     assert "| Gateway | replays | 4 |" in report.figures(samples)
 
 

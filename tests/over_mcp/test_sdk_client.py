@@ -156,11 +156,12 @@ async def test_an_argument_that_is_mirrored_in_a_header_reaches_the_server(site,
     assert [entry["headers"]["mcp-param-ref"] for entry in book[ref]] == [ref]
 
 
+@pytest.mark.parametrize("mode", ["2026-07-28", "auto"])
 @pytest.mark.parametrize("server", ["events", "stdio"])
 @asynchronous
-async def test_a_subscription_is_acknowledged(site, regular, server):
+async def test_a_subscription_is_acknowledged(site, regular, server, mode):
     async with (
-        connect(site, regular, server) as client,
+        connect(site, regular, server, mode) as client,
         client.listen(resource_subscriptions=["notes://today"]) as subscription,
     ):
         assert subscription.honored.resource_subscriptions == ["notes://today"]

@@ -16,7 +16,7 @@ import wasmtime
 
 # Only what most commands or every replica import. The rest is imported late, as it is for users.
 PRELOADED = (
-    "alembic.command",
+    "alembic.command",  # here, unlike for users, many commands meet an empty database
     "gateway.cli.main",
     "gateway.config.load",
     "gateway.engine.inspection",
