@@ -24,8 +24,10 @@ log = logging.getLogger(__name__)
 BATCH_ENTRY = "gateway/batch/decisions"
 PLAIN_ENTRY = "effects/decision"
 
+# Deadlines go by a thread that ticks, and each tick takes the interpreter from the event loop.
+_TICK_SECONDS = 0.025
 # A batch is decided on the event loop, since a thread would cost more than the decision.
-_QUICK_SECONDS = 0.03
+_QUICK_SECONDS = 2 * _TICK_SECONDS  # the first tick may come at once
 # Calls that are tried one by one get this long, together.
 _SORTING_SECONDS = 0.1
 # Threads of their own, so that endless decisions cannot starve the loop's other work.
@@ -76,6 +78,7 @@ class WasmPolicy:
         self.reads_request = reads_request
         self._data = data
         self._module = WasmtimeRuntimeFactory(wasm, max_memory_pages=_MEMORY_BYTES // _PAGE_BYTES)
+        self._module.epoch.tick_seconds = _TICK_SECONDS
         self._quick = self._instantiate(_QUICK_SECONDS, _QuickInstance)
         self._renewal: asyncio.Task[None] | None = None
         self._threads: set[asyncio.Future[Decision]] = set()
@@ -146,7 +149,7 @@ class WasmPolicy:
     def _alone(self, document: bytes, seconds: float) -> Decision:
         try:
             # A new instance, since Wasm memory never shrinks.
-            with closing(self._instantiate(seconds)) as instance:
+            with closing(self._instantiate(seconds + _TICK_SECONDS)) as instance:
                 return self._evaluate(instance, [document])[0]
         except OpaWasmError as error:
             if "time limit" in str(error):
