@@ -1,11 +1,14 @@
 """Statements on one connection: what is left of it after each way in which one can go wrong."""
 
 import asyncio
+import errno
+import os
 from contextlib import suppress
 
 import psycopg
 import pytest
 
+from gateway.store.connection import Connection
 from gateway.store.database import (
     CommitUnknown,
     Database,
@@ -84,6 +87,39 @@ def test_a_refused_statement_costs_no_connection_and_an_ended_session_says_why(r
     with pytest.raises(DatabaseAway, match="administrator command"):
         run(ask(database, "select pg_terminate_backend(pg_backend_pid()), pg_sleep(5)"))
     assert run(ask(database, "select pg_backend_pid()")) != before
+
+
+def test_a_session_that_ends_between_statements_does_not_spin_the_loop(rig, monkeypatch):
+    database, other, run = rig
+    wakes, wake = [], Connection._wake
+    monkeypatch.setattr(Connection, "_wake", lambda self: wakes.append(wake(self)))
+
+    async def dawdle():
+        async with database.transaction() as tx:
+            pid = await tx.value("select pg_backend_pid() from pg_sleep(0.05)")
+            other.execute("select pg_terminate_backend(%s, 30000)", [pid])
+            wakes.clear()
+            for _ in range(100):
+                await asyncio.sleep(0)
+            assert len(wakes) == 1
+            await tx.rows("select 1")
+
+    with pytest.raises(DatabaseAway):
+        run(dawdle())
+    assert run(ask(database, "select 1")) == [(1,)]
+
+
+def test_a_lack_of_descriptors_is_an_outage_so_that_a_settle_tries_again(rig, monkeypatch):
+    database, _, run = rig
+
+    def exhausted(_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(os, "dup", exhausted)
+    with pytest.raises(DatabaseAway, match="Too many open files"):
+        run(ask(database, "select 1"))
+    monkeypatch.undo()
+    assert run(ask(database, "select 1")) == [(1,)]
 
 
 def test_prepared_statements_are_bounded_and_values_are_not(rig):
