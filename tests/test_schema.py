@@ -1,16 +1,24 @@
 """Migrations, and what `serve` does about a schema that is not its own."""
 
+import asyncio
+from datetime import UTC, datetime
+from decimal import Decimal
+
 import psycopg
 import pytest
 from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.config import Config
 from alembic.migration import MigrationContext
+from msgspec.structs import replace
 
 from gateway.bundled import MIGRATIONS
-from gateway.model.effect import Effect
-from gateway.store import migrate, schema
-from gateway.store.database import Endpoint
+from gateway.model import receipts
+from gateway.model.change import Change
+from gateway.model.effect import Binding, Charge, Effect, Terms, new_id
+from gateway.model.states import State
+from gateway.store import effects, migrate, schema
+from gateway.store.database import Database, Endpoint
 from gateway.store.migrate import SchemaError, ensure_schema
 
 CATALOGUE = """
@@ -54,6 +62,33 @@ def test_a_command_on_a_current_schema_does_not_load_alembic(deploy):
 
 def test_an_effect_is_stored_whole():
     assert set(schema.effects.columns.keys()) == set(Effect.__struct_fields__)
+
+
+def test_a_field_that_returns_to_its_default_is_stored_so(deploy):
+    now = datetime(2020, 1, 1, tzinfo=UTC)
+    bare = Effect(
+        id=new_id(now),
+        key_digest=b"k",
+        caller="agent",
+        tool="api",
+        state=State.RELEASED,
+        terms=Terms(Binding(1)),
+        created_at=now,
+        updated_at=now,
+    )
+    charges = (Charge("grant", "meter", Decimal(0)),)
+    marked = replace(bare, revision=1, conflict=True, tries=3, key="k", salt=b"s", charges=charges)
+
+    async def store_each(url):
+        database = Database(Endpoint(url), 1)
+        async with database.transaction() as tx:
+            for effect in (bare, marked, replace(bare, revision=2)):
+                receipt = receipts.of_change(receipts.Type.RELEASED, effect, {})
+                assert await effects.write(tx, [Change(None, effect, receipt, None)]) == [True]
+                assert await effects.by_id(tx, effect.id) == effect
+        await database.close()
+
+    asyncio.run(store_each(deploy("", replicas=0).database_url))
 
 
 def test_two_that_start_together_on_an_empty_database_both_serve(deploy, new_database):

@@ -73,7 +73,7 @@ class Charge(Struct, frozen=True):
     amount: Decimal
 
 
-class Effect(Struct, frozen=True, kw_only=True):
+class Effect(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str
     key_digest: bytes
     revision: int = 0  # raised by every write, and guards the next

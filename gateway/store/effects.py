@@ -22,6 +22,7 @@ from gateway.store.database import Transaction
 
 _encode = msgspec.json.Encoder().encode
 _decode_effects = msgspec.json.Decoder(list[Effect]).decode
+_DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(Effect)}
 
 
 def _is_bytes(column: Column[Any]) -> bool:
@@ -30,6 +31,16 @@ def _is_bytes(column: Column[Any]) -> bool:
 
 def _json_type(column: Column[Any]) -> str:
     return "text" if _is_bytes(column) else column.type.compile(PGDialect())  # type: ignore[no-untyped-call]
+
+
+def _given(column: Column[Any]) -> str:
+    """A column's value in a change. The JSON leaves defaults out, so there is less to parse."""
+    if _is_bytes(column):
+        return f"decode({column.name}, 'base64')"
+    default = _DEFAULTS[column.name]
+    if default is None or default is msgspec.NODEFAULT:
+        return column.name
+    return f"coalesce({column.name}, '{_encode(default).decode()}')"
 
 
 def _each(plain: str, binary: str | None = None) -> str:
@@ -56,7 +67,7 @@ WITH change AS (
 ), written AS (
     -- An upsert has no plan to get wrong. Rows are locked in key order, so batches can't deadlock.
     INSERT INTO effect_gateway.effects AS e ({_each("{name}")})
-    SELECT {_each("{name}", "decode({name}, 'base64')")} FROM change ORDER BY change.key_digest
+    SELECT {", ".join(map(_given, schema.effects.columns))} FROM change ORDER BY change.key_digest
     ON CONFLICT (key_digest) DO UPDATE SET {_each("{name} = excluded.{name}")}
     WHERE e.id = excluded.id AND e.revision = excluded.revision - 1
     RETURNING id
