@@ -1,6 +1,5 @@
 """One call from its caller's side: admit, then carry out, attach or replay."""
 
-import asyncio
 import time
 from collections.abc import Callable, Mapping
 
@@ -101,11 +100,17 @@ class Performer:
     async def _outcome(self, attempt: Attempt, claimed: Effect) -> Settled:
         """Wait for our own attempt, without the power to cancel it."""
         patience = claimed.terms.timeout_seconds + self._settings.database_timeout_seconds
-        over = asyncio.Event()
-        timer = asyncio.get_running_loop().call_later(patience, over.set)
-        attempt.add_done_callback(lambda _: over.set())
+        loop = attempt.get_loop()
+        over = loop.create_future()
+
+        def end(_: object = None) -> None:
+            if not over.done():
+                over.set_result(None)
+
+        timer = loop.call_later(patience, end)
+        attempt.add_done_callback(end)
         try:
-            await over.wait()
+            await over
         finally:
             timer.cancel()
             if not attempt.done():

@@ -111,6 +111,8 @@ def _declared_type(declared: str) -> tuple[str, Mapping[bytes, bytes]]:
 
 
 def _with_options(media_type: str, options: dict[bytes, bytes]) -> str:
+    if not options:
+        return media_type
     named = [f'{forms.text(name)}="{forms.text(value)}"' for name, value in sorted(options.items())]
     return "; ".join([media_type, *named])
 

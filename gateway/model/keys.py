@@ -43,10 +43,11 @@ def from_header(values: Sequence[str]) -> Key:
             "This call has side effects, so it needs an Idempotency-Key header. Choose a key "
             "that names the intent and stays the same when you retry.",
         )
-    keys = {plain(_unquoted(_once(value))) for value in values}
-    if len(keys) > 1:
-        raise Problem(Code.KEY_INVALID, "The request has two different keys. Send one.")
-    return keys.pop()
+    key = plain(_unquoted(_once(values[0])))
+    for other in values[1:]:
+        if plain(_unquoted(_once(other))) != key:
+            raise Problem(Code.KEY_INVALID, "The request has two different keys. Send one.")
+    return key
 
 
 def plain(text: str) -> Key:

@@ -5,7 +5,7 @@ with a row is a stored format: a change needs a new receipt version.
 """
 
 import json
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 import rfc8785
@@ -33,7 +33,7 @@ _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 _encode = msgspec.json.Encoder().encode
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True):
     fields: dict[str, Any]
     leaf: bytes
     key: str | None = None  # these three are the effect's, for as long as it retains them

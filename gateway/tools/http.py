@@ -122,6 +122,8 @@ class HttpCarrier:
             while size <= max_bytes and (chunk := await response.body.readany()):
                 chunks.append(chunk)
                 size += len(chunk)
+                if response.body.at_eof():
+                    break
         except BaseException:
             response.close()
             raise
