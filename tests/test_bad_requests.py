@@ -135,6 +135,32 @@ def test_a_trailer_is_not_taken_for_a_header(gateway, agent, ledger):
     assert "x-account" not in ledger.effects[0].headers
 
 
+@pytest.mark.parametrize("size", [0, 100, MIB // 2])
+@pytest.mark.parametrize("note", ["plain", "Zo\xeb"])
+def test_pipelined_calls_get_like_answers_in_order_and_a_close_is_kept(
+    gateway, agent, ledger, size, note
+):
+    """The first answer may go out in one write. The last never does, as its connection closes."""
+    ledger.answers(Say(201, b"x" * size, {"X-Note": note}))
+    first = head(agent, ledger)
+    second = first.replace(b"Key: k", b"Key: other")
+    last = head(agent, ledger, "Connection: close")
+    answers = []
+    with socket.create_connection(("127.0.0.1", gateway.replicas[0].port), 30) as connection:
+        connection.sendall(first + second + first + last)
+        stream = connection.makefile("rb")
+        while status := stream.readline():
+            headers = dict(http.client.parse_headers(stream))
+            assert (status, headers["x-note"]) == (b"HTTP/1.1 201 Created\r\n", note)
+            assert stream.read(int(headers["content-length"])) == b"x" * size
+            assert headers.pop("date")
+            answers.append(headers)
+    original, other, replay, closing = answers
+    assert other["effect-id"] != original["effect-id"] and len(ledger) == 2
+    assert replay == original | {"idempotent-replayed": "true"}
+    assert closing == replay | {"connection": "close"}
+
+
 def test_what_is_not_http_gets_a_problem_too(gateway, agent, ledger):
     two_lengths = head(agent, ledger, "Content-Length: 1", "Transfer-Encoding: chunked")
     bad_chunk = head(agent, ledger, "Transfer-Encoding: chunked") + b"zz\r\n"

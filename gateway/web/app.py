@@ -6,25 +6,27 @@ from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import iter_route_contexts
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.config.mcp import McpTool
 from gateway.config.settings import Config
+from gateway.engine.gauges import Gauges
 from gateway.engine.replica import Replica
 from gateway.model.errors import GatewayError
 from gateway.model.paths import METHODS
 from gateway.model.problems import Code, Problem, invalid
 from gateway.telemetry import tracing
-from gateway.web import console, proxy, reference
+from gateway.web import console, proxy, reference, scrape
 from gateway.web.api import authority, effects, log, policy, receipts, runs, tickets
 from gateway.web.api.routing import problem_response
 from gateway.web.mcp import inbound
 from gateway.web.mcp import proxy as mcp_proxy
 
 
-def build(replica: Replica) -> ASGIApp:
-    tracing.actions = _known_actions(replica.config)
+def routes() -> FastAPI:
+    """All but the proxies and /metrics. `build` gives it a replica."""
     api = FastAPI(
         title="Effect Gateway",
         version=version("effect-gateway"),
@@ -37,7 +39,6 @@ def build(replica: Replica) -> ASGIApp:
             HTTPException: _refuse,
         },
     )
-    api.state.replica = replica
     api.include_router(effects.router)
     api.include_router(runs.router)
     api.include_router(authority.router)
@@ -61,12 +62,20 @@ def build(replica: Replica) -> ASGIApp:
     @api.get("/readyz", tags=["platform"])
     async def readyz() -> dict[str, str]:
         """It holds its lease and takes new work."""
+        replica: Replica = api.state.replica
         if not replica.ready:
             cause = "is shutting down" if replica.draining else "cannot reach its database"
             raise Problem(Code.UNAVAILABLE, f"This gateway {cause}.")
         return {"status": "ok"}
 
+    list(iter_route_contexts(api.routes))  # or the first request would hold all up to build them
+    return api
+
+
+def build(api: FastAPI, replica: Replica, gauges: Gauges) -> ASGIApp:
+    api.state.replica, tracing.actions = replica, _known_actions(replica.config)
     tools, servers = proxy.Proxy(replica), mcp_proxy.McpProxy(replica)
+    metrics = scrape.route(replica.config.telemetry, gauges)
 
     async def application(scope: Scope, receive: Receive, send: Send) -> None:
         handle: ASGIApp = api
@@ -74,6 +83,8 @@ def build(replica: Replica) -> ASGIApp:
             handle = tools
         elif scope["raw_path"].startswith(mcp_proxy.PREFIX):
             handle = servers
+        elif scope["raw_path"] == scrape.PATH and scope["method"] in ("GET", "HEAD"):
+            handle = metrics
         try:
             await handle(scope, receive, send)
         except asyncio.CancelledError:

@@ -1,38 +1,19 @@
 """uvicorn's HTTP protocol, with limits on a request's head, and refusals that are problems."""
 
 import asyncio
+from functools import partial
 from http import HTTPStatus
+from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from gateway.config.settings import Limits
 from gateway.model.problems import Code, Problem, invalid
-from gateway.web import problems, proxy, wire
+from gateway.web import one_write, problems, wire
 
 # Closing with input unread resets the connection, and the client would lose our answer.
 _LINGER_SECONDS = 2
-
-
-class _HeadWithBody:
-    """Writes an answer's head together with the body that the proxy always sends straight after.
-
-    uvicorn would write each, which costs a system call here and a wake-up of the client.
-    """
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self.close, self.is_closing = transport.close, transport.is_closing
-        self._transport = transport
-        self._head: bytes | None = None
-
-    def write(self, data: bytes) -> None:
-        if self._head is None and not data.startswith(b"HTTP/1.1 100"):
-            self._head = data
-        elif self._head:
-            self._transport.writelines((self._head, data))
-            self._head = b""
-        else:
-            self._transport.write(data)
 
 
 class LimitedProtocol(HttpToolsProtocol):
@@ -105,8 +86,6 @@ class LimitedProtocol(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             self._unwatch()
             super().on_headers_complete()
-            if self.url.startswith(proxy.PREFIX) and self.scope["method"] != "HEAD":
-                self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._idle_bytes = 0
@@ -118,6 +97,10 @@ class LimitedProtocol(HttpToolsProtocol):
                 self._unwatch()
             self.scope[wire.ARRIVED] = True  # type: ignore[literal-required]
             super().on_message_complete()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        app = partial(one_write.run, app, cycle)
+        super()._start_asgi_task(cycle, app)
 
     def _feed(self, data: bytes) -> None:
         while True:

@@ -14,6 +14,7 @@ from gateway.model.call import Call, Identity
 from gateway.model.messages import Headers, Request
 from gateway.model.paths import METHODS
 from gateway.model.problems import Code, Problem, invalid
+from gateway.telemetry import Served, metrics
 from gateway.tools import headers, streams
 from gateway.tools.replies import gunzipped, is_gzip
 from gateway.web import problems, wire
@@ -36,34 +37,38 @@ class Proxy:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         name, slash, path = scope["raw_path"][len(PREFIX) :].decode().partition("/")
         answering, profile = False, getattr(self._config.tools.get(name), "profile", None)
-        try:
-            if self._replica.draining:
-                detail = "This gateway is shutting down. Retry with the same key."
-                raise Problem(Code.UNAVAILABLE, detail)
-            token = _token(scope, profile)
-            identity = await self._replica.identifier.identify(token)
-            if name not in self._config.tools:
-                await self._replica.office.require(identity, ANYONE)
-                self._replica.office.check_tool(name)
-            if name in self._replica.mcp.carriers:
-                raise Problem(Code.NOT_FOUND, f"{name} is an MCP server. It is at /mcp/{name}.")
-            with self._replica.capacity.room(name, identity.caller) as room:
-                # No name holds the call here, so that the engine can let go of its parsed body.
-                perform = self._stream if streams.is_model(profile) else self._perform
-                reply = await perform(
-                    await self._read(scope, receive, room, identity, token, name, slash + path),
-                    room,
-                )
-                answering = True
-                await self._answer(scope, receive, send, reply)
-        except Exception as error:
-            if answering:
-                raise
-            problem = problems.from_error(error)
-            # After these, the rest of the request may never come.
-            unfinished = problem.code is Code.REQUEST_TIMEOUT or wire.values(scope, b"expect")
-            added = _CLOSE if unfinished or self._replica.draining else ()
-            await wire.send_whole(send, problems.answer(problem, profile), added)
+        with Served(name, *wire.trace_headers(scope)) as served:
+            try:
+                if self._replica.draining:
+                    detail = "This gateway is shutting down. Retry with the same key."
+                    raise Problem(Code.UNAVAILABLE, detail)
+                token = _token(scope, profile)
+                identity = await self._replica.identifier.identify(token)
+                if name not in self._config.tools:
+                    await self._replica.office.require(identity, ANYONE)
+                    self._replica.office.check_tool(name)
+                if name in self._replica.mcp.carriers:
+                    raise Problem(Code.NOT_FOUND, f"{name} is an MCP server. It is at /mcp/{name}.")
+                with self._replica.capacity.room(name, identity.caller) as room:
+                    # No name holds the call, so that the engine can let go of its parsed body.
+                    perform = self._stream if streams.is_model(profile) else self._perform
+                    reply = await perform(
+                        await self._read(scope, receive, room, identity, token, name, slash + path),
+                        room,
+                    )
+                    answering = True
+                    served.answered(_result(reply), reply.answer.status)
+                    await self._answer(scope, receive, send, reply)
+            except Exception as error:
+                if answering:
+                    raise
+                problem = problems.from_error(error)
+                # After these, the rest of the request may never come.
+                unfinished = problem.code is Code.REQUEST_TIMEOUT or wire.values(scope, b"expect")
+                added = _CLOSE if unfinished or self._replica.draining else ()
+                answer = problems.answer(problem, profile)
+                served.answered(problem.code, answer.status)
+                await wire.send_whole(send, answer, added)
 
     async def _read(
         self,
@@ -105,6 +110,12 @@ class Proxy:
             await wire.send_whole(send, answer, added)
         else:
             await wire.send_stream(receive, send, answer, rest, added, reply.idle_seconds)
+
+
+def _result(reply: Reply) -> str:
+    if reply.replayed:
+        return metrics.REPLAYED
+    return metrics.READ if reply.effect is None else metrics.ANSWERED
 
 
 def _token(scope: Scope, profile: str | None) -> str:

@@ -13,6 +13,7 @@ from contextlib import aclosing, contextmanager, suppress
 
 import uvicorn
 import uvloop
+from fastapi import FastAPI
 
 from gateway.config.settings import Config
 from gateway.config.values import address
@@ -21,7 +22,7 @@ from gateway.engine.gauges import Gauges
 from gateway.model.errors import GatewayError
 from gateway.store.database import Endpoint
 from gateway.telemetry import metrics, tracing
-from gateway.web import app, observed, protocol
+from gateway.web import app, protocol
 from gateway.web.certificate import Certificate
 from gateway.web.supervisor import SIGNALS, Supervisor
 
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 _KEEPALIVE_SECONDS = 75
 _BACKLOG = 4096
 _ACCEPTS_IN_A_TURN = 32
+_M_ARENA_MAX = -8  # of glibc's malloc.h
 
 
 class _Server(uvicorn.Server):
@@ -96,6 +98,8 @@ def run(config: Config, endpoint: Endpoint, listener: socket.socket) -> None:
     listen = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     secure = Certificate(settings).context if settings.tls_cert_file else None
     metrics.allocate(config.tools, 1 + settings.workers)
+    api = app.routes()  # before any fork, so that workers share its memory
+    _spare_memory()
 
     def announce() -> None:
         log.info("listening on %s://%s", "https" if secure else "http", listen)
@@ -111,11 +115,11 @@ def run(config: Config, endpoint: Endpoint, listener: socket.socket) -> None:
         # and never listens: binding it has shown that nothing else listens on this port.
         listener.close()
         with bind(listen, shared=True) as own, tracing.started():
-            uvloop.run(_serve(config, endpoint, own, secure, report, parent))
+            uvloop.run(_serve(config, endpoint, api, own, secure, report, parent))
 
     if settings.workers == 1:
         with tracing.started():
-            uvloop.run(_serve(config, endpoint, listener, secure, announce, None))
+            uvloop.run(_serve(config, endpoint, api, listener, secure, announce, None))
     else:
         gc.freeze()  # a collection in a worker would copy every page that it shares
         with _alone_on(listen):
@@ -137,6 +141,7 @@ def _alone_on(listen: str) -> Iterator[None]:
 async def _serve(
     config: Config,
     endpoint: Endpoint,
+    api: FastAPI,
     listener: socket.socket,
     secure: ssl.SSLContext | None,
     on_listening: Callable[[], None],
@@ -149,7 +154,7 @@ async def _serve(
     ):
         server = _Server(
             uvicorn.Config(
-                observed.around(app.build(running), config.telemetry, gauges),
+                app.build(api, running, gauges),
                 http=protocol.limited_by(config.limits),
                 ws="none",
                 lifespan="off",
@@ -191,8 +196,14 @@ def _tune() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
-    # glibc would keep the 7 MB that compiling the policy has freed. Only it has this function.
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    _spare_memory()  # compiling the policy has freed 7 MB
     # A thread that parses a large body must hand the interpreter back promptly.
     sys.setswitchinterval(0.0005)
+
+
+def _spare_memory() -> None:
+    """glibc keeps what is freed, in a heap for each thread. Only it has `malloc_trim`."""
+    with suppress(AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        libc.mallopt(_M_ARENA_MAX, 2)

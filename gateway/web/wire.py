@@ -19,8 +19,9 @@ from gateway.tools.transport import FAULTS
 log = logging.getLogger(__name__)
 
 ARRIVED = "gateway.arrived"  # in the scope, once its request has come whole
+WHOLE = "gateway.response"  # the type of a message that holds a whole answer; see one_write.py
+PIECE_BYTES = 256 * 1024
 
-_PIECE_BYTES = 256 * 1024
 _BODILESS = (204, 304)
 
 
@@ -34,6 +35,13 @@ def bearer_token(scope: Scope) -> str:
     if len(words) != 2 or words[0].lower() != "bearer":
         raise Problem(Code.UNAUTHENTICATED, "Send one header `Authorization: Bearer TOKEN`.")
     return words[1]
+
+
+def trace_headers(scope: Scope) -> tuple[str | None, str | None]:
+    for name, value in scope["headers"]:
+        if name == b"traceparent":
+            return value.decode("latin-1"), ",".join(values(scope, b"tracestate"))
+    return None, None
 
 
 def trace_id(scope: Scope) -> str | None:
@@ -100,8 +108,8 @@ async def send_whole(send: Send, answer: Answer, added: Headers = ()) -> None:
     bodiless = answer.status in _BODILESS
     if not bodiless and "content-length" not in dict(answer.headers):
         added = (*added, ("content-length", str(len(answer.body))))
-    await send_head(send, answer, added)
-    await send_body(send, b"" if bodiless else answer.body, more=False)
+    whole = Answer(answer.status, answer.headers + added, b"" if bodiless else answer.body)
+    await send({"type": WHOLE, "answer": whole})
 
 
 async def send_stream(
@@ -139,8 +147,8 @@ async def send_stream(
 
 async def send_body(send: Send, body: bytes, more: bool) -> None:
     """In pieces, so that what a client does not read stays with its request, and is counted."""
-    for start in range(0, len(body) or 1, _PIECE_BYTES):
-        end = start + _PIECE_BYTES
+    for start in range(0, len(body) or 1, PIECE_BYTES):
+        end = start + PIECE_BYTES
         await send(
             {
                 "type": "http.response.body",

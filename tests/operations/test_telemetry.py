@@ -13,7 +13,7 @@ import pytest
 
 from gateway.model.errors import GatewayError
 from gateway.telemetry import Served, logs, tracing
-from gateway.web import observed
+from gateway.web.scrape import _is_local
 from tests.conftest import PAYMENTS
 from tests.operations.signals import Collector, Scrape, http, logged
 from tests.support.deployment import Deployment, problem, replayed
@@ -455,7 +455,7 @@ def test_without_a_token_only_this_machine_reads_metrics(gateway):
     relayed = http.get(f"{gateway.replicas[0].url}/metrics", headers={"X-Forwarded-For": "a"})
     assert problem(relayed) == (401, "unauthenticated")
     peers = ["::1", "::ffff:127.0.0.1", "192.0.2.1", "::ffff:192.0.2.1"]
-    local = [observed._is_local({"client": (peer, 1), "headers": []}) for peer in peers]
+    local = [_is_local({"client": (peer, 1), "headers": []}) for peer in peers]
     assert local == [True, True, False, False]
 
 
