@@ -1,14 +1,12 @@
 """Statements on one connection: what is left of it after each way in which one can go wrong."""
 
 import asyncio
-import errno
-import os
 from contextlib import suppress
 
 import psycopg
 import pytest
+import uvloop
 
-from gateway.store.connection import Connection
 from gateway.store.database import (
     CommitUnknown,
     Database,
@@ -36,7 +34,9 @@ select count(*) from pg_stat_activity where datname = current_database() and wai
 def rig(new_database):
     """One connection of the gateway's, another beside it, and a way to run on the first."""
     url = new_database()
-    with asyncio.Runner() as runner, psycopg.connect(url, autocommit=True) as other:
+    # The server's loop, which unlike asyncio's stops watching a socket that is reset.
+    runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+    with runner, psycopg.connect(url, autocommit=True) as other:
         database = Database(Endpoint(url), 1)
         yield database, other, runner.run
         runner.run(database.close())
@@ -89,37 +89,11 @@ def test_a_refused_statement_costs_no_connection_and_an_ended_session_says_why(r
     assert run(ask(database, "select pg_backend_pid()")) != before
 
 
-def test_a_session_that_ends_between_statements_does_not_spin_the_loop(rig, monkeypatch):
+def test_a_session_that_the_server_ends_while_idle_is_replaced(rig):
     database, other, run = rig
-    wakes, wake = [], Connection._wake
-    monkeypatch.setattr(Connection, "_wake", lambda self: wakes.append(wake(self)))
-
-    async def dawdle():
-        async with database.transaction() as tx:
-            pid = await tx.value("select pg_backend_pid() from pg_sleep(0.05)")
-            other.execute("select pg_terminate_backend(%s, 30000)", [pid])
-            wakes.clear()
-            for _ in range(100):
-                await asyncio.sleep(0)
-            assert len(wakes) == 1
-            await tx.rows("select 1")
-
-    with pytest.raises(DatabaseAway):
-        run(dawdle())
-    assert run(ask(database, "select 1")) == [(1,)]
-
-
-def test_a_lack_of_descriptors_is_an_outage_so_that_a_settle_tries_again(rig, monkeypatch):
-    database, _, run = rig
-
-    def exhausted(_):
-        raise OSError(errno.EMFILE, "Too many open files")
-
-    monkeypatch.setattr(os, "dup", exhausted)
-    with pytest.raises(DatabaseAway, match="Too many open files"):
-        run(ask(database, "select 1"))
-    monkeypatch.undo()
-    assert run(ask(database, "select 1")) == [(1,)]
+    [(pid,)] = run(ask(database, "select pg_backend_pid()"))
+    other.execute("select pg_terminate_backend(%s, 30000)", [pid])
+    assert run(asyncio.wait_for(ask(database, "select pg_backend_pid()"), 30)) != [(pid,)]
 
 
 def test_prepared_statements_are_bounded_and_values_are_not(rig):

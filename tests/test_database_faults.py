@@ -140,6 +140,22 @@ def test_a_stalled_connection_neither_wedges_the_replica_nor_sends_a_refused_cal
         relay.clear_traps()
 
 
+def test_sessions_that_the_server_ends_lose_no_answer(deploy, tool, ledger):
+    """As at a fast restart, each says why before it closes, which a crash does not."""
+    deployment = deploy(TOOLS.format(url=tool.url))
+    agent, gate = deployment.caller(ledger), ledger.holds(Say(body={"kept": True}))
+    held = agent.begin("api/t", "held")
+    ledger.wait_for(1)
+    assert deployment.sql(
+        "select pg_terminate_backend(pid, 30000) from pg_stat_activity"
+        " where datname = current_database() and pid <> pg_backend_pid()"
+    )
+    gate.open()
+    assert held.result().json() == {"kept": True}
+    until(deployment.replicas[0].ready)
+    assert (agent.call("api/t", "new").status_code, len(ledger)) == (201, 2)
+
+
 def test_a_locked_row_fails_alone(deploy, tool, ledger):
     deployment = deploy(TOOLS.format(url=tool.url), database_timeout_seconds=3)
     agent = deployment.caller(ledger)

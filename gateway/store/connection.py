@@ -8,10 +8,7 @@ go on with it until its lock or statement timeout.
 
 import asyncio
 import hashlib
-import os
-import socket
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import psycopg
@@ -30,10 +27,6 @@ class Connection:
         self._libpq, self._values = driver.pgconn, Transformer(driver)
         self._max_prepared = _MAX_PREPARED if prepare else 0
         self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
-        # A copy, since libpq may close its own descriptor while the loop still watches it.
-        self._socket = socket.socket(fileno=os.dup(driver.fileno()))
-        self._watcher: asyncio.AbstractEventLoop | None = None
-        self._ready: asyncio.Future[None] | None = None
         self._warnings = warnings = list[str]()
 
         def note(notice: Diagnostic) -> None:
@@ -85,18 +78,7 @@ class Connection:
             await self.script("ROLLBACK; DEALLOCATE ALL")
         elif status in (TransactionStatus.INERROR, TransactionStatus.INTRANS):
             await self.script("ROLLBACK")
-        self._unwatch()
         return self._libpq.transaction_status == TransactionStatus.IDLE
-
-    def cut(self) -> None:
-        """End it from our side, also in the middle of a statement."""
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-
-    async def close(self) -> None:
-        self._unwatch()
-        self._socket.close()
-        await self.driver.close()
 
     async def _result(self) -> PGresult:
         libpq, last = self._libpq, None
@@ -120,31 +102,18 @@ class Connection:
         return last
 
     async def _read_more(self, or_write: bool = False) -> None:
-        # The watch outlasts a statement, since beginning and ending one takes five system calls.
-        if (loop := self._watcher) is None:
-            loop = self._watcher = asyncio.get_running_loop()
-            loop.add_reader(self._socket.fileno(), self._wake)
-        self._ready = loop.create_future()
+        loop, socket = asyncio.get_running_loop(), self._libpq.socket
+        ready = loop.create_future()
+        loop.add_reader(socket, _wake, ready)
         if or_write:
-            loop.add_writer(self._socket.fileno(), self._wake)
+            loop.add_writer(socket, _wake, ready)
         try:
-            await self._ready
+            await ready
         finally:
-            self._ready = None
+            loop.remove_reader(socket)
             if or_write:
-                loop.remove_writer(self._socket.fileno())
+                loop.remove_writer(socket)
         self._libpq.consume_input()
-
-    def _wake(self) -> None:
-        if self._ready is None:
-            self._unwatch()  # or what the server says between statements would spin the loop
-        elif not self._ready.done():
-            self._ready.set_result(None)
-
-    def _unwatch(self) -> None:
-        if self._watcher is not None:
-            self._watcher.remove_reader(self._socket.fileno())
-            self._watcher = None
 
 
 def load(result: PGresult, values: psycopg.abc.Transformer) -> list[tuple[Any, ...]]:
@@ -157,3 +126,8 @@ def load(result: PGresult, values: psycopg.abc.Transformer) -> list[tuple[Any, .
 
 def column_names(result: PGresult) -> list[str]:
     return [(result.fname(column) or b"").decode() for column in range(result.nfields)]
+
+
+def _wake(ready: asyncio.Future[None]) -> None:
+    if not ready.done():
+        ready.set_result(None)

@@ -5,8 +5,10 @@ Every setting is local to its transaction, so the same code is right behind a tr
 
 import asyncio
 import logging
+import os
+import socket
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import Enum
@@ -217,7 +219,7 @@ class Database:
 
     async def close(self) -> None:
         while self._idle:
-            await self._idle.pop().close()
+            await self._idle.pop().driver.close()
 
     async def _wait_for_standby(self, primary: datetime) -> None:
         try:
@@ -257,7 +259,7 @@ class Database:
                 # An idle connection may have died with its server. Nothing was done on it yet.
                 stale = reused and connection.driver.broken and isinstance(error, psycopg.Error)
                 self._unwatch(connection)
-                await connection.close()
+                await connection.driver.close()
                 if not stale:
                     raise
             else:
@@ -272,11 +274,7 @@ class Database:
         driver = await psycopg.AsyncConnection.connect(
             autocommit=True, prepare_threshold=None, **self._parameters
         )
-        try:
-            return Connection(driver, self.endpoint.prepare)
-        except OSError as error:  # no descriptor is free, and a settle must try again
-            await driver.close()
-            raise DatabaseAway(f"The database is not available: {error.strerror}.") from error
+        return Connection(driver, self.endpoint.prepare)
 
     async def _put_back(self, connection: Connection) -> None:
         usable = False
@@ -289,7 +287,7 @@ class Database:
             if usable:
                 self._idle.append(connection)
             else:
-                await connection.close()
+                await connection.driver.close()
 
     def _unwatch(self, connection: Connection) -> None:
         if watchdog := self._watchdogs.pop(connection, None):
@@ -299,7 +297,11 @@ class Database:
 def _cut(connection: Connection) -> None:
     """End a stalled transaction from our side. A cancel could make a commit report success."""
     log.warning("cutting a connection to the database that has stopped answering")
-    connection.cut()
+    with (
+        suppress(OSError, psycopg.Error),
+        socket.socket(fileno=os.dup(connection.driver.fileno())) as copy,
+    ):
+        copy.shutdown(socket.SHUT_RDWR)
 
 
 def translated(error: psycopg.Error) -> StoreError:
