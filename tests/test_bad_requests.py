@@ -161,6 +161,18 @@ def test_pipelined_calls_get_like_answers_in_order_and_a_close_is_kept(
     assert closing == replay | {"connection": "close"}
 
 
+def test_a_pipelining_client_that_hangs_up_finds_its_first_answer_stored(gateway, agent, ledger):
+    gate, first = ledger.holds(), head(agent, ledger)
+    with socket.create_connection(("127.0.0.1", gateway.replicas[0].port), 30) as connection:
+        connection.sendall(first + first.replace(b"Key: k", b"Key: other"))
+        ledger.wait_for(1)
+    assert gateway.replicas[0].ready()  # by when it has seen the connection close
+    gate.open()
+    agent.wait_for("succeeded")
+    assert (exchange(gateway, first), len(ledger)) == ((201, None), 1)
+    gateway.check_logs()
+
+
 def test_what_is_not_http_gets_a_problem_too(gateway, agent, ledger):
     two_lengths = head(agent, ledger, "Content-Length: 1", "Transfer-Encoding: chunked")
     bad_chunk = head(agent, ledger, "Transfer-Encoding: chunked") + b"zz\r\n"

@@ -21,6 +21,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
     _timer: asyncio.TimerHandle | None = None
     _write_timer: asyncio.TimerHandle | None = None
+    _running: RequestResponseCycle | None = None
     _in_head = False
     _head_bytes = 0
     _idle_bytes = 0  # received since the parser last gave us anything
@@ -33,6 +34,9 @@ class LimitedProtocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._unwatch()
         self._unwatch_writes()
+        # uvicorn tells only the newest request, which may be queued behind this one.
+        if self._running is not None and not self._running.response_complete:
+            _disconnect(self._running)
         super().connection_lost(exc)
 
     def pause_writing(self) -> None:
@@ -99,8 +103,8 @@ class LimitedProtocol(HttpToolsProtocol):
             super().on_message_complete()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        app = partial(one_write.run, app, cycle)
-        super()._start_asgi_task(cycle, app)
+        self._running = cycle
+        super()._start_asgi_task(cycle, partial(one_write.run, app, cycle))
 
     def _feed(self, data: bytes) -> None:
         while True:
@@ -151,8 +155,7 @@ class LimitedProtocol(HttpToolsProtocol):
                 # An earlier request is being answered, and our refusal would pass for that answer.
                 cycle.keep_alive = False
                 return
-            cycle.disconnected = True
-            cycle.message_event.set()
+            _disconnect(cycle)
         answer = problems.answer(problem)
         headers = (*answer.headers, ("content-length", len(answer.body)), ("connection", "close"))
         lines = [f"HTTP/1.1 {answer.status} {HTTPStatus(answer.status).phrase}"]
@@ -162,6 +165,11 @@ class LimitedProtocol(HttpToolsProtocol):
             self.transport.write_eof()
         self.flow.resume_reading()
         self._timer = self.loop.call_later(_LINGER_SECONDS, self.transport.close)
+
+
+def _disconnect(cycle: RequestResponseCycle) -> None:
+    cycle.disconnected = True
+    cycle.message_event.set()
 
 
 def limited_by(chosen: Limits) -> type[LimitedProtocol]:
