@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 import trustme
 
-from gateway.authority import compiler
+from gateway.authority import bundles, compiler
 from gateway.authority.engines import Deferred
 from gateway.authority.opa_server import ServerPolicy
 from gateway.authority.wasm import WasmPolicy
@@ -50,7 +50,8 @@ decision if {
     some b in steps
     some c in steps
     some d in steps
-    [a, b, c, d] == body
+    # Wasm frees nothing. Without this work in each step, a fast machine runs out of memory first.
+    [a, b, c, d, max(steps)] == body
 }
 """
 
@@ -309,3 +310,19 @@ def test_one_embedded_instance_decides_batches_that_grow_past_its_memory_and_shr
             await policy.close()
 
     asyncio.run(decide([1, 5, 17, 2, 19, 20, 3, 18, 1]))
+
+
+def test_a_decision_that_runs_out_of_memory_is_a_denial():
+    program("opa")
+    greedy = b"package effects\ndecision := count(numbers.range(1, input.n)) > 0"
+
+    async def decide(*counts):
+        policy = bundles.instantiate(compiler.build({"policy.rego": greedy}))
+        try:
+            return [await policy.decide_patiently(b'{"n": %d}' % n, 120) for n in counts]
+        finally:
+            await policy.close()
+
+    refused, after = asyncio.run(decide(10**9, 10))
+    assert (refused.allow, refused.rule, after.allow) == (False, ERROR, True)
+    assert "opa_malloc" in refused.reason
