@@ -24,7 +24,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import JSONB
 
 SCHEMA = "effect_gateway"
-VERSION = "0005"  # of the newest migration
+VERSION = "0008"  # of the newest migration
 
 metadata = MetaData(
     schema=SCHEMA,

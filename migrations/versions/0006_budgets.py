@@ -1,0 +1,8 @@
+"""Budgets that belong to a caller's pattern."""
+
+revision = "0006"
+down_revision = "0005"
+
+
+def upgrade() -> None:
+    pass
