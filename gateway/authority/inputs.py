@@ -7,12 +7,11 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from gateway.model import exact_json
+from gateway.model import bound_headers, exact_json
 from gateway.model.call import Call, Role
 from gateway.model.decisions import Question
 from gateway.model.fields import field
 from gateway.model.grants import Grant
-from gateway.model.messages import header
 from gateway.model.problems import invalid
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
@@ -99,9 +98,5 @@ def _request(call: Call) -> dict[str, Any]:
         "media_type": content.media_type,
         "body": content.body,
         # Only bound headers: a retry could change any other without being noticed.
-        "headers": {
-            name: value
-            for name in call.terms.binding.headers
-            if (value := header(request.headers, name))
-        },
+        "headers": bound_headers.of(request, call.terms),
     }

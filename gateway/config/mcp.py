@@ -133,6 +133,11 @@ class McpTool(RemoteTool):
         # Not a command's arguments, which change with each version of the same server.
         return super()._address if self.url else "stdio"
 
+    @property
+    def _ignored_headers(self) -> tuple[str, ...]:
+        # The protocol's own only repeat the message, and a server on stdio is given none.
+        return tuple(dict.fromkeys(("mcp-*", *self.ignore_headers))) if self.url else ("*",)
+
     def _inherited(self, settings: type[Section], operation: Operation | None) -> dict[str, Any]:
         return super()._inherited(settings, operation) | {"match": mcp.MATCH}
 
@@ -141,7 +146,8 @@ class McpTool(RemoteTool):
         if bool(self.url) == bool(self.command):
             fix = 'give either a url or a command, such as ["npx", "-y", "some-server"]'
             raise Mistake("url", fix=fix)
-        of_http = ("headers", "ca_file", "key_header", "bind_headers", "keepalive_seconds")
+        of_http = ["ca_file", "keepalive_seconds", "key_header"]
+        of_http += ["headers", "bind_headers", "ignore_headers"]
         of_stdio = ("env", "cwd", "max_processes", "idle_seconds")
         for key in self.model_fields_set.intersection(of_stdio if self.url else of_http):
             raise Mistake(key, fix=f"it goes with {'command' if self.url else 'url'}")

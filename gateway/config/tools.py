@@ -29,7 +29,7 @@ from gateway.config.values import (
     Statuses,
     checked_by,
 )
-from gateway.model import probes, schedule
+from gateway.model import bound_headers, probes, schedule
 from gateway.model.effect import FINGERPRINT_VERSION, Binding, Probe, Recovery, Terms
 from gateway.model.fields import field
 from gateway.model.paths import METHODS, READ_METHODS, Route, route
@@ -182,6 +182,7 @@ class RemoteTool(BaseTool, RecoverySettings):
     ca_file: File | None = None
     key_header: HeaderName = "idempotency-key"
     bind_headers: tuple[HeaderName, ...] = ()
+    ignore_headers: tuple[HeaderName, ...] = ()
     # Below the idle timeout of common servers: a connection that closes as we write leaves doubt.
     keepalive_seconds: SecondsOrZero = 1
     # What ${...} gave its headers and the path of its URL, which are taken for secrets.
@@ -212,13 +213,19 @@ class RemoteTool(BaseTool, RecoverySettings):
     def _bound_headers(self) -> tuple[str, ...]:
         return self.bind_headers
 
+    @property
+    def _ignored_headers(self) -> tuple[str, ...]:
+        return self.ignore_headers
+
     def _terms(self, operation: Operation | None) -> Terms:
         values = self._inherited(RecoverySettings, operation)
         recovery = values["recovery"] = Recovery(values.get("recovery", "none"))
         if (probe := values.pop("probe", None)) and recovery is Recovery.PROBE:
             values["probe"] = probe.stored()
         values["destination"] = hashlib.sha256(self._address.encode()).hexdigest()[:16]
-        bound = tuple(sorted(set(self._bound_headers)))
+        ignored = values["ignore_headers"] = self._ignored_headers
+        listed = set(self._bound_headers)
+        bound = tuple(sorted(name for name in listed if not bound_headers.is_listed(name, ignored)))
         ignore = operation.ignore if operation else ()
         return Terms(Binding(FINGERPRINT_VERSION, ignore, bound), **values)
 
@@ -247,6 +254,9 @@ class RemoteTool(BaseTool, RecoverySettings):
         for name in (self.key_header, "content-length", "content-type", "transfer-encoding"):
             if name in self.headers:
                 raise Mistake("headers", name, fix="this header belongs to each request")
+        for name in self.bind_headers:
+            if bound_headers.is_listed(name, self.ignore_headers):
+                raise Mistake("ignore_headers", fix=f"{name} is in bind_headers too; keep one")
         return self
 
 
@@ -305,4 +315,5 @@ class SqlTool(BaseTool):
     def _terms(self, operation: Operation | None) -> Terms:
         binding = Binding(FINGERPRINT_VERSION, operation.ignore if operation else ())
         values = self._inherited(AttemptSettings, operation)
-        return Terms(binding, recovery=Recovery.TRANSACTION, **values)
+        # A statement is given no header.
+        return Terms(binding, recovery=Recovery.TRANSACTION, ignore_headers=("*",), **values)

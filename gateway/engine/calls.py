@@ -12,8 +12,8 @@ from effect_client.keys import step_key
 from gateway.authority.judge import LARGE_BYTES
 from gateway.config.mcp import McpTool
 from gateway.config.settings import Config
-from gateway.config.tools import BaseTool, SqlTool
-from gateway.model import content, fingerprint, keys, mcp, paths, probes
+from gateway.config.tools import BaseTool, HttpTool, SqlTool
+from gateway.model import bound_headers, content, fingerprint, keys, mcp, paths, probes
 from gateway.model.call import Call, Identity, Intent
 from gateway.model.content import Content
 from gateway.model.effect import Binding, Effect, Recovery, Terms
@@ -54,6 +54,8 @@ async def understand(
         name, parameters = _match(tool, request)
         parsed = content.parse(request, parameters, limits.max_body_bytes, limits.max_nesting)
         operation, terms = tool.operations.get(name or ""), tool.terms.get(name) or tool.terms[None]
+        if isinstance(tool, HttpTool):
+            bound_headers.refuse_acting_field(parsed, terms.binding.headers)
         intent = None
         is_effect = operation.is_effect if operation else request.method not in paths.READ_METHODS
         if is_effect and not is_read:
@@ -70,6 +72,7 @@ async def understand(
                 fingerprint.fingerprint(request, parsed, terms.binding),
                 _subject(operation.subject, parsed) if operation and operation.subject else None,
                 alias,
+                bound_headers.digests(request, terms),
             )
             if terms.probe is not None:
                 probes.request(terms.probe, parsed, "key")  # refuses what could not be looked up
@@ -92,7 +95,9 @@ def as_step(call: Call, marks: Marks) -> Call:
     tries = min(terms.max_attempts, _READ_ATTEMPTS)
     terms = replace(terms, read=True, recovery=recovery, max_attempts=tries, probe=None)
     printed = fingerprint.fingerprint(call.request, call.content, terms.binding)
-    intent = Intent(key.text, key.digest(call.identity.caller, call.tool), printed, None)
+    digest = key.digest(call.identity.caller, call.tool)
+    headers = bound_headers.digests(call.request, terms)
+    intent = Intent(key.text, digest, printed, None, None, headers)
     return replace(call, terms=terms, intent=intent, marks=marks)
 
 
@@ -127,16 +132,29 @@ async def restore(call: Call) -> Call:
     return replace(call, content=parsed)
 
 
+def unbound_since(call: Call, binding: Binding) -> list[str]:
+    """The headers in a stored fingerprint that `ignore_headers` has since come to list."""
+    ignored = call.terms.ignore_headers
+    return [name for name in binding.headers if bound_headers.is_listed(name, ignored)]
+
+
+def with_first_values(call: Call, names: list[str], stored: bytes) -> Call:
+    """The call with these headers as its key's first request had them."""
+    first = [pair for pair in Request.unpack(stored).headers if pair[0] in names]
+    others = [pair for pair in call.request.headers if pair[0] not in names]
+    return replace(call, request=replace(call.request, headers=(*others, *first)))
+
+
 async def rebind(call: Call, binding: Binding) -> Call:
     """The call as fingerprinted under the rules that its key was first bound by."""
     assert call.intent is not None
     printed = await _aside_if_large(
         call.request, lambda: fingerprint.fingerprint(call.request, call.content, binding)
     )
+    terms = replace(call.terms, binding=binding)
+    headers = bound_headers.digests(call.request, terms)
     return replace(
-        call,
-        terms=replace(call.terms, binding=binding),
-        intent=replace(call.intent, fingerprint=printed),
+        call, terms=terms, intent=replace(call.intent, fingerprint=printed, header_digests=headers)
     )
 
 

@@ -64,7 +64,7 @@ class Fence:
         if step is not None and step.noted:
             problem = Problem(Code.CONFLICT, f"{name} is closed: the run has gone on without it.")
             return self._refuse(call, problem, Rule.RUN_RECORD)
-        if step is not None and not _fits(step, call):
+        if step is not None and not _fits(step, call, effect):
             assert step.key_digest is not None
             first = (await effects.by_key(self._tx, [step.key_digest])).get(step.key_digest)
             if first is None:
@@ -116,6 +116,8 @@ def _run_digest(call: Call) -> bytes:
     return steps.run_digest(call.identity.caller, call.marks.run_id)
 
 
-def _fits(step: Step, call: Call) -> bool:
+def _fits(step: Step, call: Call, effect: Effect | None) -> bool:
     assert call.intent is not None
+    if effect is not None and call.headers_unlike(effect):
+        return False
     return (step.key_digest, step.fingerprint) == (call.intent.key_digest, call.intent.fingerprint)

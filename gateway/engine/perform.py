@@ -65,14 +65,13 @@ class Performer:
             if effect is None:
                 continue  # its row changed under the admission
             if admission.verdict is Verdict.REBIND:
-                call = await calls.rebind(call, effect.terms.binding)
+                call = await self._rebound(call, effect)
                 continue
             if admission.verdict in (Verdict.MISMATCH, Verdict.DIVERGED):
-                first = await self._payloads.read(effect.id, effect.request_revision)
-                fields = await calls.differences(call, effect, first) if first else []
+                fields = await self._differences(call, effect)
                 if admission.verdict is Verdict.DIVERGED:
                     raise refusals.diverged(call, effect, fields)
-                raise refusals.mismatch(effect, fields)
+                raise refusals.mismatch(call, effect, fields)
             call = calls.shed(call)
             if admission.attempt is not None:
                 settled = await self._outcome(admission.attempt, effect)
@@ -89,6 +88,22 @@ class Performer:
             if not (_is_moving(effect) and patience > 0 and not self._closing()):
                 return await self._second_hand(effect, room)
             await self._watcher.wait(effect, patience)
+
+    async def _rebound(self, call: Call, effect: Effect) -> Call:
+        names = calls.unbound_since(call, effect.terms.binding)
+        if names and (first := await self._payloads.read(effect.id, effect.request_revision)):
+            call = calls.with_first_values(call, names, first)
+        return await calls.rebind(call, effect.terms.binding)
+
+    async def _differences(self, call: Call, effect: Effect) -> list[str]:
+        assert call.intent is not None
+        fields = []
+        if effect.fingerprint != call.intent.fingerprint:
+            first = await self._payloads.read(effect.id, effect.request_revision)
+            if first is None:
+                return []  # to name only the headers would suggest that all else is equal
+            fields = await calls.differences(call, effect, first)
+        return fields + [f"headers.{name}" for name in call.headers_unlike(effect)]
 
     async def _read(self, call: Call) -> Reply:
         carrier = self._carriers[call.tool]

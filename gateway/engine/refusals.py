@@ -1,6 +1,8 @@
 """What the gateway tells a caller about an effect when it has no answer to give."""
 
-from gateway.model import decisions
+import json
+
+from gateway.model import bound_headers, decisions
 from gateway.model.call import Call
 from gateway.model.decisions import Decision
 from gateway.model.effect import Effect
@@ -51,12 +53,13 @@ def about(effect: Effect, answer: Answer | None) -> Problem:
     return Problem(Code.RESULT_UNAVAILABLE, detail, effect)
 
 
-def mismatch(effect: Effect, fields: list[str]) -> Problem:
+def mismatch(call: Call, effect: Effect, fields: list[str]) -> Problem:
     where = f", which differs in {', '.join(fields)}" if fields else ""
     return Problem(
         Code.PAYLOAD_MISMATCH,
         f"This key belongs to another request{where}. That effect is {effect.state}, and this "
-        "request was not sent. To retry that effect, send the first request unchanged.",
+        "request was not sent. To retry that effect, send the first request unchanged."
+        + _header_setting(call, fields),
         effect,
         fields=fields,
     )
@@ -64,7 +67,7 @@ def mismatch(effect: Effect, fields: list[str]) -> Problem:
 
 def diverged(call: Call, first: Effect, fields: list[str]) -> Problem:
     assert call.marks is not None and call.intent is not None
-    if first.fingerprint == call.intent.fingerprint:
+    if first.fingerprint == call.intent.fingerprint and first.key_digest != call.intent.key_digest:
         fields = ["key"] * (first.tool == call.tool)
     fields = ["tool"] * (first.tool != call.tool) + fields
     where = f" It differs in {', '.join(fields)}." if fields else ""
@@ -72,7 +75,7 @@ def diverged(call: Call, first: Effect, fields: list[str]) -> Problem:
         Code.PAYLOAD_MISMATCH,
         f"Step {shown(call.marks.step)} of the run {shown(call.marks.run_id)} asks for something "
         f"other than the call to {first.action} that was recorded there, and was not sent.{where} "
-        "The code between a run's steps must be deterministic.",
+        "The code between a run's steps must be deterministic." + _header_setting(call, fields),
         first,
         fields=fields,
         step=call.marks.step,
@@ -93,6 +96,18 @@ def unrecorded(claimed: Effect) -> Problem:
         "This effect may have happened, but the gateway cannot record its outcome just now. "
         "Retry with the same key, never a new one.",
         claimed,
+    )
+
+
+def _header_setting(call: Call, fields: list[str]) -> str:
+    """How to end a mismatch that lies in headers alone."""
+    names = [field.removeprefix("headers.") for field in fields if field.startswith("headers.")]
+    if not names or len(names) < len(fields) or any(map(bound_headers.acts_as_another, names)):
+        return ""
+    listed = json.dumps([*call.terms.ignore_headers, *names])
+    return (
+        " If that varies between tries and changes nothing at the tool, an operator can set this "
+        f"in [tools.{call.tool}]: ignore_headers = {listed}"
     )
 
 

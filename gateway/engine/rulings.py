@@ -175,7 +175,7 @@ def _resumes(call: Call, effect: Effect) -> bool:
 def _fits(call: Call, effect: Effect) -> bool:
     """An effect that was rebuilt from its receipts has no fingerprint to differ from."""
     assert call.intent is not None
-    return effect.fingerprint in (None, call.intent.fingerprint)
+    return effect.fingerprint in (None, call.intent.fingerprint) and not call.headers_unlike(effect)
 
 
 def _needs_renewal(ask: Ask, effect: Effect, now: datetime) -> bool:

@@ -4,8 +4,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from gateway.model import bound_headers
 from gateway.model.content import Content
-from gateway.model.effect import Terms
+from gateway.model.effect import Effect, Terms
 from gateway.model.mcp import Peer
 from gateway.model.messages import Request, Tap
 from gateway.model.steps import Marks
@@ -34,6 +35,7 @@ class Intent(Struct, frozen=True):
     fingerprint: bytes
     subject: str | None
     alias: bytes | None = None  # the digest of a header's key that a business key replaced
+    header_digests: dict[str, str] = {}
 
 
 class Call(Struct, frozen=True):
@@ -61,3 +63,10 @@ class Call(Struct, frozen=True):
     @property
     def size(self) -> int:
         return self.request.size
+
+    def headers_unlike(self, effect: Effect) -> list[str]:
+        """The headers outside the fingerprint in which it differs from the effect's request."""
+        if self.intent is None or effect.header_digests is None:
+            return []
+        ignored = self.terms.ignore_headers + effect.terms.ignore_headers
+        return bound_headers.differing(effect.header_digests, self.intent.header_digests, ignored)

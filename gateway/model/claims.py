@@ -97,6 +97,7 @@ def accept(current: Effect | None, call: Call, warrant: Warrant) -> Effect:
         alias=intent.alias,
         subject=intent.subject,
         fingerprint=intent.fingerprint,
+        header_digests=intent.header_digests,
         salt=(current and current.salt) or os.urandom(16),
         state=State.RELEASED,
         attempt=current.attempt if current else 0,

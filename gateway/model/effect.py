@@ -57,6 +57,7 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     probe: Probe | None = None
     destination: str | None = None  # a digest of where it goes, and of how its key is sent
     read: bool = False  # it has no side effect, and is recorded only because it is a run's step
+    ignore_headers: tuple[str, ...] = ()
 
 
 class Approval(Struct, frozen=True):
@@ -84,6 +85,7 @@ class Effect(Struct, frozen=True, kw_only=True, omit_defaults=True):
     alias: bytes | None = None  # finds a business key's effect by the header's key that began it
     subject: str | None = None
     fingerprint: bytes | None = None  # None for a key cancelled before its first use
+    header_digests: dict[str, str] | None = None  # None where only the fingerprint binds it
     salt: bytes | None = None  # of the digests in receipts; erased with the bodies
     state: State
     grounds: Grounds | None = None

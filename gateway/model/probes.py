@@ -5,7 +5,7 @@ import re
 from typing import Any
 from urllib.parse import quote
 
-from gateway.model import exact_json, paths
+from gateway.model import bound_headers, exact_json, paths
 from gateway.model.call import Call
 from gateway.model.content import Content
 from gateway.model.effect import Effect, Probe
@@ -17,6 +17,8 @@ _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _UPSTREAM_KEY = "upstream_key"
 _MAX_NESTING = 200
 _MAX_TARGET_LENGTH = 8000
+# On a look-up, these would be about something else.
+_OF_ONE_REQUEST = ("cache-control", "content-", "if-", "mcp-", "prefer", "range")
 
 
 def fields_used(template: str) -> list[str]:
@@ -69,10 +71,14 @@ def request(probe: Probe, content: Content, upstream_key: str, headers: Headers 
 
 
 def of_attempt(call: Call, effect: Effect) -> Request:
-    probe, names = effect.terms.probe, effect.terms.binding.headers
+    probe, listed = effect.terms.probe, effect.terms.binding.headers
     assert probe is not None and effect.upstream_key is not None
     # A bound header, such as the account that the call was for, scopes the look-up too.
-    bound = tuple(each for each in call.request.headers if each[0] in names)
+    bound = tuple(
+        (name, value)
+        for name, value in bound_headers.of(call.request, effect.terms).items()
+        if name in listed or not name.startswith(_OF_ONE_REQUEST)
+    )
     return request(probe, call.content, effect.upstream_key, bound)
 
 

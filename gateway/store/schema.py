@@ -188,6 +188,7 @@ effects = Table(
     Column("approval", JSONB),
     Column("run", _UUID),
     Column("step", Text),
+    Column("header_digests", JSONB),
     UniqueConstraint("key_digest", name="effects_one_per_key"),
     CheckConstraint(
         "state IN ('pending', 'running', 'suspended', 'succeeded', 'failed', 'released', "

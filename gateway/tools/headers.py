@@ -6,6 +6,7 @@ from functools import lru_cache
 from urllib.parse import quote
 
 from gateway.config.tools import BaseTool, RemoteTool
+from gateway.model import bound_headers
 from gateway.model.messages import Answer, Headers
 from gateway.model.problems import invalid, shown
 
@@ -73,6 +74,10 @@ def for_tool(raw: RawHeaders, tool: BaseTool, token: str) -> Headers:
             kept.append((name, value))
     if dropped:
         kept = [pair for pair in kept if _plain(pair[0]) not in dropped]
+    spelled: dict[str, str] = {}
+    for name, _ in kept:
+        if spelled.setdefault(_plain(name), name) != name:
+            raise invalid(f"Many tools read {shown(name)} as another header here. Send only one.")
     return (*kept, _VIA)
 
 
@@ -96,7 +101,10 @@ def _name_for_tool(raw: bytes, own: tuple[str, ...], bound: tuple[str, ...]) -> 
         return None
     if plain != name and (plain.startswith("content-") or plain in bound):
         return None
-    return None if plain.startswith(("effect-", "proxy-", "x-forwarded-")) else name
+    if plain.startswith(("effect-", "proxy-", "x-forwarded-")):
+        return None
+    bound_headers.refuse_acting_header(name, bound)
+    return name
 
 
 @lru_cache(maxsize=_NAMES_REMEMBERED)
