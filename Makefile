@@ -1,19 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := build/packages
+# The commit of the last release, from which tests/upgrade upgrades.
+RELEASED := 92bf22987a426ac577935047512bdef5259b54c2
 # pip, or uv, which is quicker if you have it.
 INSTALLER ?= pip
 
-# Each takes a virtual environment.
-pip_into = $(BIN)/python -m pip --python $(1) install --quiet --constraint constraints.txt
-uv_into = uv pip install --python $(1) --quiet --constraint constraints.txt
+# Each takes a virtual environment, and may take the folder of other constraints.
+pip_into = $(BIN)/python -m pip --python $(1) install --quiet --constraint $(2)constraints.txt
+uv_into = uv pip install --python $(1) --quiet --constraint $(2)constraints.txt
 INSTALL := $(call $(INSTALLER)_into,.venv)
 # Into a folder that a process puts before .venv, for what cannot or need not be in there.
 beside = $(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(1)
 NPM := npm install --silent --ignore-scripts --no-audit --no-fund --no-package-lock
 
 .PHONY: demo test lint policy bench chaos constraints frameworks mcp-peers
-.PHONY: recovery-test check-policy build/policy.wasm packages test-packages
+.PHONY: recovery-test check-policy build/policy.wasm packages test-packages released
 
 demo: .venv/.runtime
 	$(BIN)/effect-gateway demo
@@ -57,6 +59,18 @@ packages: .venv/.dev
 
 test-packages: packages
 	TEST_PACKAGES_DIR=$(PACKAGES) $(BIN)/pytest tests/test_packaging.py
+
+# Needs git's history. The release gets the dependencies that it was tested with.
+released: build/released/$(RELEASED)
+
+build/released/$(RELEASED): | .venv/.dev
+	rm -rf $(@D)
+	$(BIN)/python -m venv --without-pip $(@D)
+	git archive --prefix=source/ --output $(@D)/source.tar $(RELEASED)
+	tar -xf $(@D)/source.tar -C $(@D)
+	$(BIN)/python -m build --quiet --installer $(INSTALLER) --wheel --outdir $(@D) $(@D)/source
+	$(call $(INSTALLER)_into,$(@D),$(@D)/source/) $(@D)/effect_gateway-*.whl
+	touch $@
 
 recovery-test: frameworks
 	$(BIN)/python -m examples.recovery_test --trials 10 --output build/recovery-test.json

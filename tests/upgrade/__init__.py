@@ -1,0 +1,1 @@
+"""What the last release stored, opened by this one."""

@@ -1,0 +1,197 @@
+"""Keys stay spent, answers replay, and what was unfinished goes on."""
+
+import gzip
+
+from tests.over_mcp.support import Raw, verdict
+from tests.support.deployment import problem, replayed
+from tests.support.tool import DROP, Say
+from tests.support.waiting import until
+
+JSON = {"Content-Type": "application/json"}
+FORM = {"Content-Type": "application/x-www-form-urlencoded"}
+# By their keys, as `Idempotency-Key` held them.
+REQUESTS = {
+    "json": {"json": {"amount": 12.5, "to": "Zoë", "items": [{"sku": 1}, None]}},
+    "gzip": {"content": gzip.compress(b'{"a": 1}'), "headers": JSON | {"Content-Encoding": "gzip"}},
+    "form": {"content": b"amount=5&meta[order]=o+1&tags[]=a&tags[]=%C3%A9", "headers": FORM},
+    "multipart": {"data": {"amount": "5"}, "files": {"scan": ('é "1".pdf', b"%PDF\xff\r\n")}},
+    "bytes": {"content": b"\0\xff", "headers": {"Content-Type": "application/octet-stream"}},
+    "query": {"params": {"a": ["1", "2"], "b[c]": "d; e"}, "method": "PUT"},
+    "bound header": {"json": {}, "headers": {"X-Account": "acct_1"}},
+    "other headers": {"json": {}, "headers": {"X-Tenant": "t1", "User-Agent": "old/1"}},
+    '" quoted \\"key\\""': {"json": {}},
+    "set twice, set twice": {"json": {}},
+    "a, b": {"json": {}},
+}
+
+
+def assert_replays(again, first):
+    assert replayed(again), again.text
+    assert (again.status_code, again.content) == (first.status_code, first.content)
+    assert again.headers["effect-id"] == first.headers["effect-id"]
+
+
+def promise_every_kind_of_request_replays_and_stays_bound(site):
+    agent, ledger = site.agent()
+    first = {key: agent.call("api/t", key, **request) for key, request in REQUESTS.items()}
+    assert len(ledger) == len(REQUESTS)
+    yield
+    for key, request in REQUESTS.items():
+        assert_replays(agent.call("api/t", key, **request), first[key])
+        assert problem(agent.call("api/t", key, {"other": 1})) == (422, "payload_mismatch")
+        assert agent.effect(key)["id"] == first[key].headers["effect-id"]
+    other = agent.call("api/t", "bound header", {}, headers={"X-Account": "acct_2"})
+    assert problem(other) == (422, "payload_mismatch")
+    assert len(ledger) == len(REQUESTS)
+
+
+def promise_a_business_key_stays_spent(site):
+    agent, ledger = site.agent()
+    bodies = [{"to": "Ann@Example.com"}, {"to": 42}, {"to": "e\u0301 "}]
+    first = [agent.call("api/orders/o-1/emails", None, body | {"text": "a"}) for body in bodies]
+    yield
+    for body, answer in zip(bodies, first, strict=True):
+        assert_replays(agent.call("api/orders/o-1/emails", None, body | {"text": "b"}), answer)
+        found = agent.get("/v1/effects", tool="api", operation="email", key=["o-1", body["to"]])
+        assert [each["id"] for each in found["effects"]] == [answer.headers["effect-id"]]
+    assert len(ledger) == len(bodies)
+
+
+def promise_a_failure_replays_and_a_released_key_runs_once(site):
+    agent, ledger = site.agent()
+    ledger.answers(Say(402), Say(429), Say())
+    failed, released = agent.call("api/t", "failed"), agent.call("api/t", "released")
+    assert [each.headers["effect-state"] for each in (failed, released)] == ["failed", "released"]
+    yield
+    assert_replays(agent.call("api/t", "failed"), failed)
+    assert agent.call("api/t", "released").status_code == 201
+    assert replayed(agent.call("api/t", "released"))
+    _, before, after = (seen.headers["idempotency-key"] for seen in ledger.effects)
+    assert before == after
+
+
+def promise_doubt_stays_until_it_is_resolved(site):
+    agent, ledger = site.agent()
+    ledger.answers(DROP)
+    effect_id = agent.call("api/t").headers["effect-id"]
+    yield
+    assert problem(agent.call("api/t"))[1] == "outcome_unknown"
+    site.operator.post(f"/v1/effects/{effect_id}/resolve", **{"as": "succeeded"}, reason="seen")
+    assert (agent.call("api/t").status_code, len(ledger)) == (200, 1)
+
+
+def promise_a_cancelled_or_rejected_key_never_runs(site):
+    agent, ledger = site.agent(approve_over={"body.amount": 1})
+    agent.post("/v1/effects/cancel", tool="api", key="cancelled")
+    effect_id = agent.call("api/t", "rejected", {"amount": 5}).headers["effect-id"]
+    site.operator.post(f"/v1/effects/{effect_id}/reject")
+    yield
+    for key in ("cancelled", "rejected"):
+        assert problem(agent.call("api/t", key, {"amount": 5})) == (410, "cancelled")
+    assert len(ledger) == 0
+
+
+def promise_a_pending_effect_is_sent_as_it_was_stored(site):
+    agent, ledger = site.agent(approve_over={"body.amount": 1})
+    request = {"content": b'{ "amount": 5.0 }', "headers": JSON | {"X-Tenant": "t1"}}
+    effect_id = agent.call("api/t", **request).headers["effect-id"]
+    yield
+    assert problem(agent.call("api/t", **request)) == (409, "approval_pending")
+    site.operator.post(f"/v1/effects/{effect_id}/approve")
+    agent.wait_for("succeeded")
+    assert replayed(agent.call("api/t", **request))
+    [seen] = ledger.effects
+    assert (seen.body, seen.headers["x-tenant"]) == (request["content"], "t1")
+
+
+def promise_an_erased_or_expired_key_stays_spent(site):
+    agent, ledger = site.agent()
+    effect_id = agent.call("api/t", "erased", {"a": 1}).headers["effect-id"]
+    site.operator.post(f"/v1/effects/{effect_id}/erase")
+    agent.call("brief/t", "expired", {"a": 1})
+    until(lambda: agent.effect("expired")["erased"])
+    yield
+    for path, key in (("api/t", "erased"), ("brief/t", "expired")):
+        again = agent.call(path, key, {"a": 1})
+        assert problem(again) == (410, "result_unavailable")
+        assert again.headers["effect-state"] == "succeeded"
+    assert len(ledger) == 2
+
+
+def promise_a_sql_effect_replays_and_its_tool_goes_on(site):
+    agent, _ = site.agent()
+    payment = {"account": agent.name, "amount": 12.5}
+    first = agent.call("ledger/payments", "old", payment)
+    yield
+    assert_replays(agent.call("ledger/payments", "old", payment), first)
+    assert agent.call("ledger/payments", "new", payment).status_code == 200
+    assert site.sql("select count(*) from payments where account = %s", [agent.name]) == [(2,)]
+
+
+def promise_mcp_calls_replay_under_each_kind_of_key(site):
+    client = Raw(site.agent()[0], "desk")
+    keys = {"create": "7, 7", "keyed": None, "windowed": None}
+    first = {name: client.call(name, key, ref=name, amount=2) for name, key in keys.items()}
+    yield
+    for name, key in keys.items():
+        again = client.call(name, key, ref=name, amount=2)
+        assert (verdict(again), again["content"]) == (("succeeded", True), first[name]["content"])
+        assert len(site.mcp_ledger[name]) == 1
+
+
+def promise_a_suspended_call_takes_its_answers(site):
+    client = Raw(site.agent()[0], "desk")
+    result = client.call("rounds", "k", ref="rounds")
+    assert verdict(result) == ("suspended", False)
+    yield
+    for _ in range(2):
+        message = client.calling("rounds", "k", ref="rounds")
+        consent = {"consent": {"action": "accept", "content": {"yes": True}}}
+        message["params"] |= {"requestState": result["requestState"], "inputResponses": consent}
+        result = client.ask(message)["result"]
+    assert verdict(result) == ("succeeded", False)
+    assert [entry["round"] for entry in site.mcp_ledger["rounds"]] == [0, 1, 2]
+
+
+WORKER = """
+import sys, uuid
+from effect_client import Client
+
+url, token, ledger, then = sys.argv[1:]
+with Client(url, token) as client:
+    try:
+        with client.run("trip") as run:
+            call = lambda *what, **more: run.call("api", *what, headers={"X-Test": ledger}, **more)
+            print(call("GET", "/price").text, run.remember(uuid.uuid4().hex))
+            print(call("POST", "/rooms", json={"nights": 2}).text)
+            print(call("POST", "/cars", data={"days": "2"}, label="car").text)
+            if then == "crash":
+                raise InterruptedError
+            call("POST", "/payments")
+    except InterruptedError:
+        pass
+"""
+
+
+def promise_an_unfinished_run_retraces_its_steps_and_goes_on(site):
+    agent, ledger = site.agent()
+    first = site.python(WORKER, site.replicas[0].url, agent.token, ledger.name, "crash")
+    yield
+    assert site.python(WORKER, site.replicas[0].url, agent.token, ledger.name, "go on") == first
+    assert [seen.target for seen in ledger.effects] == ["/rooms", "/cars", "/payments"]
+    assert (len(ledger.reads), agent.get("/v1/runs/trip")["state"]) == (1, "succeeded")
+
+
+def promise_what_a_killed_replica_was_running_is_recovered(site):
+    agent, ledger = site.agent()
+    ledger.answers(ledger.gate(), ledger.gate(), Say())
+    for count, tool in enumerate(("patient", "resend"), 1):
+        agent.begin(f"{tool}/t", tool, {"a": 1})
+        ledger.wait_for(count)
+    yield
+    agent.wait_for("succeeded", "resend")
+    agent.wait_for("in_doubt", "patient")
+    assert replayed(agent.call("resend/t", "resend", {"a": 1}))
+    assert problem(agent.call("patient/t", "patient", {"a": 1}))[1] == "outcome_unknown"
+    _, sent, resent = ((seen.headers["idempotency-key"], seen.body) for seen in ledger.effects)
+    assert sent == resent
