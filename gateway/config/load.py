@@ -55,8 +55,12 @@ def load(path: Path, *, need_secrets: bool = True) -> Config:
         raise ConfigError("\n".join(lines)) from None
     for name, tool in config.tools.items():
         if isinstance(tool, RemoteTool):
-            used = _VARIABLE.finditer(repr(document["tools"][name]))
-            tool.note_environment(os.environ.get(each[2], "").strip() for each in used)
+            used = _VARIABLE.findall(repr(document["tools"][name]))
+            try:
+                tool.note_environment({each: os.environ.get(each, "").strip() for _, each in used})
+            except Mistake as mistake:
+                key = ".".join(("tools", name, *mistake.key))
+                raise ConfigError(f"{path}: {key}: {mistake}") from None
     return config
 
 

@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from gateway.config.credentials import Given
 from gateway.config.tools import Found, Operation, RecoverySettings, RemoteTool, Url
 from gateway.config.values import Count, File, Mistake, Seconds, Section, checked_by
 from gateway.model import mcp, probes
@@ -98,7 +100,7 @@ class McpOperation(Operation, RecoverySettings):
 class McpTool(RemoteTool):
     kind: Literal["mcp"]
     url: Url = ""
-    command: tuple[Annotated[str, Field(pattern=r"^[^\x00]*$")], ...] = ()
+    command: tuple[Annotated[str, Field(pattern=r"^[^\x00]*$")], ...] = Field((), repr=False)
     env: dict[
         Annotated[str, Field(pattern=r"^[^=\x00]+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]
     ] = Field(default={}, repr=False)
@@ -123,10 +125,13 @@ class McpTool(RemoteTool):
         """The operation that a lenient server could take this other name for."""
         return None if name in self.operations else self._by_loose_name.get(_loosely(name))
 
-    @property
-    def _settings(self) -> dict[str, str]:
-        environment = {name.lower(): value for name, value in self.env.items()}
-        return self.headers | environment | {" command": " ".join(self.command)}
+    def _given(self) -> Iterator[Given]:
+        yield from super()._given()
+        for name, value in self.env.items():
+            yield Given(f"env.{name}", name, value)
+        for before, argument in pairwise(("", *self.command)):
+            is_value = before.startswith("-") and "=" not in before and argument[:2] != "--"
+            yield Given("command", before if is_value else "", argument)
 
     @property
     def _address(self) -> str:

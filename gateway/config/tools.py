@@ -1,8 +1,7 @@
 """The `[tools.*]` sections."""
 
 import hashlib
-import re
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 from pydantic import Field, PrivateAttr, model_validator
 
 from gateway.config import profiles
+from gateway.config.credentials import Credentials, Given, find
 from gateway.config.statement import statement
 from gateway.config.values import (
     MIB,
@@ -33,8 +33,6 @@ from gateway.model import bound_headers, probes, schedule
 from gateway.model.effect import FINGERPRINT_VERSION, Binding, Probe, Recovery, Terms
 from gateway.model.fields import field
 from gateway.model.paths import METHODS, READ_METHODS, Route, route
-
-_CREDENTIAL = re.compile(r"auth|key|token|secret|password|cookie|signature|credential")
 
 
 def _check_url(url: str) -> None:
@@ -185,25 +183,29 @@ class RemoteTool(BaseTool, RecoverySettings):
     ignore_headers: tuple[HeaderName, ...] = ()
     # Below the idle timeout of common servers: a connection that closes as we write leaves doubt.
     keepalive_seconds: SecondsOrZero = 1
-    # What ${...} gave its headers and the path of its URL, which are taken for secrets.
-    _from_environment: tuple[str, ...] = PrivateAttr(default=())
+    # Whether a header or variable of this name holds a credential, where its name misleads.
+    redact: dict[str, bool] = {}
+    _variables: dict[str, str] = PrivateAttr(default={})
 
-    def note_environment(self, values: Iterable[str]) -> None:
-        places = (urlsplit(self.url).path, *self._settings.values())
-        self._from_environment = tuple(
-            each for each in values if any(each in place for place in places)
-        )
-
-    @property
-    def secrets(self) -> set[str]:
-        """`Bearer abc` holds `abc`."""
-        named = (value for name, value in self._settings.items() if _CREDENTIAL.search(name))
-        return {value.split()[-1] for value in (*named, *self._from_environment) if value.strip()}
+    def note_environment(self, variables: Mapping[str, str]) -> None:
+        """What `${...}` read for this tool."""
+        self._variables = dict(variables)
+        known = {name.lower() for name in (*variables, *(each.name for each in self._given()))}
+        for name in self.redact:
+            if name.lower() not in known:
+                fix = "the tool has no header, `env` entry, option or ${VARIABLE} of this name"
+                raise Mistake("redact", name, fix=fix)
 
     @property
-    def _settings(self) -> dict[str, str]:
-        """What the gateway gives the tool and agents never see, by name in lower case."""
-        return self.headers
+    def credentials(self) -> Credentials:
+        declared = {name.lower(): value for name, value in self.redact.items()}
+        return find(self._given(), self._variables, declared)
+
+    def _given(self) -> Iterator[Given]:
+        if urlsplit(self.url).path.strip("/"):
+            yield Given("url", "", self.url)
+        for name, value in self.headers.items():
+            yield Given(f"headers.{name}", name, value)
 
     @property
     def _address(self) -> str:

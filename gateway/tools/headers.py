@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from urllib.parse import quote
 
 from gateway.config.tools import BaseTool, RemoteTool
 from gateway.model import bound_headers
@@ -50,7 +49,6 @@ _VIA = ("via", "1.1 effect-gateway")
 _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _ACCEPTS_GZIP = re.compile(r"(^|,)\s*(x-gzip|gzip|\*)\s*(,|$|;\s*q=(1|0\.0*[1-9]))", re.IGNORECASE)
-_MIN_SECRET_LENGTH = 6
 _NAMES_REMEMBERED = 128
 
 RawHeaders = Iterable[tuple[bytes, bytes]]
@@ -119,17 +117,6 @@ def is_valid(name: str, value: str) -> bool:
     return bool(_NAME.fullmatch(name)) and not _CONTROL.search(value)
 
 
-def spellings(secrets: Iterable[str]) -> list[str]:
-    """Each secret as an error page might quote it, longest first."""
-    found = {
-        spelling
-        for secret in secrets
-        if len(secret) >= _MIN_SECRET_LENGTH
-        for spelling in (secret, secret.replace("/", "\\/"), quote(secret, safe=""))
-    }
-    return sorted(found, key=len, reverse=True)
-
-
 def without_redirect(answer: Answer) -> Answer:
     """A client would follow it with the same request, straight to the tool, on every replay."""
     renamed = (
@@ -140,15 +127,6 @@ def without_redirect(answer: Answer) -> Answer:
 
 def accepts_gzip(accepted: str) -> bool:
     return _ACCEPTS_GZIP.search(accepted) is not None
-
-
-def redacted(answer: Answer, secrets: list[str]) -> Answer:
-    """Error pages often quote the request, and with it the tool's credential."""
-    body, headers = answer.body, answer.headers
-    for secret in secrets:
-        body = body.replace(secret.encode(), b"[redacted]")
-        headers = tuple((name, value.replace(secret, "[redacted]")) for name, value in headers)
-    return Answer(answer.status, headers, body, answer.whole)
 
 
 def _plain(name: str) -> str:

@@ -16,21 +16,23 @@ from gateway.model.outcomes import NOT_SENT, Outcome
 from gateway.model.problems import Code, Problem
 from gateway.model.states import Grounds, State
 from gateway.tools import headers, streams, transport
-from gateway.tools.replies import Rest, Sent, is_gzip, once, readable
+from gateway.tools.reader import WITHHELD, Reader
+from gateway.tools.redaction import DIGESTS, Redactors
+from gateway.tools.replies import Rest, Sent, once, readable
 
 log = logging.getLogger(__name__)
 
 # Only a coding that we can read: for replay to any client, and to look for secrets.
 _PLAIN, _GZIP = ("accept-encoding", "identity"), ("accept-encoding", "gzip")
-# Of a read that failed, this much is searched for the tool's credential.
-_ERROR_PAGE_BYTES = 1024 * 1024
+# A read up to this size is searched before its head is passed on, which can then mark a change.
+_SMALL_READ_BYTES = 64 * 1024
 
 
 class HttpCarrier:
     def __init__(self, name: str, tool: HttpTool, max_answer_bytes: int) -> None:
         self._name, self.tool, self._max_answer_bytes = name, tool, max_answer_bytes
         self._line = transport.Line(tool)
-        self._secrets = headers.spellings(tool.secrets)
+        self.redactors = Redactors(tool.credentials)
         self._states = _states(tool)
 
     async def close(self) -> None:
@@ -48,22 +50,23 @@ class HttpCarrier:
         assert effect.upstream_key is not None
         added = ((self.tool.key_header, effect.upstream_key), ("effect-id", effect.id), _PLAIN)
         passage = transport.Passage(lambda: time.monotonic() < deadline and may_send())
-        response, chunks = None, list[bytes]()
+        reader = None
         try:
             async with transport.until(deadline):
                 response = await self._line.open(request, added, passage)
-                if streams.is_model(self.tool.profile):
-                    answer, rest = await self._receive_from_model(response, effect, tap, chunks)
+                state = self._states.get(response.head.code, State.IN_DOUBT)
+                redactor = self.redactors.of(state is State.SUCCEEDED)
+                is_model = streams.is_model(self.tool.profile)
+                reader = Reader.of(response, redactor, decode=is_model)
+                if is_model and streams.is_stream(reader.status, reader.headers):
+                    answer, rest = await self._receive_events(reader, effect, tap)
                 else:
-                    answer, rest = await self._receive(response, self._max_answer_bytes, chunks)
+                    answer, rest = await reader.receive(self._max_answer_bytes)
         except transport.Withheld:
             return Sent(NOT_SENT)
         except transport.FAULTS as error:
-            seen = None if response is None else self._redacted(_answer(response, chunks, False))
+            seen = None if reader is None else reader.seen()
             return Sent(replace(lost(self._name, error, passage), answer=seen))
-        state = self._states.get(answer.status, State.IN_DOUBT)
-        if answer.status >= 300 or state is not State.SUCCEEDED:
-            answer = self._redacted(answer)
         if 300 <= answer.status < 400 and answer.status not in (302, 303):
             answer = headers.without_redirect(answer)
         marker = self.tool.replay_header
@@ -80,10 +83,7 @@ class HttpCarrier:
             async with asyncio.timeout(timeout_seconds):
                 gzip = headers.accepts_gzip(header(request.headers, "accept-encoding"))
                 response = await self._line.open(request, (_GZIP if gzip else _PLAIN,), passage)
-                failed = response.head.code >= 300
-                answer, rest = await self._receive(
-                    response, _ERROR_PAGE_BYTES if failed else -1, []
-                )
+                answer, rest = await self._begin_read(request, response)
         except transport.FAULTS as error:
             detail = f"{lost(self._name, error, passage).note} Try again."
             raise Problem(Code.TOOL_UNREACHABLE, detail) from None
@@ -92,11 +92,9 @@ class HttpCarrier:
             raise Problem(
                 Code.TOOL_UNREACHABLE, f"The tool answered with the status {answer.status}."
             )
-        if failed:
-            return self._redacted(answer), rest
-        if declared := response.head.headers.get("content-length"):
-            length = ("content-length", declared)
-            answer = Answer(answer.status, (*answer.headers, length), answer.body, answer.whole)
+        if answer.status < 300 and WITHHELD in answer.headers:
+            detail = "The tool's answer is in a Content-Encoding that the gateway cannot read."
+            raise Problem(Code.TOOL_UNREACHABLE, detail)
         return answer, rest
 
     async def look_up(self, request: Request, timeout_seconds: float) -> Answer | None:
@@ -104,62 +102,51 @@ class HttpCarrier:
         try:
             async with asyncio.timeout(timeout_seconds):
                 response = await self._line.open(request, (_PLAIN,), passage)
-                answer, rest = await self._receive(response, self._max_answer_bytes, [])
+                reader = Reader.of(response, self.redactors.of(response.head.code == 200))
+                answer, rest = await reader.receive(self._max_answer_bytes)
         except transport.FAULTS as error:
             lost(self._name, error, passage)
             return None
         if rest is not None:
             rest.close()
-        answer = readable(answer, self._max_answer_bytes)
-        return answer if answer.status == 200 else self._redacted(answer)
+        return readable(answer, self._max_answer_bytes)
 
-    async def _receive(
-        self, response: transport.Response, max_bytes: int, chunks: list[bytes]
+    async def _begin_read(
+        self, request: Request, response: transport.Response
     ) -> tuple[Answer, Rest | None]:
-        """Read into `chunks` until the body ends or passes `max_bytes`."""
-        size = 0
-        try:
-            while size <= max_bytes and (chunk := await response.body.readany()):
-                chunks.append(chunk)
-                size += len(chunk)
-                if response.body.at_eof():
-                    break
-        except BaseException:
-            response.close()
-            raise
-        whole = size <= max_bytes
-        answer = _answer(response, chunks, whole)
-        if whole:
-            response.close()
-        return answer, None if whole else Rest(response.body.iter_any(), response.close)
+        status, declared = response.head.code, response.head.headers.get("content-length", "")
+        redactor = self.redactors.of(status < 300 or status == 304)
+        small = declared.isdecimal() and int(declared) <= _SMALL_READ_BYTES
+        if request.method != "HEAD" and redactor:
+            flows = streams.is_stream(status, headers.for_caller(response.head.raw_headers))
+            if (small and not flows) or status >= 300 or response.body.is_eof():
+                return await Reader.of(response, redactor).receive(_SMALL_READ_BYTES)
+        # Its length is promised before its body is searched.
+        reader = Reader.of(response, redactor, padded=bool(declared))
+        head = reader.headers
+        if redactor and request.method != "HEAD":
+            head = tuple(pair for pair in head if not DIGESTS.search(pair[0]))
+        if declared and not reader.decodes:
+            head += (("content-length", declared),)
+        return Answer(status, head, b"", whole=False), Rest(reader.pieces(), reader.close)
 
-    async def _receive_from_model(
-        self, response: transport.Response, effect: Effect, tap: Tap | None, chunks: list[bytes]
+    async def _receive_events(
+        self, reader: Reader, effect: Effect, tap: Tap | None
     ) -> tuple[Answer, Rest | None]:
         """A stream is read to its end, whatever its size, and counts only if that end came."""
-        head, max_bytes = _answer(response, [], False), self._max_answer_bytes
-        if not streams.is_stream(head.status, head.headers):
-            return await self._receive(response, max_bytes, chunks)
-        events, size = streams.Events(self.tool.profile), 0
-        if is_gzip(head):  # though it was not asked for
-            answer, rest = await self._receive(response, max_bytes, chunks)
-            if rest is not None:
-                rest.close()
-            if not (plain := readable(answer, max_bytes)).whole:
-                raise streams.Unfinished
-            events.feed(plain.body)
-            events.finish()
-            return answer, None
+        events, size, max_bytes = streams.Events(self.tool.profile), 0, self._max_answer_bytes
         marks = {"effect-id": effect.id, "effect-state": effect.state}
-        marked = (*head.headers, *marks.items(), ("effect-attempt", str(effect.attempt)))
+        marked = (*reader.headers, *marks.items(), ("effect-attempt", str(effect.attempt)))
+        if reader.decodes:  # though that was not asked for
+            tap = None
         try:
-            while chunk := await response.body.readany():
+            while chunk := await reader.read():
                 if size <= max_bytes:
-                    chunks.append(chunk)
+                    reader.kept.append(chunk)
                 size += len(chunk)
                 if (piece := events.feed(chunk)) and tap:
-                    tap(Answer(head.status, marked, piece, whole=False))
-                if len(events.held) > max_bytes:
+                    tap(Answer(reader.status, marked, piece, whole=False))
+                if len(events.held) > max_bytes or (reader.decodes and size > max_bytes):
                     raise streams.Unfinished
             events.finish()
         except BaseException:
@@ -167,16 +154,10 @@ class HttpCarrier:
                 tap(streams.BROKEN)
             raise
         finally:
-            response.close()
+            reader.close()
         whole = size <= max_bytes
         rest = None if whole else Rest(once(bytes(events.held)), lambda: None)
-        return _answer(response, chunks, whole), rest
-
-    def _redacted(self, answer: Answer) -> Answer:
-        if self._secrets and answer.whole and is_gzip(answer):
-            plain = readable(answer, self._max_answer_bytes)
-            answer = plain if plain.whole else answer
-        return headers.redacted(answer, self._secrets)
+        return reader.seen(whole), rest
 
 
 def lost(name: str, error: BaseException, passage: transport.Passage) -> Outcome:
@@ -206,12 +187,6 @@ def _states(tool: HttpTool) -> dict[int, State]:
     for state in (State.SUCCEEDED, State.FAILED, State.RELEASED, State.IN_DOUBT):
         states |= dict.fromkeys(getattr(tool, f"{state}_statuses"), state)
     return states
-
-
-def _answer(response: transport.Response, chunks: list[bytes], whole: bool) -> Answer:
-    return Answer(
-        response.head.code, headers.for_caller(response.head.raw_headers), b"".join(chunks), whole
-    )
 
 
 def _connection_fault(error: BaseException) -> str:

@@ -24,10 +24,11 @@ from gateway.model.problems import Code, Problem
 from gateway.model.states import Grounds, State
 from gateway.store.mailbox import Mailbox
 from gateway.telemetry import trace_context
-from gateway.tools import headers, transport
+from gateway.tools import transport
 from gateway.tools.http import lost
 from gateway.tools.mcp import link, readings
 from gateway.tools.mcp.link import Heard, Link
+from gateway.tools.redaction import Redactors
 from gateway.tools.replies import Rest, Sent, once
 from gateway.tools.transport import Passage, Unusable
 
@@ -41,18 +42,19 @@ class McpCarrier:
         self, name: str, tool: McpTool, max_answer_bytes: int, mailbox: Mailbox | None = None
     ) -> None:
         self._name, self.tool, self._max_answer_bytes = name, tool, max_answer_bytes
-        self._secrets = headers.spellings(tool.secrets)
+        self.redactors = Redactors(tool.credentials)
+        max_message_bytes = _UNSTORED_FACTOR * max_answer_bytes
         self._peer: Peer | None = None
         self.link: Link
         # Each takes long to import.
         if tool.command:
             from gateway.tools.mcp.stdio import StdioLink
 
-            self.link = StdioLink(name, tool, mailbox)
+            self.link = StdioLink(name, tool, max_message_bytes, self.redactors, mailbox)
         else:
             from gateway.tools.mcp.streamable import StreamableLink
 
-            self.link = StreamableLink(tool, _UNSTORED_FACTOR * max_answer_bytes)
+            self.link = StreamableLink(tool, max_message_bytes, self.redactors)
 
     async def close(self) -> None:
         await self.link.close()
@@ -85,11 +87,12 @@ class McpCarrier:
         mark = readings.mark(result) if ticket else None
         if mark == Mark.REFUSED and result and "structuredContent" in result:
             refusal = Answer(403, JSON_HEADERS, bytes(result["structuredContent"]))
+            refusal = self.redactors.failures.answer(refusal)
             return Sent(Outcome(State.RELEASED, Grounds.TOOL_ANSWERED, refusal), mark=mark)
         state = readings.state(heard, State(self.tool.error_result))
         answer = readings.answer(heard)
-        if state is not State.SUCCEEDED:
-            answer = headers.redacted(answer, self._secrets)
+        if state not in (State.SUCCEEDED, State.SUSPENDED):
+            answer = self.redactors.failures.answer(answer)
         kept = answer.start(self._max_answer_bytes)
         rest = None if kept.whole else Rest(once(answer.body[len(kept.body) :]), lambda: None)
         grounds = Grounds.TOOL_ANSWERED
@@ -115,8 +118,8 @@ class McpCarrier:
         answer = readings.answer(heard)
         result = heard.result
         if result is None or readings.is_error(result):
-            return headers.redacted(answer, self._secrets)
-        return replace(answer, headers=(("mcp-session-id", heard.session or ""),))
+            return self.redactors.failures.answer(answer)
+        return replace(answer, headers=(*answer.headers, ("mcp-session-id", heard.session or "")))
 
     @asynccontextmanager
     async def reaching(self, seconds: float | None) -> AsyncIterator[None]:

@@ -12,7 +12,8 @@ from gateway.model import jsonrpc, mcp
 from gateway.model.jsonrpc import Members, Message
 from gateway.model.mcp import Peer
 from gateway.model.messages import Headers
-from gateway.tools.transport import Passage
+from gateway.tools.redaction import Redactor
+from gateway.tools.transport import Passage, Unusable
 
 CLIENT_INFO = {"name": "effect-gateway", "version": version("effect-gateway")}
 
@@ -24,6 +25,7 @@ class Heard(Struct, frozen=True):
     response: Message | None = None
     body: bytes = b""  # where that is no response
     session: str | None = None  # the id that the server gave
+    redacted: bool = False
 
     @property
     def result(self) -> Members | None:
@@ -51,6 +53,16 @@ class Link(Protocol):
         """A session of the gateway's own, in that revision or in any that the server speaks."""
 
     async def close(self) -> None: ...
+
+
+def hear(data: bytes, redactor: Redactor) -> tuple[Message | None, bool]:
+    """Every message from a server is read here. Also says whether it held a credential."""
+    clean = redactor.redact(data)
+    return jsonrpc.from_server(clean), clean != data
+
+
+def too_large(max_bytes: int) -> Unusable:
+    return Unusable(f"it sent a message of over {max_bytes} bytes")
 
 
 def new_id() -> str:

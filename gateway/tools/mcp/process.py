@@ -1,16 +1,12 @@
-"""One process of a server that speaks stdio. The official SDK starts it and ends it."""
+"""One process of a server that speaks stdio."""
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
 
-import anyio
-from mcp.client.stdio import StdioServerParameters, stdio_client
-from mcp.shared.message import SessionMessage
-from mcp.types import JSONRPCNotification
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
@@ -18,12 +14,12 @@ from gateway.config.mcp import McpTool
 from gateway.model import jsonrpc, mcp
 from gateway.model.jsonrpc import Members, Message
 from gateway.model.mcp import Peer
-from gateway.tools.mcp import link
+from gateway.tools.mcp import link, pipes
+from gateway.tools.mcp.link import Heard
+from gateway.tools.redaction import Redactors
 from gateway.tools.transport import Passage, Unusable, Withheld
 
 log = logging.getLogger(__name__)
-# It would quote each line that is no message, and a server's banner can hold a secret.
-logging.getLogger("mcp.client.stdio").disabled = True
 
 # Long enough for a package runner to fetch the server the first time.
 _START_SECONDS = 120
@@ -33,16 +29,9 @@ _MAX_TASKS = 32  # past this, a server's requests are dropped
 Question = Callable[[Message, list[Peer]], Awaitable[Message | None]]
 
 
-class _Verbatim(JSONRPCNotification):
-    """The SDK would write its own reading of a message, in which long numbers are rounded."""
-
-    def model_dump_json(self, **options: Any) -> str:
-        return self.method
-
-
 class _Waiting(Struct):
     peer: Peer
-    response: asyncio.Future[Message]
+    response: asyncio.Future[Heard | None]  # None where it is too large
     # Our names for the request and its progress, each with the client's. Clients' may collide.
     names: dict[bytes, bytes]
 
@@ -52,6 +41,8 @@ class Process:
         self,
         name: str,
         tool: McpTool,
+        max_message_bytes: int,
+        redactors: Redactors,
         greeting: Message,
         question: Question,
         listeners: Callable[[], list[Peer]],
@@ -59,13 +50,15 @@ class Process:
         self.introduction: Members = {}  # its result of `initialize`
         self._listeners = listeners
         self.users = 0
+        self._has_babbled = False
         self._name, self._tool, self._question = name, tool, question
         self.used_at = time.monotonic()
         self._waiting: dict[jsonrpc.Id, _Waiting] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._ready, self._stopping = asyncio.Event(), asyncio.Event()
         self._fault = "it ended while starting; its own messages are in the gateway's log"
-        self._writer: Any = None
+        self._max_bytes, self._redactors = max_message_bytes, redactors
+        self._pipes: pipes.Pipes
         self.task = asyncio.create_task(self._run(greeting))
 
     @property
@@ -80,7 +73,7 @@ class Process:
         if self.ended:
             raise Unusable(self._fault)
 
-    async def ask(self, request: Message, peer: Peer, passage: Passage) -> Message:
+    async def ask(self, request: Message, peer: Peer, passage: Passage) -> Heard:
         own_id, params = link.new_id(), request.params
         names = {bytes(jsonrpc.raw(own_id)): bytes(jsonrpc.raw(request.id))}
         if params and "progressToken" in (meta := jsonrpc.inner(params, "_meta")):
@@ -99,7 +92,10 @@ class Process:
             await asyncio.wait([waiting.response])
             if waiting.response.cancelled():
                 raise ConnectionResetError
-            return replace(waiting.response.result(), id=request.id)
+            heard = waiting.response.result()
+            if heard is None or heard.response is None:
+                raise link.too_large(self._max_bytes)
+            return replace(heard, response=replace(heard.response, id=request.id))
         except asyncio.CancelledError:
             if request.method != mcp.CALL:  # a tool is never stopped halfway
                 self._spawn(self._cancel(own_id))
@@ -108,22 +104,22 @@ class Process:
             del self._waiting[own_id]
 
     async def send(self, message: Message) -> None:
-        line = _Verbatim(jsonrpc="2.0", method=message.encode().decode())
         try:
-            await self._writer.send(SessionMessage(line))
-        except (anyio.ClosedResourceError, anyio.BrokenResourceError):
-            raise ConnectionResetError from None
+            await self._pipes.write(message.encode())
+        except ConnectionError:
+            if not self.ended:
+                log.warning("the process of tool %s has stopped reading", self._name)
+            self.stop()
+            raise
 
     async def _run(self, greeting: Message) -> None:
-        program, *arguments = self._tool.command
-        server = StdioServerParameters(
-            command=program, args=arguments, env=self._tool.env, cwd=self._tool.cwd
-        )
         try:
-            async with stdio_client(server) as (reader, self._writer):
+            async with pipes.started(
+                self._name, self._tool, self._redactors.failures
+            ) as self._pipes:
                 self._spawn(self._greet(greeting))
                 self._spawn(self._stop_when_idle())
-                reading = asyncio.create_task(self._read(reader))
+                reading = asyncio.create_task(self._read())
                 try:
                     await self._stopping.wait()
                 finally:
@@ -164,35 +160,43 @@ class Process:
             await asyncio.sleep(left if left > 0 else self._tool.idle_seconds)
         self.stop()
 
-    async def _read(self, reader: Any) -> None:
+    async def _read(self) -> None:
         try:
-            async for item in reader:
-                if isinstance(item, SessionMessage):
-                    self._route(item.message.model_dump_json(by_alias=True, exclude_unset=True))
-                else:
-                    log.warning(
-                        "the process of tool %s wrote a line that is no message", self._name
-                    )
+            await self._pipes.read(pipes.Lines(self._max_bytes, self._route, self._pass_over))
             log.warning("the process of tool %s has ended", self._name)
-        except anyio.ClosedResourceError:
-            log.warning("the process of tool %s has stopped reading", self._name)
         finally:
             self.stop()
 
-    def _route(self, text: str) -> None:
-        if (message := jsonrpc.from_server(text)) is None:
+    def _pass_over(self, start: bytes, end: bytes) -> None:
+        """A line that is too long. SDKs write the id first or last, and its call need not wait."""
+        log.warning(
+            "the process of tool %s wrote over %d bytes in a line", self._name, self._max_bytes
+        )
+        for own_id, waiting in self._waiting.items():
+            named = re.search(rb'"id"\s*:\s*"%b"' % str(own_id).encode(), start + end)
+            if named and not waiting.response.done():
+                waiting.response.set_result(None)
+
+    def _route(self, line: bytes) -> None:
+        if not line.isascii():
+            line = line.decode(errors="replace").encode()
+        message, redacted = link.hear(line, self._redactors.successes)
+        if message is None or not (message.method or message.is_response):
+            if not self._has_babbled:
+                log.warning("the process of tool %s wrote a line that is no message", self._name)
+            self._has_babbled = True
             return
         if message.is_response:
             waiting = self._waiting.get(message.id) if isinstance(message.id, str) else None
             if waiting is not None and not waiting.response.done():
-                waiting.response.set_result(message)
+                waiting.response.set_result(Heard(200, message, redacted=redacted))
             return
         calling = [waiting.peer for waiting in reversed(self._waiting.values())]
         if message.is_request:
             if len(self._tasks) < _MAX_TASKS:
                 self._spawn(self._put(message, calling))
             return
-        line = text.encode()
+        line = message.encode()
         for waiting in self._waiting.values():
             for own, theirs in waiting.names.items():
                 if own in line:

@@ -3,12 +3,15 @@
 import re
 from typing import Any
 
+from msgspec.structs import replace
+
 from effect_client import meta
 from gateway.model import jsonrpc, mcp
 from gateway.model.jsonrpc import Members
 from gateway.model.messages import JSON_HEADERS, Answer
 from gateway.model.states import State
 from gateway.tools.mcp.link import Heard
+from gateway.tools.redaction import marked
 
 # With these the protocol asks for the call again, once something else is done.
 _NOT_YET = (
@@ -57,7 +60,8 @@ def has_forgotten(heard: Heard) -> bool:
 def answer(heard: Heard) -> Answer:
     if heard.response is None:
         return Answer(heard.status, (), heard.body)
-    return mcp.stored(heard.response, heard.status)
+    stored = mcp.stored(heard.response, heard.status)
+    return replace(stored, headers=marked(stored.headers)) if heard.redacted else stored
 
 
 def mark(result: Members | None) -> str | None:

@@ -23,6 +23,7 @@ from gateway.store.mailbox import Mailbox
 from gateway.tools.mcp import link
 from gateway.tools.mcp.link import Heard
 from gateway.tools.mcp.process import Process
+from gateway.tools.redaction import Redactors
 from gateway.tools.transport import Passage, Unusable
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,15 @@ _Place = tuple[str, bool, str | None]  # the caller, whether stateless, and a se
 
 
 class StdioLink:
-    def __init__(self, name: str, tool: McpTool, mailbox: Mailbox | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        tool: McpTool,
+        max_message_bytes: int,
+        redactors: Redactors,
+        mailbox: Mailbox | None,
+    ) -> None:
+        self._max_bytes, self._redactors = max_message_bytes, redactors
         self._name, self._tool, self._mailbox = name, tool, mailbox
         self._longest_seconds = max(terms.timeout_seconds for terms in tool.terms.values())
         self._processes: dict[_Place, Process] = {}
@@ -56,13 +65,13 @@ class StdioLink:
             return await self._introduce(request, peer)
         async with self._using(peer) as process:
             try:
-                response = await process.ask(request, peer, passage)
+                heard = await process.ask(request, peer, passage)
             except asyncio.CancelledError:
                 self._examine(process)
                 raise
-        if request.method == "server/discover" and response.error and not process.users:
+        if request.method == "server/discover" and heard.result is None and not process.users:
             process.stop()  # its client will now ask for a session
-        return Heard(200, response)
+        return heard
 
     async def tell(self, message: Message, peer: Peer, headers: Headers = ()) -> Heard:
         # The gateway has greeted the process itself, and cancels what its clients abandon.
@@ -134,7 +143,13 @@ class StdioLink:
             greeting = link.greeting(mcp.SESSION_VERSIONS[-1], peer.session.offers)
         place = _place(peer)
         process = self._processes[place] = Process(
-            self._name, self._tool, greeting, self._put, lambda: self._listeners.get(place, [])
+            self._name,
+            self._tool,
+            self._max_bytes,
+            self._redactors,
+            greeting,
+            self._put,
+            lambda: self._listeners.get(place, []),
         )
         self._keep(process.task)
         return process

@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx2
 import msgspec
+from msgspec.structs import replace
 
 from gateway.config.mcp import McpTool
 from gateway.model import jsonrpc, mcp
@@ -19,6 +20,8 @@ from gateway.model.outcomes import EVIDENCE_BYTES
 from gateway.tools import transport
 from gateway.tools.mcp import link
 from gateway.tools.mcp.link import Heard
+from gateway.tools.reader import Reader
+from gateway.tools.redaction import NOTHING, Redactors
 from gateway.tools.transport import Passage, Unusable
 
 _EVENTS = "text/event-stream"
@@ -36,7 +39,8 @@ class _Stream(msgspec.Struct):
 
 
 class StreamableLink:
-    def __init__(self, tool: McpTool, max_message_bytes: int) -> None:
+    def __init__(self, tool: McpTool, max_message_bytes: int, redactors: Redactors) -> None:
+        self._redactors = redactors
         self._line, self._max_bytes = transport.Line(tool), max_message_bytes
         self._tidying: set[asyncio.Task[None]] = set()
 
@@ -50,7 +54,7 @@ class StreamableLink:
         response = await self._open("POST", peer, request, passage, headers)
         if not _streams(response):
             return await self._whole(response, request)
-        session, stream = response.head.headers.get("mcp-session-id"), _Stream()
+        session, stream = self._session(response), _Stream()
         while (found := await self._follow(response, peer, stream, request)) is None:
             # A server may close a stream on purpose, for its client to come back to.
             if not stream.last_id or mcp.is_stateless(peer.session.version):
@@ -60,7 +64,7 @@ class StreamableLink:
             if not _streams(response):
                 response.close()
                 raise ConnectionResetError
-        return Heard(200, found, session=session)
+        return replace(found, session=session)
 
     async def tell(self, message: Message, peer: Peer, headers: Headers = ()) -> Heard:
         return await self._whole(await self._open("POST", peer, message, headers=headers))
@@ -121,19 +125,30 @@ class StreamableLink:
         return await self._line.open(request, tuple(added), passage or Passage())
 
     async def _whole(self, response: transport.Response, request: Message | None = None) -> Heard:
-        body = bytearray()
-        try:
-            while chunk := await response.body.readany():
-                body += chunk
-                if len(body) > self._max_bytes:
-                    raise self._too_large()
-        finally:
-            response.close()
-        status, message = response.head.code, jsonrpc.from_server(bytes(body))
+        session = self._session(response)
+        answer, rest = await _reader(response).receive(self._max_bytes)
+        if rest is not None:
+            rest.close()
+            raise link.too_large(self._max_bytes)
+        status, (message, redacted) = (
+            answer.status,
+            link.hear(answer.body, self._redactors.successes),
+        )
         # A message that was turned away unread gets an error with no id, or with a made-up one.
         if message and message.is_response and (status >= 400 or _answers(message, request)):
-            return Heard(status, message, session=response.head.headers.get("mcp-session-id"))
-        return Heard(status, body=bytes(body[: EVIDENCE_BYTES * 2]))
+            return Heard(status, message, session=session, redacted=redacted)
+        return Heard(
+            status, body=self._redactors.failures.redact(answer.body)[: EVIDENCE_BYTES * 2]
+        )
+
+    def _session(self, response: transport.Response) -> str | None:
+        """Its client gets the id, and the server must get it back unchanged."""
+        session = response.head.headers.get("mcp-session-id")
+        given = (session or "").encode(errors="surrogateescape")
+        if self._redactors.successes.redact(given) != given:
+            response.close()
+            raise Unusable("its session id holds its credential")
+        return session
 
     async def _follow(
         self,
@@ -141,7 +156,7 @@ class StreamableLink:
         peer: Peer,
         stream: _Stream,
         request: Message | None = None,
-    ) -> Message | None:
+    ) -> Heard | None:
         """Pass events on until the response to `request`. None where the stream ends first."""
         try:
             async with aclosing(aiter(self._events(response))) as events:
@@ -150,17 +165,17 @@ class StreamableLink:
                         stream.last_id = event.id
                     if event.retry is not None:
                         stream.pause_seconds = min(max(event.retry, 50), 60_000) / 1000
-                    message = jsonrpc.from_server(event.data) if event.event == "message" else None
-                    if message is None:
+                    message, redacted = link.hear(event.data.encode(), self._redactors.successes)
+                    if message is None or event.event != "message":
                         continue
                     if _answers(message, request):
                         self._tidy(_read_to_the_end(response))
-                        return message
+                        return Heard(200, message, redacted=redacted)
                     if message.method and not peer.hear(message) and message.is_request:
                         await self.tell(link.in_the_clients_absence(message), peer)
         except httpx2.SSEError:
             response.close()
-            raise self._too_large() from None
+            raise link.too_large(self._max_bytes) from None
         except TimeoutError:
             response.close()
             raise
@@ -176,13 +191,10 @@ class StreamableLink:
         parsed = httpx2.Response(
             200,
             headers={"content-type": _EVENTS},
-            content=response.body.iter_any(),
+            content=_reader(response).pieces(),
             request=httpx2.Request("GET", "/"),
         )
         return httpx2.EventSource(parsed, self._max_bytes)
-
-    def _too_large(self) -> Unusable:
-        return Unusable(f"it sent a message of over {self._max_bytes} bytes")
 
     def _tidy(self, work: Coroutine[Any, Any, object]) -> None:
         """No outcome waits for this, or depends on it."""
@@ -194,6 +206,11 @@ class StreamableLink:
         task = asyncio.create_task(briefly())
         self._tidying.add(task)
         task.add_done_callback(self._tidying.discard)
+
+
+def _reader(response: transport.Response) -> Reader:
+    """Credentials are taken out of each message, so that the one that changed can be marked."""
+    return Reader.of(response, NOTHING, decode=True)
 
 
 async def _read_to_the_end(response: transport.Response) -> None:

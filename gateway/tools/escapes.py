@@ -1,0 +1,146 @@
+"""Finding one text among bytes, however each of its characters is escaped. No I/O.
+
+Escapes nest, as in JSON within JSON or an entity within a URL. So the mark that begins one may
+itself be escaped.
+"""
+
+import re
+from functools import cache, cached_property
+from html.entities import html5
+
+# The most that one character is taken to swell to.
+ESCAPE_BYTES = 48
+ESCAPE_ALPHABET = rb"\%&#;{}+" + bytes(byte for byte in range(128) if chr(byte).isalnum())
+
+_BACKSLASH = r"(?:\\(?:u005c)?|%(?:25){0,2}5c){1,8}"
+_PERCENT = r"(?:%|\\{1,4}u0025)(?:25){0,3}"
+_SEMICOLON = r"(?:;|%(?:25)?3b)"
+_AMPERSAND = rf"(?:&|\\{{1,4}}u0026|%(?:25)?26)(?:amp{_SEMICOLON}){{0,2}}"
+_LETTERS = {"\b": "b", "\t": "t", "\n": "n", "\f": "f", "\r": "r"}
+_UNFINISHED = rf"(?:[\\%&][\w\\%&#;{{]{{0,{ESCAPE_BYTES}}})?\Z"
+_is_unfinished = re.compile(_UNFINISHED.encode()).match
+
+# Few encoders escape a letter or a digit. Each pattern starts with one byte, which is quick.
+_HEX = rb"(?:3\d|[46][1-9a-f]|[57][\da])"
+_NUMBER = rb"(?:x0*%b|0*(?:4[89]|5[0-7]|6[5-9]|[7-9]\d|1[0-2]\d))" % _HEX
+_AFTER_BACKSLASH = rb"(?:[ux]\{?0*(?:%b|25|5c)|[01][0-7][0-7])" % _HEX
+_ESCAPED_ALPHANUMERIC = [
+    (mark[0], re.compile(re.escape(mark) + b"(?i:%b)" % rest).search)
+    for mark, rest in (
+        (b"\\", _AFTER_BACKSLASH),
+        (b"%", rb"(?:25)*(?:%b|5c%b|23%b|u00)" % (_HEX, _AFTER_BACKSLASH, _NUMBER)),
+        (b"#", _NUMBER),
+    )
+]
+# A pattern for all of a long token would take seconds to compile.
+_HEAD_CHARACTERS = 12
+
+
+def escapes_alphanumerics(data: bytes) -> bool:
+    """Where it does not, a text can only occur with its `anchor` unchanged."""
+    for mark, search in _ESCAPED_ALPHANUMERIC:  # noqa: SIM110 (a generator takes twice as long)
+        if mark in data and search(data):
+            return True
+    return False
+
+
+class Sought:
+    def __init__(self, text: str) -> None:
+        self._text, self.plain = text, _utf8(text)
+        self.anchor = max(re.split(rb"[^0-9A-Za-z]", self.plain), key=len)
+
+    def find(self, data: bytes, start: int, more: bool) -> tuple[list[tuple[int, int]], int]:
+        """Its spans from `start` on, and where one begins that `more` bytes could complete."""
+        spans: list[tuple[int, int]] = []
+        while head := self._head.search(data, start):
+            end = self._end(data, head.start(), more)
+            if end is None:
+                start = head.end()
+            elif end > len(data):
+                return spans, head.start()
+            else:
+                spans.append((head.start(), end))
+                start = end
+        return spans, len(data)
+
+    @cached_property
+    def _head(self) -> re.Pattern[bytes]:
+        """It takes one byte and looks on from behind it, since `re` skips quickly to a set."""
+        head = "".join(
+            f"(?:{_literal(each)}|(?=[\\\\%&+]){_escaped(each)}|{_UNFINISHED})"
+            if each.isascii()
+            else f"(?:{_literal(each)}|{_escaped(each)}|.{{0,{ESCAPE_BYTES}}}\\Z)"
+            for each in self._text[:_HEAD_CHARACTERS]
+        )
+        return re.compile(f"[\\x{self.plain[0]:02x}\\\\%&](?<=(?={head}).)".encode(), re.DOTALL)
+
+    def _end(self, data: bytes, start: int, more: bool) -> int | None:
+        """Past the end of `data` where that is too short to tell."""
+        if data.startswith(self.plain, start):
+            return start + len(self.plain)
+        places = {start}  # several, since a `%` of the text may stand for itself or begin `%25`
+        for character in self._text:
+            plain, ends = _utf8(character), set[int]()
+            for place in places:
+                if data.startswith(plain, place):
+                    ends.add(place + len(plain))
+                    if character not in "\\%&":
+                        continue
+                elif more and len(data) - place < len(plain) and plain.startswith(data[place:]):
+                    return len(data) + 1
+                found = _ends(character, data, place)
+                if more and not found and _is_unfinished(data, place):
+                    return len(data) + 1
+                ends.update(found)
+            if not (places := ends):
+                return None
+        return max(places)
+
+
+def _ends(character: str, data: bytes, start: int) -> list[int]:
+    """Of each escape for it there: `%2525` holds two, and so may a run of backslashes."""
+    ends, limit = [], len(data)
+    while found := _pattern(character).match(data, start, limit):
+        ends.append(found.end())
+        limit = found.end() - 1
+    return ends
+
+
+@cache
+def _pattern(character: str) -> re.Pattern[bytes]:
+    return re.compile(_escaped(character).encode())
+
+
+@cache
+def _escaped(character: str) -> str:
+    point, utf8 = ord(character), _utf8(character)
+    units = character.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
+    backslashed = [
+        _BACKSLASH.join(f"u{unit}" for unit in units),
+        _BACKSLASH.join(f"(?:x{byte:02x}|{byte:03o})" for byte in utf8),
+        rf"u{point:08x}|u\{{0{{0,4}}{point:x}\}}",
+    ]
+    entities = [f"(?:#|%(?:25)?23)(?:0{{0,5}}{point}|x0{{0,4}}{point:x})"]
+    others = ["".join(f"{_PERCENT}{byte:02x}" for byte in utf8)]
+    if 127 < point < 256:  # as Latin-1
+        backslashed.append(f"x{point:02x}")
+        others += [f"{_PERCENT}{point:02x}", f"\\x{point:02x}"]
+    if not (character.isascii() and character.isalnum()):
+        backslashed.append(_LETTERS.get(character, _literal(character)))
+        entities += [name[:-1] for name, it in html5.items() if it == character and ";" in name]
+    if character == " ":
+        others += [r"\+", _escaped("+")]
+    if character == "\\":
+        others.append(_BACKSLASH)
+    others.append(f"{_AMPERSAND}(?:{'|'.join(entities)}){_SEMICOLON}")
+    # JSON within a URL or a page escapes a quote or a slash twice over.
+    lead = f"(?:{_BACKSLASH})?" if character in "\"'/" else ""
+    return f"(?i:{_BACKSLASH}(?:{'|'.join(backslashed)})|{lead}(?:{'|'.join(others)}))"
+
+
+def _literal(character: str) -> str:
+    return "".join(f"\\x{byte:02x}" for byte in _utf8(character))
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
