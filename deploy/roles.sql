@@ -11,6 +11,8 @@ CREATE ROLE effect_owner LOGIN PASSWORD :'owner_password';      -- migrations an
 CREATE ROLE effect_gateway LOGIN PASSWORD :'gateway_password';  -- replicas and commands
 CREATE ROLE effect_tools LOGIN PASSWORD :'tools_password';      -- the statements of SQL tools
 -- An administrator who is no superuser can give a schema only to a role that it belongs to.
-GRANT effect_owner TO CURRENT_USER;
+-- It is named, because the keyword for the current user crashes some servers here.
+SELECT current_user AS administrator \gset
+GRANT effect_owner TO :"administrator";
 CREATE SCHEMA effect_gateway AUTHORIZATION effect_owner;
 COMMIT;

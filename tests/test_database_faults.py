@@ -13,6 +13,7 @@ from tests.support.cluster import Cluster
 from tests.support.deployment import history, problem, replayed
 from tests.support.ports import ReservedPort
 from tests.support.relay import COMMIT, CUT_AFTER, CUT_BEFORE, Relay
+from tests.support.sql import TOOLS_PASSWORD, TOOLS_ROLE
 from tests.support.tool import DROP, Say
 from tests.support.waiting import until
 
@@ -191,11 +192,12 @@ def test_postgresql_15(deploy, tool, ledger):
 @pytest.fixture
 def pgbouncer(cluster, tmp_path):
     port = ReservedPort()
+    users = tmp_path / "users"
+    users.write_text(f'"postgres" "{cluster.password}"\n"{TOOLS_ROLE}" "{TOOLS_PASSWORD}"\n')
     (tmp_path / "pgbouncer.ini").write_text(
-        f"[databases]\n* = host=127.0.0.1 port={cluster.port} "
-        f"user=postgres password={cluster.password}\n"
+        f"[databases]\n* = host=127.0.0.1 port={cluster.port}\n"
         f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port.number}\nunix_socket_dir =\n"
-        "auth_type = any\npool_mode = transaction\ndefault_pool_size = 8\n"
+        f"auth_type = plain\nauth_file = {users}\npool_mode = transaction\ndefault_pool_size = 8\n"
     )
     as_another = ["-u", "nobody"] if os.geteuid() == 0 else []
     command = [programs.program("pgbouncer"), *as_another, tmp_path / "pgbouncer.ini"]

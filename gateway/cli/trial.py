@@ -11,7 +11,7 @@ from gateway.cli import common
 from gateway.cli.common import say
 from gateway.config.settings import Config
 from gateway.config.tools import HttpTool, SqlTool
-from gateway.engine import replica, ticket_keys
+from gateway.engine import inspection, replica, ticket_keys
 from gateway.engine.trial import plain, receiver
 from gateway.engine.trial.sample import Finding, Sample
 from gateway.model.call import Call
@@ -54,6 +54,8 @@ def try_tool(
 
     needs_database = recovery in (Recovery.RECEIVER, Recovery.TRANSACTION)
     with common.database(config) if needs_database else nullcontext() as endpoint:
+        if endpoint is not None:
+            common.run_at(config, endpoint, inspection.check_sql_tools_login)
         kept = asyncio.run(report(findings(sample, call, endpoint)))
     verdict = "keeps" if kept else "was not shown to keep"
     say(f'{call.action} {verdict} the promise of recovery = "{recovery}".')

@@ -56,7 +56,8 @@ class Server(Section):
         if self.tls_cert_file is None and (self.tls_key_file or self.tls_client_ca_file):
             raise Mistake("tls_cert_file", fix="the other TLS settings need a certificate")
         if self.sql_tools_database_url and self.database_url is None:
-            raise Mistake("sql_tools_database_url", fix="the embedded database has only one login")
+            fix = "remove it, since the embedded database makes that login itself"
+            raise Mistake("sql_tools_database_url", fix=fix)
         return self
 
 

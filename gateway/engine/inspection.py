@@ -1,6 +1,6 @@
 """Checks of a configuration that reading it cannot make."""
 
-import logging
+import asyncio
 from collections.abc import Iterator
 
 from psycopg.pq import DiagnosticField
@@ -14,10 +14,17 @@ from gateway.engine import business_keys
 from gateway.engine.office import Office
 from gateway.model.errors import GatewayError
 from gateway.store import privileges
-from gateway.store.database import Database, StoreError
+from gateway.store.database import Database
+from gateway.store.embedded import tools_role
 
-log = logging.getLogger(__name__)
-
+_NO_LOGIN = """\
+SQL tools need a database login of their own, so that no statement can change the gateway's records.
+1. In the gateway's database, run:
+     CREATE ROLE effect_tools LOGIN PASSWORD '...';
+     GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO effect_tools;
+     GRANT USAGE ON ALL SEQUENCES IN SCHEMA public TO effect_tools;
+   Better, grant only what the tools' statements use.
+2. Under [server], set sql_tools_database_url: the same database, with that user and password."""
 
 _Action = tuple[str, str, str, str | None]
 
@@ -45,6 +52,7 @@ def _actions_of(name: str, tool: BaseTool) -> Iterator[_Action]:
 
 
 def check_files(config: Config) -> None:
+    _require_sql_tools_login(config)
     tools = config.tools.items()
     files = {f"tools.{name}": tool.ca_file for name, tool in tools if isinstance(tool, RemoteTool)}
     files |= {f"oidc.{name}": issuer.ca_file for name, issuer in config.oidc.items()}
@@ -71,29 +79,28 @@ async def check_database(office: Office) -> None:
 
 
 async def check_sql_tools_login(office: Office) -> None:
-    """Whoever names a login for SQL tools relies on its limits, so their lack is an error."""
-    if not (endpoint := office.database.endpoint.of_sql_tools).confined:
-        tools = office.config.tools.values()
-        if office.config.server.database_url and any(isinstance(t, SqlTool) for t in tools):
-            log.warning(
-                "SQL tools use the gateway's own login, so their statements can change its "
-                "records: set server.sql_tools_database_url"
-            )
+    """Set it up, where that is ours to do, and refuse one that could change our records."""
+    if not _has_sql_tools(office.config):
         return
-    database = Database(endpoint, 1)
+    _require_sql_tools_login(office.config)
+    endpoint, is_embedded = office.database.endpoint, office.config.server.database_url is None
+    if is_embedded:
+        await asyncio.to_thread(tools_role.set_up, endpoint)
     try:
-        async with database.transaction() as tx:
-            confined = await privileges.is_confined(tx)
-    except StoreError as error:
-        raise GatewayError(f"server.sql_tools_database_url: {error}") from None
-    finally:
-        await database.close()
-    if not confined:
-        raise GatewayError(
-            "server.sql_tools_database_url: its role is not the one that is set up for SQL tools "
-            "in this database. As the schema's owner, run `effect-gateway migrate --gateway-role "
-            "ROLE --tools-role ROLE`."
-        )
+        await asyncio.to_thread(privileges.ensure_confined, endpoint)
+    except GatewayError as error:
+        setting = "The login of SQL tools" if is_embedded else "server.sql_tools_database_url"
+        raise GatewayError(f"{setting}: {error}") from None
+
+
+def _has_sql_tools(config: Config) -> bool:
+    return any(isinstance(tool, SqlTool) for tool in config.tools.values())
+
+
+def _require_sql_tools_login(config: Config) -> None:
+    server = config.server
+    if _has_sql_tools(config) and server.database_url and not server.sql_tools_database_url:
+        raise GatewayError(_NO_LOGIN)
 
 
 async def _check_statements(config: Config, database: Database) -> None:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from gateway.config.settings import Server
 from gateway.store.database import Endpoint
-from gateway.store.embedded import EmbeddedPostgres
+from gateway.store.embedded import EmbeddedPostgres, tools_role
 
 
 @contextmanager
@@ -17,4 +17,5 @@ def locate(server: Server) -> Iterator[Endpoint]:
         yield Endpoint(server.database_url, timeout_seconds, prepare, tools_url=tools_url)
         return
     with EmbeddedPostgres(server.state_dir) as embedded:
-        yield Endpoint(embedded.url, timeout_seconds, prepare, embedded.ensure_running)
+        tools_url = tools_role.url(embedded.url)
+        yield Endpoint(embedded.url, timeout_seconds, prepare, embedded.ensure_running, tools_url)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import psycopg
 from sqlalchemy import Connection, NullPool, create_engine
@@ -62,6 +63,16 @@ def _migrate(connection: Connection, upgrade: bool, create: bool) -> str | None:
 
 def take_turn(connection: Connection) -> None:
     connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+
+
+@contextmanager
+def in_turn(endpoint: Endpoint) -> Iterator[psycopg.Connection[tuple[Any, ...]]]:
+    """One transaction through the driver, beside which no migration runs."""
+    with connect(endpoint) as outer:
+        take_turn(outer)
+        connection = outer.connection.driver_connection
+        assert isinstance(connection, psycopg.Connection)
+        yield connection
 
 
 @contextmanager

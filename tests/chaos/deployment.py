@@ -15,6 +15,7 @@ from tests.support.cluster import Cluster
 from tests.support.launcher import Launcher
 from tests.support.ports import ReservedPort
 from tests.support.relay import Relay
+from tests.support.sql import add_tools_login, as_tools
 
 NO_ANSWER = (aiohttp.ClientError, OSError, TimeoutError)
 
@@ -33,6 +34,7 @@ _SERVER = """
 [server]
 name = "chaos"
 database_url = "${{DATABASE_URL}}"
+sql_tools_database_url = "${{TOOLS_DATABASE_URL}}"
 lease_seconds = {timing.lease}
 attach_seconds = {timing.attach}
 
@@ -175,6 +177,7 @@ class Deployment:
             Cluster(synchronous_commit="off", max_connections=300)
         )
         await self.sql(_LEDGER)
+        await asyncio.to_thread(add_tools_login, self.database.url())
         self.replicas = [Replica(f"replica-{n + 1}", self) for n in range(self.plan.replicas)]
         token = await self.command("callers", "add", "operator", "--role", "operator")
         await asyncio.gather(*(replica.start() for replica in self.replicas))
@@ -184,7 +187,7 @@ class Deployment:
         return self._launcher.spawn(
             ["serve", "--listen", url.removeprefix("http://")],
             self.folder,
-            self._environment | {"DATABASE_URL": self.database.url(port=database_port)},
+            self._environment_for(self.database.url(port=database_port)),
             log,
             log,
             stdin=subprocess.DEVNULL,
@@ -193,11 +196,14 @@ class Deployment:
 
     async def command(self, *arguments):
         """Run `effect-gateway`, and return what it printed."""
-        environment = self._environment | {"DATABASE_URL": self.database.url()}
+        environment = self._environment_for(self.database.url())
         done = await asyncio.to_thread(self._launcher.run, arguments, self.folder, environment)
         if done.returncode != 0:
             raise CommandFailed(f"{' '.join(arguments)}: {(done.stdout + done.stderr)[-2000:]}")
         return done.stdout
+
+    def _environment_for(self, url):
+        return self._environment | {"DATABASE_URL": url, "TOOLS_DATABASE_URL": as_tools(url)}
 
     async def sql(self, query, *parameters):
         return await asyncio.to_thread(self.database.sql, query, parameters or None)

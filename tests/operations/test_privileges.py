@@ -82,7 +82,7 @@ def site(tmp_path_factory, cluster, new_database, tool):
     }
     ensure_schema(Endpoint(urls[OWNER]), upgrade=True)
     config = CONFIG.format(url=tool.url)
-    with Deployment(tmp_path_factory.mktemp("least"), urls[OWNER], config) as gateway:
+    with Deployment(tmp_path_factory.mktemp("least"), urls[OWNER], "") as gateway:
         gateway.cli("migrate", "--gateway-role", GATEWAY, "--tools-role", TOOLS)
         gateway.database_url = urls[GATEWAY]
         gateway.configure(config, sql_tools_database_url=urls[TOOLS])
@@ -254,4 +254,4 @@ def test_a_role_that_cannot_be_limited_is_refused(site, login, roles, cause):
 def test_serve_refuses_a_login_for_sql_tools_that_is_not_confined(site):
     site.gateway.configure(site.config, sql_tools_database_url=site.urls[GATEWAY])
     said = site.gateway.cli("serve", "--listen=127.0.0.1:0", status=1).stderr
-    assert "server.sql_tools_database_url: its role is not the one" in said
+    assert f"server.sql_tools_database_url: The role {GATEWAY!r} could get round" in said

@@ -224,7 +224,7 @@ def test_a_wrong_certificate_is_named_before_anything_starts(tmp_path):
     [
         ('[server]\ntls_key_file = "k"', "server.tls_cert_file: the other TLS settings need"),
         ("[server]\nworkers = 65", "server.workers: .* 64"),
-        ('[server]\nsql_tools_database_url = "a"', "the embedded database has only one login"),
+        ('[server]\nsql_tools_database_url = "a"', "the embedded database makes that login"),
         ('[telemetry]\nmetrics_token = "short"', "at least 16 characters"),
     ],
 )

@@ -159,11 +159,6 @@ def test_a_run_takes_its_claims_trace_and_is_in_doubt_only_between_attempts(site
     assert measured() == (0, 1, 1)
 
 
-def test_sql_tools_without_a_login_of_their_own_get_one_warning(site):
-    lines = logged(site.gateway.replicas[0], level="warning")
-    assert sum("set server.sql_tools_database_url" in line["message"] for line in lines) == 1
-
-
 def test_one_trace_runs_from_the_agent_into_the_tool(site, agent, ledger):
     parent = Parent()
     answer = agent.call("api/refunds/7", headers=parent.headers)

@@ -20,7 +20,7 @@ from gateway.model.interventions import Act
 from tests.support.launcher import COMMAND as COMMAND
 from tests.support.launcher import Launcher, execute
 from tests.support.ports import ReservedPort
-from tests.support.sql import rows
+from tests.support.sql import add_tools_login, rows
 from tests.support.waiting import until
 
 # Tests start hundreds of processes, and each would compile the gateway anew.
@@ -155,9 +155,14 @@ class Deployment(ExitStack):
         self.operator = Client(self, "ops", made.token)
 
     def configure(self, tools, **server):
+        """SQL tools get a login, unless `server` names one. A key that is None is left out."""
         if self.database_url is not None:
             server = {"database_url": self.database_url, **server}
-        lines = [f"{name} = {json.dumps(value)}" for name, value in server.items()]
+            if 'kind = "sql"' in tools and "sql_tools_database_url" not in server:
+                server["sql_tools_database_url"] = add_tools_login(self.database_url)
+        lines = [
+            f"{name} = {json.dumps(each)}" for name, each in server.items() if each is not None
+        ]
         text = "\n".join(["[server]", *lines, textwrap.dedent(tools)])
         (self.folder / "gateway.toml").write_text(text)
 

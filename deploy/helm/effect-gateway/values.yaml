@@ -26,7 +26,7 @@ secrets:
 database:
   # The migration job gives these roles their privileges. Empty where one role does everything.
   gatewayRole: effect_gateway
-  toolsRole: ""  # such as effect_tools, where there are SQL tools
+  toolsRole: ""  # such as effect_tools. SQL tools need it.
 
 # How long running calls get at a stop. Keep it above the longest timeout_seconds of a tool.
 drainSeconds: 60

@@ -1,7 +1,4 @@
 {{- $name := printf "%s-migrate" (include "gateway.name" .) -}}
-{{- if and .Values.database.toolsRole (not .Values.database.gatewayRole) }}
-{{- fail "database.toolsRole needs database.gatewayRole." }}
-{{- end }}
 # A hook runs before the release's own ConfigMap exists, so the job has one of its own.
 apiVersion: v1
 kind: ConfigMap
