@@ -69,6 +69,7 @@ class Limits(Section):
     max_header_bytes: Annotated[Count, Field(ge=1024, le=60 * 1024)] = 32 * 1024
     max_requests: Count = 8192
     request_seconds: Seconds = 30
+    max_stored_bytes: Annotated[int, Field(gt=0, lt=2**62)] = 1024 * MIB
 
 
 class Approvals(Section):

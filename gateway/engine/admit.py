@@ -17,7 +17,7 @@ from gateway.engine.rulings import AGAIN, Ask, Ruling, Verdict
 from gateway.model.claims import Warrant
 from gateway.model.effect import Effect
 from gateway.model.problems import Problem
-from gateway.store import effects, standing
+from gateway.store import effects, refusals, standing
 from gateway.store.database import CommitUnknown, Database, Lock
 
 
@@ -82,13 +82,8 @@ class Admitter:
                     approval_wait_seconds=self._config.approvals.wait_seconds,
                 ).rule(asks, patient)
                 final = [ruling for ruling in ruled if isinstance(ruling, Ruling)]
-                written = iter(
-                    await effects.write(
-                        tx,
-                        [ruling.change for ruling in final if ruling.change],
-                        [ruling.receipt for ruling in final if ruling.receipt],
-                    )
-                )
+                written = iter(await effects.write(tx, [one.change for one in final if one.change]))
+                await refusals.write(tx, owner, [one.receipt for one in final if one.receipt])
                 ruled = [
                     AGAIN
                     if isinstance(each, Ruling) and each.change and not next(written)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 
-from gateway.engine import callers, lookups
+from gateway.engine import callers, lookups, storage
 from gateway.engine.office import ANYONE, APPROVERS, OPERATORS, Office
 from gateway.engine.views import Cancellation, EffectView
 from gateway.model import approvals, interventions, keys
@@ -45,6 +45,8 @@ async def cancel(
             change = interventions.cancel(current, caller, tool, key, act, tx.now)
             if change is None or await effects.write(tx, [change]) == [True]:
                 break
+        if change is not None and current is None and caller == own:
+            await storage.charge(tx, office.config, change.after)
     effect = change.after if change else current
     assert effect is not None
     operations = office.config.tools[tool].operations

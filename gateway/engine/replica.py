@@ -181,6 +181,7 @@ class Replica:
                 workers.repeat(
                     "retention", self._retention.run_once, self._retention.interval_seconds
                 ),
+                workers.repeat("counting refusals", self._retention.count_refusals, 1),
                 *self.runs.loops(),
                 *self.scribe.loops(),
             ):

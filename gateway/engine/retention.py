@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from gateway.config.settings import Config
 from gateway.model.effect import RUN_TOOL
-from gateway.store import meters, scans
+from gateway.store import meters, refusals, scans
 from gateway.store.database import Database
 
 _BATCH_SIZE = 500
@@ -35,3 +35,7 @@ class Retention:
         async with self._database.transaction() as tx:
             await meters.prune(tx, tx.now - timedelta(days=1))
         return more
+
+    async def count_refusals(self) -> bool:
+        async with self._database.transaction() as tx:
+            return await refusals.close_one(tx)

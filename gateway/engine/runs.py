@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from pydantic import BaseModel, Field
 
-from gateway.engine import observed, refusals, workers
+from gateway.engine import observed, refusals, storage, workers
 from gateway.engine.attach import Watcher
 from gateway.engine.lease import Lease
 from gateway.engine.office import ANYONE, Office
@@ -87,6 +87,8 @@ class Runs:
             if run is None:
                 begun = runs.begin(run_id, task, identity, worker, self._terms, trace_id, tx.now)
                 run = begun.after if await effects.write(tx, [begun]) == [True] else None
+                if run is not None:
+                    await storage.charge(tx, self._config, run, len(task.input))
             if run is None or run.state in (State.IN_DOUBT, State.RELEASED):
                 run = await store.take(tx, digest)
             assert run is not None
@@ -127,6 +129,7 @@ class Runs:
             count, noted_bytes = await store.size(tx, run.id)
             if count > runs.MAX_STEPS or noted_bytes > runs.MAX_NOTED_BYTES:
                 raise runs.too_long()
+            await storage.charge(tx, self._config, run, len(text.encode()), begun=True)
         return noted
 
     async def end(
@@ -142,6 +145,7 @@ class Runs:
                     raise Problem(Code.CONFLICT, detail, run)
                 change = runs.end(run, ending, document, tx.now)
                 await observed.end_attempts(tx, [change])
+                await storage.charge(tx, self._config, run, len(document), begun=True)
                 run = change.after
             elif (run.owner, run.heard) != (worker, run.attempt):  # else it has said so before
                 raise runs.superseded(run)
@@ -168,6 +172,7 @@ class Runs:
     ) -> Effect:
         change = runs.take_over(run, identity, worker, self._terms, tx.now)
         await effects.write(tx, [change])  # it takes hold, since the row is locked
+        await storage.charge(tx, self._config, run, begun=True)
         return change.after
 
     async def _obstacle(self, tx: Transaction, run: Effect, task: Task) -> Problem | None:

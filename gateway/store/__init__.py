@@ -3,3 +3,4 @@
 # So that `schema.metadata` has every table.
 from gateway.store import console_schema as console_schema
 from gateway.store import log_schema as log_schema
+from gateway.store import share_schema as share_schema

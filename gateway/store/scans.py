@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from gateway.model.effect import RUN_TOOL, Effect
-from gateway.store import effects
+from gateway.store import effects, storage
 from gateway.store.database import Transaction
 
 _ABANDONED = f"""
@@ -89,3 +89,4 @@ async def expire(tx: Transaction, tool: str, before: datetime, limit: int) -> in
 async def drop_payloads(tx: Transaction, effect_ids: list[str]) -> None:
     if effect_ids:
         await tx.rows(_DROP_PAYLOADS, effect_ids)
+        await storage.free(tx, effect_ids)

@@ -72,6 +72,7 @@ _FACTS = {
     "status": "Status",
     "forced": "Forced",
     "late": "Late",
+    "count": "Times",
 }
 
 

@@ -1,0 +1,64 @@
+"""Writing refusals within each caller's share of the log.
+
+A window belongs to one replica, so a caller that floods several makes none wait for another.
+"""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from gateway.model.receipts import Receipt
+from gateway.model.refusal_window import Window
+from gateway.store import effects
+from gateway.store.database import Transaction
+
+_OPEN = """
+INSERT INTO effect_gateway.refusal_windows AS w (owner, caller, ends_at, content)
+SELECT $1::uuid, caller, $3, '{}' FROM unnest($2::text[]) AS caller ORDER BY caller
+ON CONFLICT (owner, caller) DO UPDATE SET content = w.content
+RETURNING caller, content::text
+"""
+
+_SAVE = """
+UPDATE effect_gateway.refusal_windows SET content = $3::jsonb -> caller
+WHERE owner = $1::uuid AND caller = ANY($2::text[])
+"""
+
+_TAKE_ENDED = """
+DELETE FROM effect_gateway.refusal_windows WHERE (owner, caller) IN (
+    SELECT owner, caller FROM effect_gateway.refusal_windows
+    WHERE ends_at <= $1 LIMIT 1 FOR UPDATE SKIP LOCKED
+)
+RETURNING owner::text, caller, content::text
+"""
+
+_ADD = """
+INSERT INTO effect_gateway.refusal_windows (owner, caller, ends_at, content)
+VALUES ($1::uuid, $2, $3, $4::jsonb)
+"""
+
+_decode = msgspec.json.Decoder(Window).decode
+
+
+async def write(tx: Transaction, owner: str, refusals: Sequence[Receipt]) -> None:
+    """Each is written or counted. Call it last, since windows come last in the order of locks."""
+    callers = sorted({each.caller for each in refusals if each.caller})
+    if not callers:
+        return
+    rows = await tx.rows(_OPEN, owner, callers, Window().ends_at(tx.now))
+    tx.has_written = True
+    windows = {caller: _decode(content) for caller, content in rows}
+    await effects.write(tx, [], [each for each in refusals if windows[each.caller].admits(each)])
+    await tx.rows(_SAVE, owner, callers, msgspec.json.encode(windows).decode())
+
+
+async def close_one(tx: Transaction) -> bool:
+    """Write the counts of a window that has ended. False where there is none."""
+    for owner, caller, content in await tx.rows(_TAKE_ENDED, tx.now):
+        window = _decode(content)
+        await effects.write(tx, [], window.receipts(tx.now))
+        if following := window.following():
+            text = msgspec.json.encode(following).decode()
+            await tx.rows(_ADD, owner, caller, following.ends_at(tx.now), text)
+        return True
+    return False
