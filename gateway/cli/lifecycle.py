@@ -183,13 +183,11 @@ def migrate(
     from gateway.store.location import locate
     from gateway.store.migrate import ensure_schema
 
-    if tools_role is not None and gateway_role is None:
-        raise typer.BadParameter("--tools-role needs --gateway-role.")
     with locate(common.configuration().server) as endpoint:
         before = ensure_schema(endpoint, upgrade=True)
         after = ensure_schema(endpoint, upgrade=False)
         change = "" if before == after else f"; it was {f'at {before}' if before else 'absent'}"
         say(f"The schema is at version {after}{change}.")
-        if gateway_role is not None:
+        if gateway_role or tools_role:
             privileges.grant(endpoint, gateway_role, tools_role)
             say(f"Set the privileges of {' and '.join(filter(None, (gateway_role, tools_role)))}.")

@@ -312,6 +312,8 @@ class HttpTool(RemoteTool):
 class SqlTool(BaseTool):
     kind: Literal["sql"]
     connections: Count = 8
+    max_rows: Count = 100_000
+    max_result_bytes: Count = 10 * MIB  # each connection may hold this much
     operations: Annotated[dict[Name, SqlOperation], Field(min_length=1)]
 
     def _terms(self, operation: Operation | None) -> Terms:
