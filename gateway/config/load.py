@@ -36,6 +36,11 @@ def load(path: Path, *, need_secrets: bool = True) -> Config:
         raise ConfigError(
             f"{path} does not exist. Run `effect-gateway init`, or name the file with --config."
         ) from None
+    except IsADirectoryError:
+        raise ConfigError(
+            f"{path} is a folder. Name the file in it with --config. Docker makes such a folder "
+            "when the file that it should mount is missing."
+        ) from None
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -45,6 +50,11 @@ def load(path: Path, *, need_secrets: bool = True) -> Config:
             f"{path} is not valid TOML: {error}. Text goes in straight quotes, and a path with "
             "backslashes in 'single' ones; a pasted no-break space is not a space."
         ) from None
+    if not document:
+        raise ConfigError(
+            f"{path} is empty: it has no settings. Put its text back, or delete it and run "
+            "`effect-gateway init`."
+        )
     try:
         expanded = _expand(document, (), need_secrets)
         config = Config.model_validate(expanded, context={"folder": path.absolute().parent})

@@ -80,6 +80,7 @@ async def resolve(
             resolution,
             act,
             now,
+            office.database.endpoint.clock,
             attempt=attempt,
             in_conflict=conflict,
             evidence=evidence,

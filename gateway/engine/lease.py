@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Sequence
 
 from gateway.model import receipts
-from gateway.store import effects, owners
+from gateway.store import clock, effects, owners
 from gateway.store.database import Database, Endpoint, StoreError
 
 log = logging.getLogger(__name__)
@@ -58,6 +58,7 @@ class Lease:
         try:
             if self.owner:
                 async with self._database.transaction() as tx:
+                    await clock.share(tx)
                     await owners.leave(tx, self.owner)
         except StoreError as error:
             log.warning("the lease could not be handed back, and will run out: %s", error)
@@ -68,7 +69,7 @@ class Lease:
         if not self.steady:
             return
         async with database.transaction() as tx:
-            for owner in await owners.silent(tx):
+            for owner in await owners.silent(tx, self._seconds):
                 if owner != self.owner and await owners.declare_dead(tx, owner):
                     log.warning("declaring the replica %s dead", owner)
                     receipt = receipts.receipt(
@@ -78,6 +79,7 @@ class Lease:
 
     async def _renew(self) -> bool:
         async with self._database.transaction() as tx:
+            await clock.share(tx)
             return await owners.renew(tx, self.owner, self._seconds)
 
     async def _join(self) -> None:
@@ -85,6 +87,7 @@ class Lease:
             log.warning("this replica was declared dead as %s, and rejoins", self.owner)
         self._renewed_at, owner = float("-inf"), str(uuid.uuid4())
         async with self._database.transaction() as tx:
+            await clock.share(tx)
             await owners.join(tx, owner, self._seconds)
         self.owner = owner
         for database in self._labelled:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from msgspec import structs
+
 from gateway.config.settings import Config
 from gateway.engine.office import ANYONE, Office, effect_id, no_effect
 from gateway.engine.views import AnswerView, EffectPage, EffectStory, EffectView, RequestView
@@ -66,6 +68,13 @@ async def show(office: Office, identity: Identity | None, wanted: str) -> Effect
         if role is not Role.AGENT:
             places = [(effect.id, effect.request_revision), (effect.id, effect.answer_revision)]
             request, answer = await effects.payloads(tx, places)
+            stored = {"request": request, "answer": answer}
+            lost = [
+                name
+                for (name, message), (_, revision) in zip(stored.items(), places, strict=True)
+                if revision is not None and message is None and not effect.erased
+            ]
+            effect = structs.replace(effect, unreadable=(*effect.unreadable, *lost))
     limits = office.config.limits
     return EffectStory.of(
         effect,

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Mapping
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from gateway.engine import calls, dispatch, observed
 from gateway.engine.admit import Admitter
@@ -17,13 +17,15 @@ from gateway.model.call import Call
 from gateway.model.change import Change
 from gateway.model.decisions import Rule
 from gateway.model.effect import Effect, Recovery
+from gateway.model.errors import GatewayError
 from gateway.model.messages import Answer
 from gateway.model.outcomes import Outcome
 from gateway.model.problems import Problem
 from gateway.model.receipts import Type
 from gateway.model.states import Grounds, State
-from gateway.store import scans
-from gateway.store.database import Database, StoreError
+from gateway.store import owners, scans, set_aside
+from gateway.store.database import Contended, Database, DatabaseAway, Transaction
+from gateway.telemetry.repeats import is_news
 from gateway.tools.http import HttpCarrier
 from gateway.tools.mcp.carrier import McpCarrier
 from gateway.tools.sql import SqlCarrier
@@ -57,13 +59,7 @@ class Recoverer:
     async def run_once(self) -> bool:
         """Whether more work is waiting."""
         await self._lease.declare_the_silent_dead(self._database)
-        async with self._database.transaction() as tx:
-            # A live owner gets a lease's time past the deadline to report, and none of an outage.
-            overdue = (
-                tx.now - timedelta(seconds=self._lease_seconds) if self._lease.steady else None
-            )
-            abandoned = await scans.abandoned(tx, overdue, _ABANDON_SIZE)
-            await observed.recover(tx, [_abandon(each, overdue, tx.now) for each in abandoned])
+        abandoned = await self._abandon_the_ownerless()
         ready = [tool for tool, working in self._working.items() if len(working) < _PER_TOOL]
         due = []
         if ready and self._lease.live:
@@ -75,13 +71,33 @@ class Recoverer:
                 task = asyncio.create_task(observed.recovering(self._recover, effect, tx.now))
                 working[task] = (effect.id, effect.revision)
                 task.add_done_callback(working.pop)
-        return len(abandoned) == _ABANDON_SIZE or len(due) == _SCAN_SIZE
+        return abandoned == _ABANDON_SIZE or len(due) == _SCAN_SIZE
 
     async def close(self) -> None:
         tasks = [task for working in self._working.values() for task in working]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _abandon_the_ownerless(self) -> int:
+        """End attempts whose owner is dead or overdue. Returns how many."""
+        async with self._database.transaction() as tx:
+            # A live owner gets a lease's time past the deadline to report, and none of an outage.
+            grace = self._lease_seconds if self._lease.steady else None
+            found = await scans.abandoned(
+                tx, tx.clock.ago(grace, tx.now) if grace else None, _ABANDON_SIZE
+            )
+            alive = await owners.not_ended(tx) if found else set()
+            changes = {}
+            for effect in found:
+                if grace and schedule.past_deadline(effect, tx.now, tx.clock) > grace:
+                    changes[effect.id] = outcomes.abandon(effect, Grounds.DEADLINE_PASSED, tx.now)
+                elif effect.owner not in alive:
+                    changes[effect.id] = outcomes.abandon(effect, Grounds.OWNER_DEAD, tx.now)
+            await set_aside.write_each(
+                tx, list(changes), lambda ids: observed.recover(tx, [changes[each] for each in ids])
+            )
+        return len(changes)
 
     async def _recover(self, effect: Effect, now: datetime) -> None:
         """Whatever goes wrong here, the effect comes due again."""
@@ -106,10 +122,14 @@ class Recoverer:
                 await self._probe(effect, call, now)
             else:
                 await self._attempt(effect, call)
-        except StoreError as error:
+        except (DatabaseAway, Contended) as error:
             log.debug("effect %s is not recovered yet: %s", effect.id, error)
-        except Exception:
-            log.exception("effect %s could not be recovered", effect.id)
+        except Exception as error:
+            if is_news("unrecovered", effect.id):
+                unforeseen = not isinstance(error, GatewayError)
+                log.error(
+                    "effect %s cannot be recovered: %s", effect.id, error, exc_info=unforeseen
+                )
 
     def _has_moved(self, effect: Effect) -> bool:
         """Another address may be another system, which knows nothing of earlier attempts."""
@@ -122,7 +142,7 @@ class Recoverer:
             admission = await self._admitter.admit(Ask(call, effect))
         except Problem:
             async with self._database.transaction() as tx:
-                await scans.reschedule(tx, effect, schedule.after_no_progress(effect, tx.now))
+                await _put_off(tx, effect)
             return
         if admission.attempt is not None:
             dispatch.abandon(admission.attempt)
@@ -143,12 +163,11 @@ class Recoverer:
             )
         async with self._database.transaction() as tx:
             # Until every attempt has had time to land, "not found" means only "not yet".
-            if answer is not None and (
-                found or (found is False and asked_after >= effect.quiet_at)
-            ):
+            quiet = not schedule.until_quiet(effect, asked_after, tx.clock)
+            if answer is not None and (found or (found is False and quiet)):
                 await observed.recover(tx, [_probed(effect, bool(found), answer, tx.now)])
             else:
-                await scans.reschedule(tx, effect, schedule.after_no_progress(effect, tx.now))
+                await _put_off(tx, effect)
 
     async def _fence(self, effect: Effect, now: datetime) -> None:
         carrier, outcome = self._carriers[effect.tool], None
@@ -156,7 +175,7 @@ class Recoverer:
             outcome = await self._ticketing.probe(carrier, effect, now)
         async with self._database.transaction() as tx:
             if outcome is None:
-                await scans.reschedule(tx, effect, schedule.after_no_progress(effect, tx.now))
+                await _put_off(tx, effect)
             else:
                 kind = Type(outcome.state)
                 found = outcomes.conclude(effect, effect, outcome.state, outcome, tx.now, kind)
@@ -168,9 +187,8 @@ class Recoverer:
                 await observed.recover(tx, [approvals.lapse(effect, tx.now)])
 
 
-def _abandon(effect: Effect, overdue: datetime | None, now: datetime) -> Change:
-    late = overdue is not None and effect.deadline is not None and effect.deadline < overdue
-    return outcomes.abandon(effect, Grounds.DEADLINE_PASSED if late else Grounds.OWNER_DEAD, now)
+async def _put_off(tx: Transaction, effect: Effect) -> None:
+    await scans.reschedule(tx, effect, schedule.after_no_progress(effect, tx.now, tx.clock))
 
 
 def _probed(effect: Effect, found: bool, answer: Answer, now: datetime) -> Change:

@@ -10,7 +10,7 @@ from gateway.authority.judge import Judge
 from gateway.config.mcp import McpTool
 from gateway.config.settings import Config
 from gateway.config.tools import HttpTool
-from gateway.engine import workers
+from gateway.engine import room_check, workers
 from gateway.engine.admit import Admitter
 from gateway.engine.attach import Watcher
 from gateway.engine.capacity import Capacity
@@ -123,12 +123,13 @@ class Replica:
             self.ticketing,
             server.lease_seconds,
         )
+        self.room = room_check.RoomCheck(background, self._databases)
         self._retention = Retention(config, background)
         self.runs = Runs(self.office, background, self._watcher, self._lease)
 
     @property
     def ready(self) -> bool:
-        return self._lease.live and not self.draining
+        return self._lease.live and self.room.has_room and not self.draining
 
     async def drain(self) -> None:
         """Take no new work, and let what is running finish and settle."""
@@ -182,6 +183,7 @@ class Replica:
                     "retention", self._retention.run_once, self._retention.interval_seconds
                 ),
                 workers.repeat("counting refusals", self._retention.count_refusals, 1),
+                workers.repeat("taking calls", self.room.run_once, room_check.INTERVAL_SECONDS),
                 *self.runs.loops(),
                 *self.scribe.loops(),
             ):

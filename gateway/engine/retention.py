@@ -31,7 +31,8 @@ class Retention:
         more = False
         for tool, period in self._periods.items():
             async with self._database.transaction() as tx:
-                more |= await scans.expire(tx, tool, tx.now - period, _BATCH_SIZE) == _BATCH_SIZE
+                before = tx.clock.ago(period.total_seconds(), tx.now)
+                more |= await scans.expire(tx, tool, before, _BATCH_SIZE) == _BATCH_SIZE
         async with self._database.transaction() as tx:
             await meters.prune(tx, tx.now - timedelta(days=1))
         return more

@@ -11,7 +11,7 @@ from gateway.model.call import Call
 from gateway.model.change import Change
 from gateway.model.decisions import Decision, Phase, Question, Rule, deny
 from gateway.model.effect import Effect, Recovery
-from gateway.model.problems import Problem
+from gateway.model.problems import Problem, damaged
 from gateway.model.receipts import Receipt, Type
 from gateway.model.states import State
 
@@ -46,6 +46,8 @@ _CREDENTIAL_ENDED = (Rule.CALLER_REVOKED, Rule.TOKEN_REVOKED)
 
 def early(ask: Ask, effect: Effect | None, now: datetime) -> Ruling | None:
     """The ruling, where it needs no decision."""
+    if effect is not None and effect.unreadable:
+        return Ruling(damaged(effect))
     if ask.stored is None:
         bound = effect is not None and effect.fingerprint is not None
         if effect and bound and effect.terms.binding != ask.call.terms.binding:

@@ -2,80 +2,161 @@
 
 import asyncio
 import logging
+import re
+import time
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
 
 from gateway.engine import observed
 from gateway.engine.attach import Watcher
 from gateway.model import outcomes
 from gateway.model.effect import Effect
+from gateway.model.errors import GatewayError
+from gateway.model.messages import Answer
 from gateway.model.outcomes import Outcome
 from gateway.store import effects
 from gateway.store.batcher import Batcher
-from gateway.store.database import Contended, Database, DatabaseAway
+from gateway.store.database import (
+    Contended,
+    Database,
+    DatabaseAway,
+    NoRoom,
+    StatementRefused,
+    Transaction,
+)
 from gateway.telemetry import metrics
+from gateway.tools.replies import readable
 
 log = logging.getLogger(__name__)
 
 _Report = tuple[Effect, Outcome]  # the claim, and what came of it
 _MAX_PAUSE_SECONDS = 0.5
+_MAX_REFUSED_PAUSE_SECONDS = 5
+# Time for a person to act. Refused outcomes are not kept for ever, since each takes a call's room.
+_REFUSED_SECONDS = 900
+_SEARCHED_BYTES = 1024 * 1024
+_PLAIN_ID = re.compile(r"[\w.:/-]{1,100}", re.ASCII)
+
+
+class _Made(msgspec.Struct):
+    id: str | int
 
 
 class Settler:
     def __init__(self, database: Database, watcher: Watcher) -> None:
         self._database, self._watcher = database, watcher
         self._batcher: Batcher[_Report, Effect] = Batcher(self._run, size=_size)
+        self._alone = asyncio.Lock()  # refused outcomes take one connection between them
 
     async def settle(self, claimed: Effect, outcome: Outcome) -> Effect:
         """The effect as it stands afterwards. This outlasts any outage of the database."""
         try:
-            return await self._persist(claimed, outcome)
+            effect = await self._persist(claimed, outcome)
         except asyncio.CancelledError:
-            status = outcome.answer and outcome.answer.status
-            log.error(
-                "effect %s: stopping with attempt %d unrecorded: %s (status %s)",
-                claimed.id,
-                claimed.attempt,
-                outcome.state,
-                status,
-            )
+            _log(claimed, outcome, "is unrecorded, and the gateway is stopping")
             raise
+        self._watcher.notice(effect.id, effect.revision)
+        return effect
 
     async def _persist(self, claimed: Effect, outcome: Outcome) -> Effect:
-        pause = 0.02
+        pause, refused_at = 0.02, None
         while True:
             try:
-                effect = await self._batcher.submit((claimed, outcome))
-            except (DatabaseAway, Contended) as error:
-                log.debug("effect %s is not settled yet: %s", claimed.id, error)
-                await asyncio.sleep(pause)
-                pause = min(pause * 2, _MAX_PAUSE_SECONDS)
-            else:
-                self._watcher.notice(effect.id, effect.revision)
-                return effect
+                if refused_at is None:
+                    return await self._batcher.submit((claimed, outcome))
+                async with self._alone:
+                    return await self._insist(claimed, outcome)
+            except GatewayError as error:
+                if not _is_refusal(error):
+                    log.debug("effect %s is not settled yet: %s", claimed.id, error)
+                elif refused_at is None:
+                    refused_at = time.monotonic()
+                    _log(claimed, outcome, f"is not recorded yet. {error}")
+                elif time.monotonic() - refused_at > _REFUSED_SECONDS and type(error) is not NoRoom:
+                    _log(claimed, outcome, f"stays unrecorded, and is left to recovery. {error}")
+                    raise
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, _MAX_REFUSED_PAUSE_SECONDS if refused_at else _MAX_PAUSE_SECONDS)
+
+    async def _insist(self, claimed: Effect, outcome: Outcome) -> Effect:
+        """The answer is given up only if it is refused just after the rest was shown to pass."""
+        bare = replace(outcome, stored=False, facts={"answer_refused": True})
+        if outcome.answer is not None:
+            async with self._database.transaction() as tx, tx.rehearsal():
+                await _write(tx, [(claimed, bare)])
+        try:
+            return (await self._run([(claimed, outcome)]))[0]
+        except GatewayError as error:
+            if outcome.answer is None or not _is_refusal(error):
+                raise
+        (effect,) = await self._run([(claimed, bare)])
+        log.warning("effect %s is recorded without the tool's answer", claimed.id)
+        return effect
 
     async def _run(self, reports: list[_Report]) -> list[Effect]:
-        # Nearly always the row is still as it was claimed, so it is not read first.
-        current = [claimed for claimed, _ in reports]
         async with self._database.transaction(planned_once=True) as tx:
-            unwritten = list(range(len(reports)))
-            while unwritten:
-                changes = {
-                    index: change
-                    for index in unwritten
-                    if (change := outcomes.settle(current[index], *reports[index], tx.now))
-                }
-                written = await observed.settle(tx, list(changes.values()))
-                unwritten = []
-                for (index, change), took_hold in zip(changes.items(), written, strict=True):
-                    current[index] = change.after
-                    if not took_hold:
-                        unwritten.append(index)
-                if unwritten:
-                    keys = [current[index].key_digest for index in unwritten]
-                    latest = await effects.by_key(tx, keys)
-                    for index, key in zip(unwritten, keys, strict=True):
-                        current[index] = latest[key]
+            settled = await _write(tx, reports)
         metrics.BATCH_SIZE.observe(len(reports), "settle")
-        return current
+        return settled
+
+
+async def _write(tx: Transaction, reports: list[_Report]) -> list[Effect]:
+    # Nearly always the row is still as it was claimed, so it is not read first.
+    current = [claimed for claimed, _ in reports]
+    unwritten = list(range(len(reports)))
+    while unwritten:
+        changes = {
+            index: change
+            for index in unwritten
+            if (change := outcomes.settle(current[index], *reports[index], tx.now))
+        }
+        written = await observed.settle(tx, list(changes.values()))
+        unwritten = []
+        for (index, change), took_hold in zip(changes.items(), written, strict=True):
+            current[index] = change.after
+            if not took_hold:
+                unwritten.append(index)
+        if unwritten:
+            keys = [current[index].key_digest for index in unwritten]
+            latest = await effects.by_key(tx, keys)
+            for index, key in zip(unwritten, keys, strict=True):
+                row = latest.get(key)
+                # A trigger can skip a write with no error. Trying again at once would never end.
+                if row is None or row == changes[index].before:
+                    raise StatementRefused("The database ignored a write to the effect's row.")
+                current[index] = row
+    return current
+
+
+def _is_refusal(error: GatewayError) -> bool:
+    """As opposed to an outage or a busy row, which pass by themselves."""
+    return isinstance(error, NoRoom) or not isinstance(error, DatabaseAway | Contended)
+
+
+def _log(claimed: Effect, outcome: Outcome, what: str) -> None:
+    log.error(
+        "effect %s: attempt %d ended as %s, and %s",
+        claimed.id,
+        claimed.attempt,
+        outcome.state,
+        what,
+        extra={"facts": {"grounds": outcome.grounds, **_evidence(outcome.answer)}},
+    )
+
+
+def _evidence(answer: Answer | None) -> dict[str, int | str]:
+    """What finds the effect at the tool. The rest of an answer may be secret or personal."""
+    if answer is None:
+        return {}
+    named = [value for name, value in answer.headers if name.endswith("request-id")]
+    ids = {"tool_request_id": named[0]} if named else {}
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        body = readable(answer, _SEARCHED_BYTES).body
+        ids["tool_id"] = str(msgspec.json.decode(body, type=_Made).id)
+    plain = {name: value for name, value in ids.items() if _PLAIN_ID.fullmatch(value)}
+    return {"tool_status": answer.status, "tool_answer_bytes": len(answer.body), **plain}
 
 
 def _size(report: _Report) -> int:

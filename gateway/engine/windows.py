@@ -4,8 +4,6 @@ Fixed periods would split two calls that a second lies between. So effects with 
 form a chain: each key names the effect before it, and calls that race work out the same one.
 """
 
-from datetime import datetime, timedelta
-
 from msgspec.structs import replace
 
 from gateway.model import steps
@@ -30,7 +28,7 @@ async def keyed(database: Database, call: Call, window_seconds: float) -> Call:
         same = await _of_step(tx, call)
         # The first turn finds the newest by its alias, unless a restore has lost that.
         while not same and (found := await search.find_effects(tx, search.Filter(), 1, [digest])):
-            if _has_passed(found[0], tx.now, window_seconds):
+            if _has_passed(tx, found[0], window_seconds):
                 tx.vouch()  # or calls on either side of a failover could name different effects
                 key = Key((arguments, found[0].id), call.operation)
                 digest = key.digest(*scope)
@@ -49,9 +47,10 @@ async def _of_step(tx: Transaction, call: Call) -> Effect | None:
     return next((each for each in found.values() if each.action == call.action), None)
 
 
-def _has_passed(effect: Effect, now: datetime, window_seconds: float) -> bool:
+def _has_passed(tx: Transaction, effect: Effect, window_seconds: float) -> bool:
+    if effect.unreadable:
+        return False
     ended_at = effect.updated_at
     if effect.erased:  # which may be its latest change
         ended_at = min(ended_at, effect.deadline or ended_at)
-    ends_at = ended_at + timedelta(seconds=window_seconds)
-    return effect.state in _OVER and not effect.conflict and now >= ends_at
+    return effect.state in _OVER and not effect.conflict and tx.elapsed(ended_at) >= window_seconds

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 from gateway.store.database import StoreError
+from gateway.telemetry.repeats import is_news
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,8 @@ async def repeat(
             if failures == 2:  # one failure is often only a lost race for a row
                 log.warning("%s is held up: %s", name, error)
             pause = min(_RETRY_SECONDS * failures, _MAX_RETRY_SECONDS, interval_seconds)
-        except Exception:
-            log.exception("%s failed", name)
+        except Exception as error:
+            if is_news(name, type(error)):
+                log.exception("%s failed", name)
             pause = max(interval_seconds, _MAX_RETRY_SECONDS)
         await asyncio.sleep(pause)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gateway.model import receipts
 from gateway.model.effect import Effect
+from gateway.model.problems import damaged
 from gateway.model.receipts import Receipt
 from gateway.model.states import MOVES
 
@@ -30,6 +31,8 @@ def change(
     **facts: Any,
 ) -> Change:
     """The one way to make a change, so that none escapes the table of moves or its receipt."""
+    if after.unreadable:
+        raise damaged(after)
     state = before.state if before else None
     if after.state is not state and after.state not in MOVES[state]:
         raise AssertionError(f"an effect cannot move from {state} to {after.state}")

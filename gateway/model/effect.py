@@ -116,6 +116,8 @@ class Effect(Struct, frozen=True, kw_only=True, omit_defaults=True):
     erased: bool = False
     created_at: datetime
     updated_at: datetime
+    # Not stored. These columns could not be read, and hold stand-ins: nothing may act on them.
+    unreadable: tuple[str, ...] = ()
 
     @property
     def operation(self) -> str | None:

@@ -8,8 +8,10 @@ from enum import StrEnum
 import msgspec
 from msgspec.structs import replace
 
+from gateway.model import schedule
 from gateway.model.call import Identity
 from gateway.model.change import Change, change
+from gateway.model.clock import Clock
 from gateway.model.effect import (
     FINGERPRINT_VERSION,
     RUN_TOOL,
@@ -22,7 +24,7 @@ from gateway.model.effect import (
 from gateway.model.keys import Key
 from gateway.model.messages import JSON_HEADERS, Answer
 from gateway.model.outcomes import Outcome, conclude
-from gateway.model.problems import Code, Problem, invalid
+from gateway.model.problems import Code, Problem, damaged, invalid
 from gateway.model.receipts import Type
 from gateway.model.states import RESOLVED, Grounds, State
 
@@ -84,6 +86,7 @@ def resolve(
     resolution: Resolution,
     act: Act,
     now: datetime,
+    clock: Clock,
     *,
     attempt: int | None,
     in_conflict: bool | None,
@@ -95,6 +98,8 @@ def resolve(
     `attempt` and `in_conflict` say what that person saw. A revision would not do: each look-up by
     recovery raises it.
     """
+    if current.unreadable:
+        raise damaged(current)
     if not (act.reason or "").strip():
         raise invalid("A resolution needs a reason.")
     if attempt is not None and attempt != current.attempt:
@@ -118,7 +123,7 @@ def resolve(
     answer = Answer(200, headers, msgspec.json.encode(statement))
     after, state = current, State.SUCCEEDED
     if resolution is Resolution.NOT_EXECUTED:
-        wait_seconds = math.ceil((current.quiet_at - now).total_seconds())
+        wait_seconds = math.ceil(schedule.until_quiet(current, now, clock))
         if wait_seconds > 0 and not force:
             raise Problem(
                 Code.CONFLICT,
@@ -146,14 +151,19 @@ def reopen(current: Effect, act: Act, now: datetime) -> Change:
 
 def erase(current: Effect, act: Act, now: datetime) -> Change | None:
     """Keep only the tombstone. None where that is all there is."""
-    if current.state not in RESOLVED or current.conflict:
+    unresolved = current.state not in RESOLVED or current.conflict
+    if current.unreadable and (unresolved or "revision" in current.unreadable):
+        raise damaged(current)
+    if unresolved:
         raise conflict(current, "It is unresolved, and recovery needs what it stores.")
-    if current.erased:
+    if current.erased and not current.unreadable:
         return None
     after = replace(
         current, erased=True, key=None, subject=None, claims=None, salt=None, due_at=None
     )
-    return change(current, replace(after, step=None), now, Type.ERASED, None, **act.facts)
+    # A tombstone needs none of what could not be read, so the stand-ins replace it.
+    after, replaced = replace(after, step=None, unreadable=()), list(current.unreadable) or None
+    return change(current, after, now, Type.ERASED, None, **act.facts, replaced=replaced)
 
 
 def next_generation(effect: Effect) -> Effect:

@@ -1,7 +1,8 @@
 """Requests and answers as they travel, and as they are stored."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from contextlib import suppress
+from typing import Annotated, Any, Self, TypeVar
 
 import msgspec
 
@@ -12,6 +13,25 @@ Headers = tuple[tuple[str, str], ...]
 
 # A stored message is one line of JSON, then the body's bytes.
 _FORMAT_VERSION = 1
+
+
+class _Head(msgspec.Struct):
+    version: Annotated[int, msgspec.Meta(ge=1, le=_FORMAT_VERSION)]
+    headers: Headers
+
+
+class _RequestHead(_Head):
+    method: str
+    path: str
+    query: str
+
+
+class _AnswerHead(_Head):
+    status: Annotated[int, msgspec.Meta(ge=100, le=999)]
+    whole: bool
+
+
+_Kind = TypeVar("_Kind", bound=_Head)
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -36,8 +56,8 @@ class Request(msgspec.Struct, frozen=True):
 
     @classmethod
     def unpack(cls, stored: bytes) -> Self:
-        head, headers, body = _unpack(stored)
-        return cls(head["method"], head["path"], head["query"], headers, body)
+        head, body = _unpack(stored, _RequestHead)
+        return cls(head.method, head.path, head.query, head.headers, body)
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -57,8 +77,8 @@ class Answer(msgspec.Struct, frozen=True):
 
     @classmethod
     def unpack(cls, stored: bytes) -> Self:
-        head, headers, body = _unpack(stored)
-        return cls(head["status"], headers, body, head["whole"])
+        head, body = _unpack(stored, _AnswerHead)
+        return cls(head.status, head.headers, body, head.whole)
 
 
 # Is given each piece of an answer as it arrives, for a caller that should not wait for the whole.
@@ -77,9 +97,20 @@ def _pack(head: dict[str, Any], headers: Headers, body: bytes) -> bytes:
     return b"".join((line, b"\n", body))
 
 
-def _unpack(stored: bytes) -> tuple[dict[str, Any], Headers, bytes]:
+def is_readable(stored: bytes) -> bool:
+    line = stored[: stored.find(b"\n") + 1]  # the body is not copied
+    for kind in (_AnswerHead, _RequestHead):
+        with suppress(GatewayError):
+            _unpack(line, kind)
+            return True
+    return False
+
+
+def _unpack(stored: bytes, kind: type[_Kind]) -> tuple[_Kind, bytes]:
     line, _, body = stored.partition(b"\n")
-    head = msgspec.json.decode(line)
-    if head["version"] != _FORMAT_VERSION:
-        raise GatewayError("This message was stored by a newer release. Upgrade the gateway.")
-    return head, tuple((name, value) for name, value in head["headers"]), body
+    try:
+        return msgspec.json.decode(line, type=kind), body
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        raise GatewayError(
+            "A stored message cannot be read. It is damaged, or from a newer release."
+        ) from None

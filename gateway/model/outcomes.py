@@ -27,6 +27,7 @@ class Outcome(Struct, frozen=True):
     replayed: bool = False  # the tool says that this is the first attempt's own answer
     committed: bool = False  # a receiver tool says that its transaction committed
     rule: str | None = None  # of a permit's denial, as the tool passed it on
+    stored: bool = True  # False where the database will not take the answer
     facts: dict[str, Any] = field(default_factory=dict)  # for the receipt
 
 
@@ -147,7 +148,7 @@ def keep(
     answer, payload = outcome.answer, None
     if answer is not None:
         replayable = answer.whole and outcome.state in REPLAYED
-        if not current.erased:
+        if outcome.stored and not current.erased:
             payload = (answer if replayable else answer.start(EVIDENCE_BYTES)).pack()
         facts |= {"status": answer.status, "answer_digest": salted(current.salt, payload)}
     if outcome.state is not after.state:

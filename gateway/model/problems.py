@@ -6,7 +6,7 @@ from effect_client.problems import Code
 from gateway.model.effect import Effect
 from gateway.model.errors import GatewayError
 
-__all__ = ["Code", "Problem", "invalid", "shown"]
+__all__ = ["Code", "Problem", "damaged", "invalid", "shown"]
 
 
 class Problem(GatewayError):
@@ -31,6 +31,17 @@ class Problem(GatewayError):
 
 def invalid(detail: str) -> Problem:
     return Problem(Code.REQUEST_INVALID, detail)
+
+
+def damaged(effect: Effect) -> Problem:
+    """It gives no state, which may be a stand-in."""
+    return Problem(
+        Code.UNAVAILABLE,
+        f"Effect {effect.id} is damaged in the database: its {', '.join(effect.unreadable)} "
+        "cannot be read. Its key stays spent, and an operator must mend the row. Do not repeat "
+        "the effect under a new key.",
+        retry_after_seconds=60,
+    )
 
 
 def shown(text: str) -> str:

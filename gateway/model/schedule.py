@@ -2,6 +2,7 @@
 
 from datetime import datetime, timedelta
 
+from gateway.model.clock import SLEW, Clock
 from gateway.model.effect import Effect, Recovery
 
 _MAX_BACKOFF_SECONDS = 300
@@ -19,12 +20,14 @@ def window_open(effect: Effect, at: datetime) -> bool:
         return terms.recovery in (Recovery.REPEAT, Recovery.TRANSACTION)
     assert effect.first_sent_at is not None and terms.dedup_window_seconds is not None
     usable = usable_window(terms.dedup_window_seconds, terms.timeout_seconds)
-    return (at - effect.first_sent_at).total_seconds() < usable
+    # A first send in the future was timed by another clock, so its age is unknown.
+    return -_MAX_MARGIN_SECONDS < (at - effect.first_sent_at).total_seconds() < usable
 
 
 def usable_window(window_seconds: float, timeout_seconds: float) -> float:
     """How long after the first send a re-send may begin."""
-    return window_seconds - timeout_seconds - min(_MAX_MARGIN_SECONDS, window_seconds / 10)
+    margin = max(min(_MAX_MARGIN_SECONDS, window_seconds / 10), window_seconds * SLEW)
+    return window_seconds - timeout_seconds - margin
 
 
 def may_resend(effect: Effect, at: datetime) -> bool:
@@ -47,10 +50,24 @@ def after_attempt(effect: Effect, now: datetime) -> datetime | None:
     return at if may_resend(effect, at) else None
 
 
-def after_no_progress(effect: Effect, now: datetime) -> datetime:
+def past_deadline(effect: Effect, now: datetime, clock: Clock) -> float:
+    """The seconds that have surely passed since its attempt's deadline. Negative before it."""
+    if effect.deadline is None:
+        return clock.elapsed(effect.created_at, now)
+    timeout = effect.terms.timeout_seconds
+    return clock.elapsed(effect.deadline - timedelta(seconds=timeout), now) - timeout
+
+
+def until_quiet(effect: Effect, now: datetime, clock: Clock) -> float:
+    """For how many seconds an attempt made so far could still land."""
+    return max(effect.terms.settle_seconds - past_deadline(effect, now, clock), 0)
+
+
+def after_no_progress(effect: Effect, now: datetime, clock: Clock) -> datetime:
     """When to come back after a denial or a look-up that told nothing: ever more rarely."""
-    pause = max((now - effect.updated_at).total_seconds() / 4, effect.terms.backoff_seconds)
+    pause = max(clock.elapsed(effect.updated_at, now) / 4, effect.terms.backoff_seconds)
     if effect.doubt and effect.terms.recovery is Recovery.RECEIVER:
         pause = min(pause, _MAX_RECEIVER_PAUSE_SECONDS)
-    at = now + timedelta(seconds=min(pause, _MAX_PAUSE_SECONDS))
-    return min(at, effect.quiet_at) if now < effect.quiet_at else at
+    return now + timedelta(
+        seconds=min(pause, _MAX_PAUSE_SECONDS, until_quiet(effect, now, clock) or pause)
+    )

@@ -5,12 +5,15 @@ with a row is a stored format: a change needs a new receipt version.
 """
 
 import json
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
 import rfc8785
 
 from effect_client.audit.proofs import ANNEXES
+from gateway.store import salvage
 from gateway.store.log_reads import Row
 
 _SAFE = 2**53 - 1
@@ -52,12 +55,21 @@ class Entry(msgspec.Struct, frozen=True):
 
 def entry(index: int, row: Row) -> Entry:
     """Never raises: one odd receipt must not stop the log."""
-    _, time, kind, caller, tool, effect_id, revision, authority_version, version, facts = row[:10]
-    fields: dict[str, Any]
+    facts = row[9]
     try:
-        fields, plain = _decode_plain(facts), True
+        return _entry(index, row, _decode_plain(facts), _encode_sorted)
     except msgspec.ValidationError:
-        fields, plain = json.loads(facts, parse_int=_number, parse_float=_number), False
+        with suppress(ValueError, RecursionError):
+            fields = json.loads(facts, parse_int=_number, parse_float=_number)
+            if isinstance(fields, dict) and salvage.shallow(facts) == facts:
+                return _entry(index, row, fields, rfc8785.dumps)
+    # As text, so that the log still commits to them.
+    salvage.report("the receipt at index", index, "facts")
+    return _entry(index, row, {"unreadable_facts": facts}, _encode_sorted)
+
+
+def _entry(index: int, row: Row, fields: dict[str, Any], encode: Callable[[Any], bytes]) -> Entry:
+    _, time, kind, caller, tool, effect_id, revision, authority_version, version = row[:9]
     if not _RESERVED.isdisjoint(fields):
         fields = {"fact_" * (name in _RESERVED) + name: value for name, value in fields.items()}
     fields["index"] = index
@@ -73,7 +85,7 @@ def entry(index: int, row: Row) -> Entry:
         fields["effect_id"] = effect_id
     if revision is not None:
         fields["revision"] = revision
-    return Entry(fields, _encode_sorted(fields) if plain else rfc8785.dumps(fields), *row[10:])
+    return Entry(fields, encode(fields), *row[10:])
 
 
 def stored(fields: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextvars import Context
 from typing import Any, Generic, TypeVar
 
+from gateway.model.problems import Problem
 from gateway.store.database import DatabaseAway, StatementRefused
 
 Item = TypeVar("Item")
@@ -19,6 +20,11 @@ _WORTHWHILE_ITEMS = 32
 _TURNS_TO_SUBMIT = 3  # of the event loop, from a socket's being readable
 # How many members of a refused batch are tried at once, beside the batches that follow.
 _SINGLES_AT_ONCE = 2
+# Refusals, and the errors that code meets on an odd row.
+_OF_ONE_MEMBER = (
+    *(StatementRefused, Problem, ArithmeticError, AssertionError),
+    *(AttributeError, LookupError, RecursionError, TypeError, ValueError),
+)
 
 
 class Batcher(Generic[Item, Result]):
@@ -96,7 +102,7 @@ class Batcher(Generic[Item, Result]):
         try:
             results = await self._run([item for item, _ in batch])
         except Exception as error:
-            if isinstance(error, StatementRefused) and len(batch) > 1:
+            if len(batch) > 1 and isinstance(error, _OF_ONE_MEMBER):
                 for entry in batch:
                     self._spawn(self._run_alone(entry))
                 return

@@ -9,19 +9,22 @@ import os
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
-from datetime import datetime
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from enum import Enum
 from functools import lru_cache
 from typing import Any
 
 import psycopg
+from psycopg.abc import Buffer
+from psycopg.adapt import Loader
 from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import ClauseElement
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
+from gateway.model.clock import Clock
 from gateway.model.errors import GatewayError
-from gateway.store import standby
+from gateway.store import clock, standby
 from gateway.store.connection import Connection, column_names
 
 log = logging.getLogger(__name__)
@@ -45,18 +48,25 @@ _CONNECT = {
     "tcp_user_timeout": 10_000,
     "fallback_application_name": "effect-gateway",
 }
+# Our statements rest on these, whatever the server, the database or the role has set. They keep
+# their own time limits. 'ISO' leaves the order in which a SQL tool's dates are read.
+SETTINGS = {"statement_timeout": "0", "DateStyle": "ISO", "extra_float_digits": "1"}
+# Not for a SQL tool's statement, whose dates are those of its role.
+_IN_UTC = {"TimeZone": "UTC"}
 # A plan cached while the tables were small must still use the indexes when they are large.
 _BY_INDEX = {"enable_seqscan": "off", "enable_bitmapscan": "off", "jit": "off"}
 # Planning a decision's statements costs more than running them.
 _PLANNED_ONCE = {"plan_cache_mode": "force_generic_plan"}
 # Whatever the server's defaults, a commit is durable, and a warning that it is not reaches us.
 _READY = f"""
-SELECT clock_timestamp(), {standby.PRIMARY},
+SELECT pg_catalog.clock_timestamp(), {standby.PRIMARY},
        set_config('lock_timeout', '{round(ROW_LOCK_SECONDS * 1000)}', true),
        set_config('client_min_messages', 'warning', true),
        set_config('synchronous_commit', CASE current_setting('synchronous_commit')
                   WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, true)
 """
+# The classes of error by which a deferred constraint or trigger rolls a commit back.
+_REFUSALS = ("22", "23", "42", "P0", "53100")
 _DIALECT = PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 
 
@@ -70,6 +80,10 @@ class DatabaseAway(StoreError):
 
 class CommitUnknown(DatabaseAway):
     """The transaction may have committed."""
+
+
+class NoRoom(DatabaseAway):
+    """It answers, but lacks the disk or the memory. A smaller write may pass."""
 
 
 class StatementRefused(StoreError):
@@ -95,6 +109,7 @@ class Endpoint:
     revive: Callable[[], None] | None = None  # restarts an embedded server
     tools_url: str | None = None
     confined: bool = False  # it logs in as the SQL tools' role
+    clock: Clock = field(default_factory=Clock, compare=False)  # shared by all that connect here
 
     @property
     def of_sql_tools(self) -> "Endpoint":
@@ -121,11 +136,12 @@ class Endpoint:
 
 
 class Transaction:
-    def __init__(self, connection: Connection, lock_seconds: float, confined: bool = False) -> None:
+    def __init__(self, connection: Connection, lock_seconds: float, endpoint: Endpoint) -> None:
         self.connection = connection
-        self.now: datetime  # the database's clock, read after any lock was granted
+        self.now: datetime  # by `clock`, after any lock was granted
+        self.clock = endpoint.clock
         self.primary: datetime | None = None  # set where it has a synchronous standby
-        self.confined = confined
+        self.confined = endpoint.confined
         self.vouches = False
         self.has_written = False  # so its own commit waits for the standby
         self.after_commit: list[Callable[[], None]] = []
@@ -152,14 +168,41 @@ class Transaction:
 
     async def lock(self, lock: Lock) -> None:
         """Take the authority lock late, once a SQL tool's own statement has run."""
-        await self._enter(_entering(_BY_INDEX | _PLANNED_ONCE, lock, self._lock_seconds))
+        settings = SETTINGS | _IN_UTC | _BY_INDEX | _PLANNED_ONCE
+        await self._enter(_entering(settings, lock, self._lock_seconds))
+
+    def elapsed(self, since: datetime) -> float:
+        """The seconds that have surely passed: a step of the clock does not count."""
+        return self.clock.elapsed(since, self.now)
 
     def vouch(self) -> None:
         """End, also in a refusal, only once no failover can take back what was read."""
         self.vouches = True
 
+    @asynccontextmanager
+    async def rehearsal(self) -> AsyncIterator[None]:
+        """Learn whether the block's writes would be accepted. They are then taken back."""
+        await self.connection.script("SET CONSTRAINTS ALL IMMEDIATE; SAVEPOINT rehearsal")
+        yield
+        await self.connection.script("ROLLBACK TO rehearsal")
+        self.after_commit.clear()
+
     async def _enter(self, script: str) -> None:
-        [(self.now, self.primary, *_)] = self.connection.rows(await self.connection.script(script))
+        asked_at = clock.uptime()
+        [(shown, self.primary, *_)] = self.connection.rows(await self.connection.script(script))
+        self.now = await clock.tell_time(self, shown, asked_at)
+
+
+class _Time(Loader):
+    """In UTC. One that Python lacks, such as infinity, is read as the nearest that it has."""
+
+    def load(self, data: Buffer) -> datetime:
+        text = bytes(data).decode()
+        try:
+            return datetime.fromisoformat(text).astimezone(UTC)
+        except (ValueError, OverflowError):
+            early = text.startswith(("-", "0")) or text.endswith("BC")
+            return datetime.min.replace(tzinfo=UTC) if early else datetime.max.replace(tzinfo=UTC)
 
 
 class Database:
@@ -172,6 +215,7 @@ class Database:
         self._watchdogs: dict[Connection, asyncio.TimerHandle] = {}
         self.label = "effect-gateway"  # names our transactions, so that they can be ended
         self.endpoint = endpoint
+        self.lacks_room = False  # set by a failure, and cleared by whoever finds room again
         self._parameters = endpoint.parameters()
         self._slots = asyncio.Semaphore(size)
         self._idle: list[Connection] = []
@@ -191,7 +235,9 @@ class Database:
         `planned_once` suits only statements whose best plan is the same for any parameters.
         """
         patience = lock_seconds or self.endpoint.timeout_seconds
-        script = _beginning(self.label, by_index, planned_once, lock, patience)
+        script = _beginning(
+            self.label, self.endpoint.confined, by_index, planned_once, lock, patience
+        )
         await self._take_slot()
         connection, unproven = None, None
         try:
@@ -207,7 +253,9 @@ class Database:
             for tell in transaction.after_commit:
                 tell()
         except psycopg.Error as error:
-            raise translated(error) from error
+            fault = translated(error)
+            self.lacks_room |= isinstance(fault, NoRoom)
+            raise fault from error
         finally:
             try:
                 if connection is not None:
@@ -247,7 +295,7 @@ class Database:
         while True:
             reused = bool(self._idle)
             connection = self._idle.pop() if reused else await self._connect()
-            transaction = Transaction(connection, patience, self.endpoint.confined)
+            transaction = Transaction(connection, patience, self.endpoint)
             if self._deadline_seconds is not None:
                 loop = asyncio.get_running_loop()
                 self._watchdogs[connection] = loop.call_later(
@@ -274,6 +322,7 @@ class Database:
         driver = await psycopg.AsyncConnection.connect(
             autocommit=True, prepare_threshold=None, **self._parameters
         )
+        driver.adapters.register_loader("timestamptz", _Time)
         return Connection(driver, self.endpoint.prepare)
 
     async def _put_back(self, connection: Connection) -> None:
@@ -310,6 +359,8 @@ def translated(error: psycopg.Error) -> StoreError:
     state = error.sqlstate or ""
     if state in ("55P03", "40P01", "40001"):
         return Contended(f"The database is busy: {message}.")
+    if state in ("53100", "53200", "53400", "58030"):
+        return NoRoom(f"The database is not available: {message}.")
     standby = state in ("0A000", "25006")
     if standby or state[:2] in ("08", "25", "28", "53", "57", "58"):
         return DatabaseAway(f"The database is not available: {message}.")
@@ -322,6 +373,9 @@ async def _commit(connection: Connection) -> None:
     try:
         warning = await connection.commit()
     except psycopg.Error as error:
+        rolled_back = (error.sqlstate or "").startswith(_REFUSALS)
+        if rolled_back and error.diag.severity_nonlocalized == "ERROR":
+            raise
         raise CommitUnknown(f"A commit has no known outcome. {translated(error)}") from error
     # A commit cancelled while it waits for a standby reports success, with only a warning.
     if warning is not None:
@@ -330,9 +384,16 @@ async def _commit(connection: Connection) -> None:
 
 @lru_cache(maxsize=256)
 def _beginning(
-    label: str, by_index: bool, planned_once: bool, lock: Lock | None, lock_seconds: float
+    label: str,
+    confined: bool,
+    by_index: bool,
+    planned_once: bool,
+    lock: Lock | None,
+    lock_seconds: float,
 ) -> str:
     settings = {
+        **SETTINGS,
+        **({} if confined else _IN_UTC),
         "application_name": label,
         "idle_in_transaction_session_timeout": f"{IDLE_SECONDS}s",
         **(_BY_INDEX if by_index else {}),

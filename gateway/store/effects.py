@@ -4,7 +4,7 @@ A batch travels as one JSON parameter: the driver's per-column arrays cost more 
 an admission together.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -12,17 +12,22 @@ import msgspec
 from sqlalchemy import Column, LargeBinary
 from sqlalchemy.dialects.postgresql.base import PGDialect
 
-from gateway.model import budgets
+from gateway.model import budgets, messages
 from gateway.model.change import Change
-from gateway.model.effect import Effect
+from gateway.model.effect import FINGERPRINT_VERSION, RUN_TOOL, Binding, Effect, Recovery, Terms
 from gateway.model.receipts import Receipt
-from gateway.store import meters, schema
+from gateway.model.states import State
+from gateway.store import meters, salvage, schema
 from gateway.store.byte_array import ByteArray
 from gateway.store.database import Transaction
 
 _encode = msgspec.json.Encoder().encode
-_decode_effects = msgspec.json.Decoder(list[Effect]).decode
 _DEFAULTS = {field.name: field.default for field in msgspec.structs.fields(Effect)}
+_TIMES = ("created_at", "updated_at", "deadline", "first_sent_at", "due_at")
+_COUNTS = ("revision", "attempt", "first_attempt", "tries", "heard", "permit", "generation")
+_MAX_COUNT = 2**31 - 1
+_MAX_SECONDS = 10**10
+_ANY_SIZE = 2**31 - 1
 
 
 def _is_bytes(column: Column[Any]) -> bool:
@@ -105,8 +110,39 @@ FROM json_array_elements($1::json) AS wanted
 """
 
 
-def decode(rows: str) -> list[Effect]:
-    return _decode_effects(rows)
+def _senseless(effect: Effect) -> Iterator[str]:
+    terms = effect.terms
+    periods = (terms.timeout_seconds, terms.settle_seconds, terms.backoff_seconds)
+    if (
+        not all(0 <= seconds <= _MAX_SECONDS for seconds in periods)
+        or (terms.recovery is Recovery.PROBE and terms.probe is None)
+        or (terms.recovery is Recovery.RESEND and terms.dedup_window_seconds is None)
+    ):
+        yield "terms"
+    yield from (name for name in _TIMES if not salvage.is_usable(getattr(effect, name)))
+    yield from (name for name in _COUNTS if not 0 <= getattr(effect, name) < _MAX_COUNT)
+    if not all(charge.amount.is_finite() for charge in effect.charges):
+        yield "charges"
+    if effect.state is State.PENDING and effect.deadline is None:
+        yield "deadline"
+    if terms.recovery is not Recovery.NONE and (effect.doubt or effect.state is State.RUNNING):
+        needed = {Recovery.RESEND: "first_sent_at"}.get(terms.recovery, "deadline")
+        if getattr(effect, needed) is None:
+            yield needed
+        if effect.upstream_key is None and effect.tool != RUN_TOOL:
+            yield "upstream_key"
+
+
+_STAND_INS = {
+    "state": State.IN_DOUBT,
+    "terms": Terms(Binding(FINGERPRINT_VERSION)),
+    "caller": "",
+    "tool": "",
+    "created_at": salvage.UNKNOWN_TIME,
+    "updated_at": salvage.UNKNOWN_TIME,
+}
+
+decode = salvage.Reader(Effect, _STAND_INS, _senseless).read
 
 
 async def write(
@@ -158,8 +194,15 @@ async def revisions(tx: Transaction, effect_ids: Sequence[str]) -> dict[str, int
 
 
 async def payloads(
-    tx: Transaction, wanted: Sequence[tuple[str, int | None]], max_bytes: int = 2**31 - 1
+    tx: Transaction, wanted: Sequence[tuple[str, int | None]], max_bytes: int = _ANY_SIZE
 ) -> list[bytes | None]:
-    """By effect and revision: None where there is none, and empty where it is over `max_bytes`."""
+    """By effect and revision: None where none can be read, and empty where over `max_bytes`."""
     rows = await tx.rows(_PAYLOADS, _encode(wanted).decode(), max_bytes, binary=True)
-    return [message for (message,) in rows]
+    found: list[bytes | None] = []
+    for (effect_id, revision), (message,) in zip(wanted, rows, strict=True):
+        unread = message is None or (not message and max_bytes < _ANY_SIZE)
+        if not (unread or messages.is_readable(message)):
+            salvage.report("effect", effect_id, f"payload of revision {revision}")
+            message = None
+        found.append(message)
+    return found

@@ -58,7 +58,7 @@ _IMPATIENT = "set_config('idle_in_transaction_session_timeout', '2s', true)"
 _EXTEND = f"""
 WITH head AS (
     UPDATE effect_gateway.log
-    SET size = $3, peaks = $4, unnumbered = $5::jsonb, extended_at = clock_timestamp()
+    SET size = $3, peaks = $4, unnumbered = $5::jsonb, extended_at = $11
     WHERE singleton AND origin = $1 AND size = $2 AND peaks = $6
     RETURNING true
 ), stretches AS (
@@ -159,6 +159,7 @@ async def extend(tx: Transaction, head: Head, added: Extension) -> bool:
             ByteArray([b"".join(hashes) for _, _, hashes in added.stretches]),
             _json(added.nodes),
             _json(added.labels),
+            tx.now,
         )
     )
 

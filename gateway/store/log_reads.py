@@ -14,8 +14,12 @@ from gateway.store.log_schema import BLOCK
 Row = tuple[Any, ...]
 
 COLUMNS = """
-to_char(r.time AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), r.type, r.caller, r.tool,
-r.effect_id::text, r.revision, r.authority_version, r.version, r.facts::text
+to_char(
+    CASE WHEN isfinite(r.time) THEN r.time ELSE 'epoch' END AT TIME ZONE 'UTC',
+    'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'
+),
+r.type, r.caller, r.tool, r.effect_id::text,
+r.revision, r.authority_version, r.version, r.facts::text
 """
 
 # OFFSET 0 keeps each LATERAL a nested loop over an index, whatever the statistics say.

@@ -11,13 +11,21 @@ from sqlalchemy.exc import DBAPIError
 
 from gateway.bundled import MIGRATIONS
 from gateway.model.errors import GatewayError
-from gateway.store.database import AUTHORITY_LOCK, Endpoint, translated
+from gateway.store.database import AUTHORITY_LOCK, SETTINGS, Endpoint, translated
 from gateway.store.schema import SCHEMA, VERSION
 
 log = logging.getLogger(__name__)
 
 _MIGRATION_LOCK = AUTHORITY_LOCK + 1
 _OLDEST_POSTGRESQL = 15
+# Alembic takes the first schema in the path for the default, and would then not name ours.
+_SETTINGS = SETTINGS | {
+    "transaction_read_only": "off",
+    "lock_timeout": "0",
+    "idle_in_transaction_session_timeout": "0",
+    "search_path": "pg_catalog",
+    "standard_conforming_strings": "on",
+}
 
 
 class SchemaError(GatewayError):
@@ -86,6 +94,8 @@ def connect(endpoint: Endpoint) -> Iterator[Connection]:
     )
     try:
         with engine.begin() as connection:
+            script = "".join(f"SET LOCAL {name} = '{value}';" for name, value in _SETTINGS.items())
+            connection.exec_driver_sql(script)
             yield connection
     except DBAPIError as error:
         assert isinstance(error.orig, psycopg.Error)

@@ -1,8 +1,8 @@
-"""Leases. Each process renews one row, by the database's clock."""
+"""Leases. Each process renews one row, by the gateway's time."""
 
 import os
 import socket
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from gateway.store.database import Transaction
@@ -21,6 +21,8 @@ RETURNING true
 _LEAVE = """
 UPDATE effect_gateway.owners SET ended_at = $2 WHERE id = $1::uuid AND ended_at IS NULL
 """
+
+_NOT_ENDED = "SELECT id::text FROM effect_gateway.owners WHERE ended_at IS NULL"
 
 _SILENT = """
 SELECT id::text FROM effect_gateway.owners WHERE ended_at IS NULL AND lease_until < $1
@@ -74,8 +76,14 @@ async def live(tx: Transaction) -> list[Owner]:
     return [Owner(*row) for row in await tx.rows(_LIVE, tx.now)]
 
 
-async def silent(tx: Transaction) -> list[str]:
-    return [owner for (owner,) in await tx.rows(_SILENT, tx.now)]
+async def not_ended(tx: Transaction) -> set[str]:
+    return {owner for (owner,) in await tx.rows(_NOT_ENDED)}
+
+
+async def silent(tx: Transaction, lease_seconds: float) -> list[str]:
+    """A lease that only a step of the clock has ended gets its time to be renewed."""
+    ended_before = tx.clock.ago(lease_seconds, tx.now) + timedelta(seconds=lease_seconds)
+    return [owner for (owner,) in await tx.rows(_SILENT, ended_before)]
 
 
 async def declare_dead(tx: Transaction, owner: str) -> bool:

@@ -10,9 +10,10 @@ from datetime import datetime
 
 import msgspec
 
+from gateway.model import schedule
 from gateway.model.effect import RUN_TOOL, Effect
 from gateway.model.steps import Step
-from gateway.store import effects
+from gateway.store import effects, set_aside
 from gateway.store.byte_array import ByteArray
 from gateway.store.database import Transaction
 
@@ -77,7 +78,7 @@ UPDATE effect_gateway.effects e SET deadline = beat.deadline FROM beat WHERE e.i
 _SILENT = f"""
 SELECT {effects.AS_JSON}::text FROM (
     SELECT * FROM effect_gateway.effects
-    WHERE state = 'running' AND tool = '{RUN_TOOL}' AND deadline < $1
+    WHERE state = 'running' AND tool = '{RUN_TOOL}' AND deadline < $1 AND id <> ALL($3::uuid[])
     LIMIT $2 FOR UPDATE SKIP LOCKED
 ) e
 """
@@ -92,6 +93,7 @@ _TAKE_DUE = f"""
 SELECT {effects.AS_JSON}::text FROM (
     SELECT * FROM effect_gateway.effects r
     WHERE due_at <= $1 AND tool = '{RUN_TOOL}' AND caller = $2 AND action = ANY($3::text[])
+      AND id <> ALL($4::uuid[])
       AND NOT EXISTS (
           SELECT FROM effect_gateway.steps s JOIN effect_gateway.effects e USING (key_digest)
           WHERE s.run = r.id AND s.note IS NULL AND (
@@ -164,7 +166,9 @@ async def renew(tx: Transaction, leases: Sequence[tuple[Effect, datetime]]) -> N
 
 async def take_silent(tx: Transaction, limit: int) -> list[Effect]:
     """Runs whose lease has ended."""
-    return effects.decode(await tx.value(_SILENT, tx.now, limit))
+    found = effects.decode(await tx.value(_SILENT, tx.now, limit, set_aside.ids()))
+    readable = set_aside.readable(found)
+    return [run for run in readable if schedule.past_deadline(run, tx.now, tx.clock) > 0]
 
 
 async def held_by(tx: Transaction, caller: str, worker: str) -> Effect | None:
@@ -172,5 +176,5 @@ async def held_by(tx: Transaction, caller: str, worker: str) -> Effect | None:
 
 
 async def take_due(tx: Transaction, caller: str, actions: Sequence[str]) -> Effect | None:
-    found = effects.decode(await tx.value(_TAKE_DUE, tx.now, caller, list(actions)))
-    return next(iter(found), None)
+    rows = await tx.value(_TAKE_DUE, tx.now, caller, list(actions), set_aside.ids())
+    return next(iter(set_aside.readable(effects.decode(rows))), None)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from gateway.model.effect import RUN_TOOL, Effect
-from gateway.store import effects, storage
+from gateway.store import effects, set_aside, storage
 from gateway.store.database import Transaction
 
 _ABANDONED = f"""
 SELECT {effects.AS_JSON}::text FROM (
     SELECT * FROM effect_gateway.effects
-    WHERE state = 'running' AND tool <> '{RUN_TOOL}' AND (
+    WHERE state = 'running' AND tool <> '{RUN_TOOL}' AND id <> ALL($3::uuid[]) AND (
         deadline < $1
         OR owner NOT IN (SELECT id FROM effect_gateway.owners WHERE ended_at IS NULL)
     )
@@ -18,18 +18,16 @@ SELECT {effects.AS_JSON}::text FROM (
 ) e
 """
 
+_DUE = """
+SELECT id::text FROM effect_gateway.effects
+WHERE due_at <= $1 AND tool = ANY($2::text[]) AND id <> ALL($4::uuid[])
+ORDER BY due_at LIMIT $3 FOR UPDATE SKIP LOCKED
+"""
+
 # Moving `due_at` on keeps other replicas away for a while. It is a courtesy: what is done with
 # the effect is still guarded by its revision.
-_TAKE_DUE = f"""
-WITH e AS (
-    UPDATE effect_gateway.effects SET due_at = $2
-    WHERE id = ANY(ARRAY(
-        SELECT id FROM effect_gateway.effects
-        WHERE due_at <= $1 AND tool = ANY($3::text[])
-        ORDER BY due_at LIMIT $4 FOR UPDATE SKIP LOCKED
-    ))
-    RETURNING *
-)
+_HOLD = f"""
+WITH e AS (UPDATE effect_gateway.effects SET due_at = $2 WHERE id = ANY($1::uuid[]) RETURNING *)
 SELECT {effects.AS_JSON}::text FROM e
 """
 
@@ -37,24 +35,25 @@ _RESCHEDULE = """
 UPDATE effect_gateway.effects SET due_at = $3 WHERE id = $1::uuid AND revision = $2
 """
 
-_EXPIRE = """
+_EXPIRED = """
+SELECT id::text FROM effect_gateway.effects e
+WHERE tool = $1 AND updated_at < $2 AND id <> ALL($4::uuid[])
+  AND NOT erased AND state IN ('succeeded', 'failed', 'released', 'cancelled')
+  AND NOT conflict AND due_at IS NULL
+  -- An unfinished run needs its steps' answers to resume.
+  AND NOT EXISTS (
+      SELECT FROM effect_gateway.steps s JOIN effect_gateway.effects r ON r.id = s.run
+      WHERE s.key_digest = e.key_digest AND r.state IN ('running', 'in_doubt', 'released')
+      OFFSET 0
+  )
+ORDER BY updated_at LIMIT $3 FOR UPDATE SKIP LOCKED
+"""
+
+_ERASE = """
 UPDATE effect_gateway.effects
 SET erased = true, key = NULL, subject = NULL, claims = NULL, salt = NULL, step = NULL,
     revision = revision + 1
-WHERE id = ANY(ARRAY(
-    SELECT id FROM effect_gateway.effects e
-    WHERE tool = $1 AND updated_at < $2
-      AND NOT erased AND state IN ('succeeded', 'failed', 'released', 'cancelled')
-      AND NOT conflict AND due_at IS NULL
-      -- An unfinished run needs its steps' answers to resume.
-      AND NOT EXISTS (
-          SELECT FROM effect_gateway.steps s JOIN effect_gateway.effects r ON r.id = s.run
-          WHERE s.key_digest = e.key_digest AND r.state IN ('running', 'in_doubt', 'released')
-          OFFSET 0
-      )
-    ORDER BY updated_at LIMIT $3 FOR UPDATE SKIP LOCKED
-))
-RETURNING id::text
+WHERE id = ANY($1::uuid[])
 """
 
 _DROP_PAYLOADS = """
@@ -65,14 +64,20 @@ DELETE FROM effect_gateway.payloads WHERE effect_id = ANY($1::uuid[])
 
 async def abandoned(tx: Transaction, overdue_before: datetime | None, limit: int) -> list[Effect]:
     """Running effects whose owner has ended, or whose deadline lies before `overdue_before`."""
-    return effects.decode(await tx.value(_ABANDONED, overdue_before, limit))
+    rows = await tx.value(_ABANDONED, overdue_before, limit, set_aside.ids())
+    return set_aside.readable(effects.decode(rows))
 
 
 async def take_due(
     tx: Transaction, tools: Sequence[str], hold_seconds: float, limit: int
 ) -> list[Effect]:
     until = tx.now + timedelta(seconds=hold_seconds)
-    return effects.decode(await tx.value(_TAKE_DUE, tx.now, until, list(tools), limit))
+
+    async def hold(effect_ids: Sequence[str]) -> list[Effect]:
+        return effects.decode(await tx.value(_HOLD, list(effect_ids), until))
+
+    due = await tx.rows(_DUE, tx.now, list(tools), limit, set_aside.ids())
+    return set_aside.readable(await set_aside.write_each(tx, [each for (each,) in due], hold))
 
 
 async def reschedule(tx: Transaction, effect: Effect, due_at: datetime | None) -> None:
@@ -81,8 +86,14 @@ async def reschedule(tx: Transaction, effect: Effect, due_at: datetime | None) -
 
 async def expire(tx: Transaction, tool: str, before: datetime, limit: int) -> int:
     """Reduce resolved effects to their tombstones. Returns how many."""
-    expired = [effect_id for (effect_id,) in await tx.rows(_EXPIRE, tool, before, limit)]
-    await drop_payloads(tx, expired)
+
+    async def erase(effect_ids: Sequence[str]) -> list[None]:
+        await tx.rows(_ERASE, list(effect_ids))
+        await drop_payloads(tx, list(effect_ids))
+        return []
+
+    expired = await tx.rows(_EXPIRED, tool, before, limit, set_aside.ids())
+    await set_aside.write_each(tx, [each for (each,) in expired], erase)
     return len(expired)
 
 

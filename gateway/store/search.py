@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC
 from enum import StrEnum
 from typing import Any
 
@@ -30,8 +29,10 @@ from sqlalchemy.dialects.postgresql import array
 
 from gateway.model.effect import Effect
 from gateway.model.states import State
+from gateway.store import salvage
 from gateway.store.byte_array import ByteArray
 from gateway.store.database import Transaction
+from gateway.store.effects import AS_JSON, decode
 from gateway.store.schema import effects, receipts, steps
 
 
@@ -59,6 +60,7 @@ _QUEUES = {
     Queue.DOUBT: text("state = 'in_doubt' AND due_at IS NULL"),
     Queue.CONFLICT: text("conflict"),
 }
+_decode_facts = msgspec.json.Decoder(dict[str, Any]).decode
 _ID = effects.c.id
 _RUNNING, _NOT_RUNNING = text("state = 'running'"), text("state <> 'running'")
 _IN_DOUBT = text("state = 'in_doubt'")
@@ -195,15 +197,17 @@ async def by_ids(tx: Transaction, effect_ids: Sequence[str]) -> list[Effect]:
 
 
 async def _effects(tx: Transaction, query: SelectBase) -> list[Effect]:
-    rows = msgspec.to_builtins(await tx.run(query), builtin_types=[bytes])
-    return msgspec.convert(rows, list[Effect])
+    """An aggregate with nothing else to do takes the rows in the query's order."""
+    as_json = select(literal_column(f"{AS_JSON}::text", Text).label("rows"))
+    (found,) = await tx.run(as_json.select_from(query.subquery("e")))
+    return decode(found["rows"])
 
 
 async def receipts_of(tx: Transaction, effect_id: str, limit: int) -> list[dict[str, Any]]:
     """An effect's receipts, oldest first. Past `limit`, refusals are left out before changes."""
-    columns = [column for column in receipts.c if column.name != "effect_id"]
+    as_text = ("effect_id", "facts")
     rows = await tx.run(
-        select(*columns, cast(receipts.c.effect_id, Text))
+        select(*(cast(each, Text) if each.name in as_text else each for each in receipts.c))
         .where(receipts.c.effect_id == effect_id)
         .order_by(receipts.c.revision.is_(None), receipts.c.id.desc())
         .limit(limit)
@@ -212,7 +216,14 @@ async def receipts_of(tx: Transaction, effect_id: str, limit: int) -> list[dict[
 
 
 def _flat(row: dict[str, Any]) -> dict[str, Any]:
-    facts: dict[str, Any] = row.pop("facts")
-    del row["id"]
-    row["time"] = row["time"].astimezone(UTC)
-    return {name: value for name, value in row.items() if value is not None} | facts
+    receipt_id = row.pop("id")
+    try:
+        facts = _decode_facts(row.pop("facts"))
+    except (msgspec.ValidationError, RecursionError):
+        salvage.report("receipt", receipt_id, "facts")
+        facts = {"unreadable": ["facts"]}
+    if not salvage.is_usable(row["time"]):
+        salvage.report("receipt", receipt_id, "time")
+        row["time"] = salvage.UNKNOWN_TIME
+    columns = {name: value for name, value in row.items() if value is not None}
+    return columns | {name: fact for name, fact in facts.items() if name not in row}

@@ -14,8 +14,12 @@ SELECT tool,
        count(*) FILTER (WHERE doubt),
        count(*) FILTER (WHERE state = 'in_doubt' AND due_at IS NULL),
        count(*) FILTER (WHERE waits),
-       coalesce(extract(epoch FROM $1 - min(sent_at) FILTER (WHERE doubt)), 0)::float8,
-       coalesce(extract(epoch FROM $1 - min(created_at) FILTER (WHERE waits)), 0)::float8
+       coalesce(extract(epoch FROM $1 - min(sent_at) FILTER (
+           WHERE doubt AND isfinite(sent_at)
+       )), 0)::float8,
+       coalesce(extract(epoch FROM $1 - min(created_at) FILTER (
+           WHERE waits AND isfinite(created_at)
+       )), 0)::float8
 FROM (
     SELECT tool, state, doubt, due_at, created_at,
            CASE tool WHEN '{RUN_TOOL}' THEN updated_at ELSE coalesce(first_sent_at, created_at) END
@@ -38,11 +42,13 @@ SELECT signed_size, coalesce(extract(epoch FROM $1 - least(
     (
         SELECT min(first.time) FROM jsonb_array_elements(unnumbered) AS ids, LATERAL (
             SELECT time FROM effect_gateway.receipts
-            WHERE id >= (ids->>0)::bigint AND id < (ids->>1)::bigint ORDER BY id LIMIT 1
+            WHERE id >= (ids->>0)::bigint AND id < (ids->>1)::bigint AND isfinite(time)
+            ORDER BY id LIMIT 1
         ) first
     ),
     (
-        SELECT time FROM effect_gateway.receipts WHERE signed_size < size AND id = (
+        SELECT time FROM effect_gateway.receipts
+        WHERE signed_size < size AND isfinite(time) AND id = (
             SELECT first_id + signed_size - first_index FROM effect_gateway.log_stretches
             WHERE first_index <= signed_size ORDER BY first_index DESC LIMIT 1
         )

@@ -61,10 +61,14 @@ def routes() -> FastAPI:
 
     @api.get("/readyz", tags=["platform"])
     async def readyz() -> dict[str, str]:
-        """It holds its lease and takes new work."""
+        """It holds its lease, its database has room, and it takes new work."""
         replica: Replica = api.state.replica
         if not replica.ready:
-            cause = "is shutting down" if replica.draining else "cannot reach its database"
+            cause = "cannot write to its database"
+            if replica.draining:
+                cause = "is shutting down"
+            elif not replica.room.has_room:
+                cause += ", which has no room"
             raise Problem(Code.UNAVAILABLE, f"This gateway {cause}.")
         return {"status": "ok"}
 

@@ -7,9 +7,11 @@ import msgspec
 
 from effect_client.problems import Next
 from gateway.model.effect import Effect
+from gateway.model.errors import GatewayError
 from gateway.model.messages import Answer, Headers
 from gateway.model.problems import Code, Problem
 from gateway.store.database import StatementRefused, StoreError
+from gateway.telemetry.repeats import is_news
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,11 @@ def from_error(error: Exception) -> Problem:
     if isinstance(error, Problem):
         return error
     if type(error) is StatementRefused or not isinstance(error, StoreError):
-        log.error("a request failed", exc_info=error)
+        if is_news(type(error), str(error)[:200]):
+            if isinstance(error, GatewayError):
+                log.error("a request failed. %s", error)
+            else:
+                log.error("a request failed", exc_info=error)
         return Problem(Code.UNAVAILABLE, "The gateway met an error. Retry with the same key.")
     log.debug("a request met the database away: %s", error)
     detail = "The gateway cannot use its database just now. Retry with the same key."

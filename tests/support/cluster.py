@@ -29,9 +29,13 @@ PATIENCE_SECONDS = 120
 
 
 class Cluster:
-    """`programs` is a bin folder, by default the embedded server's. `settings` are PostgreSQL's."""
+    """`programs` is a bin folder, by default the embedded server's. `settings` are PostgreSQL's.
 
-    def __init__(self, programs=None, **settings):
+    With `faketime`, the path of libfaketime, `set_clock` steps the server's clock.
+    """
+
+    def __init__(self, programs=None, faketime=None, **settings):
+        self._faketime = faketime
         self.programs = Path(programs or binaries())
         self.settings = settings
         self.password = secrets.token_hex(16)
@@ -48,6 +52,7 @@ class Cluster:
 
     def __enter__(self):
         try:
+            self.set_clock(0)
             self._create()
             self.start()
             if self._primary:
@@ -81,6 +86,12 @@ class Cluster:
         options = [f"--{name}={value}" for name, value in settings.items()]
         self._process = self._spawn("postgres", "-D", self.data, *options)
         self._until("SELECT true")
+
+    def set_clock(self, offset_seconds):
+        """From the machine's own."""
+        (new := self.folder / "clock.new").write_text(f"{offset_seconds:+}")
+        new.chmod(0o644)
+        new.replace(self.folder / "clock")
 
     def stop(self):
         """A clean shutdown, which ends open sessions."""
@@ -186,6 +197,12 @@ class Cluster:
     def _spawn(self, program, *arguments):
         account = self._account
         drop = {"user": account.uid, "group": account.gid, "extra_groups": []} if account else {}
+        faked = {
+            "LD_PRELOAD": str(self._faketime),
+            "FAKETIME_TIMESTAMP_FILE": str(self.folder / "clock"),
+            "FAKETIME_NO_CACHE": "1",
+            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+        }
         with self.log.open("ab") as log:
             return subprocess.Popen(
                 [self._server_programs / program, *arguments],
@@ -193,7 +210,7 @@ class Cluster:
                 stdout=log,
                 stderr=log,
                 cwd="/",
-                env=ENVIRONMENT,
+                env={**ENVIRONMENT, **(faked if self._faketime and program == "postgres" else {})},
                 **drop,
             )
 

@@ -37,6 +37,11 @@ def postgresql_15():
     return POSTGRESQL_15 if (POSTGRESQL_15 / "postgres").exists() else missing("PostgreSQL 15")
 
 
+def libfaketime():
+    found = Path("/usr/lib").glob("*/faketime/libfaketime.so.1")
+    return next(found, None) or missing("libfaketime")
+
+
 def vectors(name):
     folder = os.environ.get("TEST_VECTORS_DIR")
     return Path(folder, name) if folder else missing("public test vectors in TEST_VECTORS_DIR")
