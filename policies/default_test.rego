@@ -72,9 +72,16 @@ test_every_limit_of_a_grant_must_hold if {
 }
 
 test_the_oldest_covering_grant_is_named if {
-	grants := array.concat(capped, [grant("g2", "pay.*", {}), grant("g3", "*", {})])
+	grants := array.concat(capped, [grant("g2", "pay.refund", {}), grant("g3", "pay.refund", {})])
 	decide("pay.refund", grants, {"body.amount": 5}).grant == "g1"
 	decide("pay.refund", grants, {"body.amount": 500}).grant == "g2"
+}
+
+test_a_grant_that_a_narrower_one_overrides_allows_nothing if {
+	broad := object.union(grant("g0", "pay.*", {}), {"overridden": true})
+	grants := array.concat([broad], capped)
+	decide("pay.refund", grants, {"body.amount": 5}).grant == "g1"
+	decide("pay.refund", grants, {"body.amount": 500}).rule == "limit"
 }
 
 test_a_batch_keeps_its_order if {
@@ -100,7 +107,7 @@ test_approval_is_needed_only_over_the_threshold if {
 }
 
 test_a_grant_that_needs_no_approval_comes_before_an_older_one if {
-	decision := decide("pay.refund", [supervised, grant("g2", "*", {})], {"body.amount": 500})
+	decision := decide("pay.refund", [supervised, grant("g2", "pay.*", {})], {"body.amount": 500})
 	decision == {"allow": true, "grant": "g2"}
 }
 

@@ -186,24 +186,3 @@ def test_every_change_of_authority_has_a_receipt_that_names_its_actor(gateway):
     assert versions == tuple(range(versions[0], versions[0] + 5))
     assert {each["actor"] for each in facts} == {"ops"}
     assert (facts[1]["reason"], facts[1]["max"]) == ("ticket 12", {"body.amount": "9.5"})
-
-
-def test_a_grant_that_makes_a_limit_meaningless_draws_a_warning(gateway):
-    agent = gateway.caller(action="api.refund", max={"body.amount": 10})
-
-    def warnings(action, **terms):
-        return gateway.operator.post("/v1/grants", caller=agent.name, action=action, **terms)[
-            "warnings"
-        ]
-
-    assert warnings("api.email") == warnings("api.*", max={"body.amount": 10}) == []
-    assert agent.grant in warnings("api.ref*")[0]
-    assert "matches no action" in warnings("apy.*")[0]
-
-
-def test_a_budget_on_another_field_does_not_keep_a_narrower_grants_budget(gateway):
-    agent = gateway.caller(action="api.refund", budgets=["body.amount=10/day"])
-    added = gateway.operator.post(
-        "/v1/grants", caller=agent.name, action="api.*", budgets=["calls=1000/day"]
-    )
-    assert agent.grant in added["warnings"][0]

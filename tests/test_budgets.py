@@ -85,7 +85,7 @@ def test_a_resend_reuses_its_reservation(gateway, ledger):
 
 def test_another_grant_serves_when_the_first_has_no_room(gateway, ledger):
     agent = gateway.caller(ledger, budgets=["calls=1/month"])
-    second = gateway.grant(agent, budgets=["calls=1/month"])
+    second = gateway.grant(agent, budgets=["calls=2/month"])
     payment = {"account": agent.name, "amount": 1}
     assert [agent.call("ledger/payments", key, payment).status_code for key in "abc"] == [
         200,
@@ -93,7 +93,92 @@ def test_another_grant_serves_when_the_first_has_no_room(gateway, ledger):
         429,
     ]
     assert {each["grant_id"] for each in agent.effect("b")["receipts"]} == {second}
-    assert used(agent) == ["1", "1"]
+    assert used(agent) == ["2", "2"]
+
+
+def pay(agent, key, amount, path="api/refunds"):
+    return agent.call(path, key, {"amount": amount})
+
+
+@pytest.mark.parametrize(("action", "respelled"), [("api.refund",) * 2, ("*", "*.**")])
+def test_adding_a_grant_again_or_replacing_it_resets_nothing(gateway, ledger, action, respelled):
+    agent = gateway.caller(ledger, action, budgets=["body.amount=100/month"])
+    again = gateway.grant(agent, respelled, budgets=["body.amount=100.0/Month"])
+    assert [pay(agent, key, 50).status_code for key in "abc"] == [201, 201, 429]
+    for grant in (agent.grant, again):
+        gateway.revoke(grant)
+    gateway.grant(agent, action, budgets=["body.amount=50/month"])
+    assert problem(pay(agent, "c", 50)) == (429, "budget_exhausted")
+    gateway.grant(agent, action, budgets=["body.amount=150/month"])
+    assert [pay(agent, key, 50).status_code for key in "cd"] == [201, 429]
+    assert len(ledger) == 3
+
+
+def test_spending_under_one_alternative_counts_toward_the_budgets_of_the_others(gateway, ledger):
+    agent = gateway.caller(ledger, max={"body.amount": 10})
+    gateway.grant(agent, budgets=["body.amount=100/month"])
+    assert pay(agent, "small", 10).status_code == 201
+    assert [pay(agent, "large", amount).status_code for amount in (91, 90)] == [429, 201]
+
+
+def test_a_broader_grant_does_not_serve_once_a_narrower_budget_is_spent(gateway, ledger):
+    agent = gateway.caller(ledger, "api.*")
+    narrow = gateway.grant(agent, "api.refund", budgets=["body.amount=100/month"])
+    assert [pay(agent, key, 60).status_code for key in "ab"] == [201, 429]
+    gateway.revoke(narrow)
+    assert [pay(agent, key, 40).status_code for key in "bc"] == [201, 429]
+    assert (len(ledger), used(agent)) == (2, ["100"])
+
+
+def test_a_call_is_charged_to_both_of_two_crossing_budgets_or_to_neither(gateway, ledger):
+    agent = gateway.caller(ledger, "api.*", budgets=["body.amount=100/month"])
+    gateway.grant(agent, "*.refund", budgets=["calls=1/month"])
+    assert [pay(agent, key, 30).status_code for key in "ab"] == [201, 429]
+    assert used(agent) == ["30", "1"]
+
+
+def test_a_refund_after_a_replacement_reaches_the_new_grants_budget(gateway, ledger):
+    agent = gateway.caller(ledger, budgets=["body.amount=100/month"])
+    ledger.answers(DROP, Say())
+    effect_id = pay(agent, "doubtful", 100).headers["effect-id"]
+    gateway.revoke(agent.grant)
+    gateway.grant(agent, budgets=["body.amount=100/month"])
+    assert pay(agent, "next", 100).status_code == 429
+    gateway.operator.post(
+        f"/v1/effects/{effect_id}/resolve", **{"as": "not-executed"}, reason="no", force=True
+    )
+    assert [pay(agent, key, 100).status_code for key in ("next", "last")] == [201, 429]
+
+
+def test_a_resend_under_a_replaced_grant_is_charged_once(gateway, ledger):
+    agent = gateway.caller(ledger, budgets=["body.amount=100/month"])
+    gate = ledger.gate(DROP)
+    ledger.answers(gate, Say())
+    call = agent.begin("resend/t", json={"amount": 100})
+    ledger.wait_for(1)
+    gateway.grant(agent, budgets=["body.amount=100/month"])
+    gateway.revoke(agent.grant)
+    gate.open()
+    call.result()
+    assert agent.wait_for("succeeded")["attempt"] == 2
+    assert used(agent) == ["100", "100"]
+
+
+def test_explain_counts_what_is_spent_and_spends_nothing(gateway, ledger):
+    agent = gateway.caller(ledger, budgets=["body.amount=100/month"])
+    pay(agent, "k", 70)
+
+    def explained(amount):
+        trial = {"caller": agent.name, "target": "api/refunds", "body": f'{{"amount": {amount}}}'}
+        return gateway.operator.post("/v1/policy/explain", **trial)["decision"]
+
+    assert explained(30) == {"allow": True, "grant": agent.grant}
+    assert (explained(31)["rule"], "has 30 left" in explained(31)["reason"]) == (
+        "gateway.budget",
+        True,
+    )
+    larger = gateway.grant(agent, budgets=["body.amount=200/month"])
+    assert (explained(31)["grant"], used(agent)) == (larger, ["70", "70"])
 
 
 def test_an_approved_effect_is_charged_when_it_starts(gateway, ledger):

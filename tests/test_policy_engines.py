@@ -40,6 +40,12 @@ decision := body.items[count(body.items) - 1].last if path == "/large"
 decision := {"allow": true, "approval_required": true} if path == "/approve"
 decision := input.phase == "admit" if path == "/payments"
 
+decision := true if path in {"/anything", "/careless"}
+decision if {
+    path == "/unnamed"
+    data.gateway.grants.decision.allow
+}
+
 decision := true if path == "/conflict"
 decision := false if path == "/conflict"
 
@@ -62,6 +68,7 @@ url = "{url}"
 [tools.ledger]
 kind = "sql"
 operations.pay = {{ match = "POST /payments", sql = "insert into paid values (1)" }}
+operations.other = {{ match = "POST /careless", sql = "insert into careless values (1)" }}
 """
 
 
@@ -138,15 +145,18 @@ DECISIONS = [
     ("echo", '{"decision": {"allow": true, "aproval_required": true}}', ERROR),
     ("echo", '{"decision": {"allow": true, "grant": "grant_of_another"}}', ERROR),
     ("echo", '{"decision": {"allow": false, "rule": "gateway.caller_revoked"}}', ERROR),
+    ("echo", '{"decision": {"allow": true, "limited_by": ["grant_x"]}}', ERROR),
     ("conflict", "{}", ERROR),
 ]
 
 
 def test_the_suite_of_decisions_holds_when_all_are_asked_at_once(either, ledger):
-    agent = either.caller(ledger, max={"body.amount": 100})
+    agent, limited = either.caller(ledger), either.caller(ledger, max={"body.amount": 100})
     headers = {"Content-Type": "application/json"}
     calls = [
-        agent.begin(f"api/{path}", f"k{number}", content=text.encode(), headers=headers)
+        (limited if path == "grants" else agent).begin(
+            f"api/{path}", f"k{number}", content=text.encode(), headers=headers
+        )
         for number, (path, text, _) in enumerate(DECISIONS)
     ]
     got = [(*row[:2], verdict(call.result())) for row, call in zip(DECISIONS, calls, strict=True)]
@@ -174,6 +184,58 @@ def test_the_policy_is_asked_again_before_a_sql_tool_commits(either):
     either.sql("create table paid (n int)")
     assert problem(either.caller().call("ledger/payments")) == (403, "denied")
     assert either.sql("select count(*) from paid") == [(0,)]
+
+
+@pytest.mark.parametrize("path", ["unnamed", "anything"])
+def test_no_policy_lifts_a_grants_limit_approval_or_budget(either, ledger, path):
+    either.avoid_the_months_end()
+    agent = either.caller(
+        ledger,
+        max={"body.amount": 400},
+        approve_over={"body.amount": 50},
+        budgets=["body.amount=100/month"],
+    )
+
+    def pay(key, amount):
+        return agent.call(f"api/{path}", key, {"amount": amount})
+
+    for amount in (500, -1, None):
+        assert problem(pay("k", amount)) == (403, "denied")
+    pending = pay("asked", 60)
+    assert problem(pending) == (409, "approval_pending")
+    assert [pay(key, 50).status_code for key in "abc"] == [201, 201, 429]
+    either.operator.post(f"/v1/effects/{pending.headers['effect-id']}/approve")
+    assert agent.wait_for("released", "asked")["receipts"][-1]["rule"] == "gateway.budget"
+    assert (len(ledger), agent.effect("a")["grant_id"]) == (2, agent.grant)
+
+
+def test_a_policy_may_allow_without_a_grant_but_not_past_an_ended_ones_limits(either, ledger):
+    agent = either.caller(ledger, "ledger.*", max={"body.amount": 1})
+    assert verdict(send(agent, "anything", "a", '{"amount": 500}')) == "sent"
+    either.revoke(either.grant(agent, "api.post", max={"body.amount": 100}))
+    assert verdict(send(agent, "anything", "b", '{"amount": 500}')) == "limit"
+    assert verdict(send(agent, "anything", "b", '{"amount": 100}')) == "sent"
+
+
+def test_naming_another_grant_lifts_no_limit(either, ledger):
+    agent = either.caller(ledger, "api.post", max={"body.amount": 100})
+    for action in ("api.*", "ledger.*"):
+        decision = {"allow": True, "grant": either.grant(agent, action)}
+        assert (
+            verdict(agent.call("api/echo", json={"amount": 101, "decision": decision})) == "limit"
+        )
+
+
+def test_a_limit_set_while_a_statement_runs_stops_its_commit_under_any_policy(either):
+    either.sql("create table careless (n int); grant all on careless to public")
+    agent = either.caller()
+    waiting = "select count(*) from pg_locks where not granted and relation = 'careless'::regclass"
+    with either.connect() as blocker:
+        blocker.execute("lock table careless")
+        call = agent.begin("ledger/careless", json={"amount": 5})
+        until(lambda: either.sql(waiting)[0][0])
+        either.grant(agent, "ledger.other", max={"body.amount": 1})
+    assert (verdict(call.result()), either.sql("select * from careless")) == ("limit", [])
 
 
 def test_a_body_of_several_mebibytes_is_judged_to_its_end(either, ledger):

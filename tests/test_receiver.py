@@ -448,6 +448,22 @@ def test_a_denied_restart_is_not_taken_for_a_refused_permit():
     assert outcomes.weigh(over_budget, claimed, lost).grounds is Grounds.NO_PERMIT
 
 
+@pytest.mark.parametrize(
+    ("terms", "rule"),
+    [
+        ({"max": {"body.amount": 1}}, "limit"),
+        ({"approve_over": {"body.amount": 1}}, "gateway.approval"),
+        ({"budgets": ["calls=1/day"]}, "gateway.budget"),
+    ],
+)
+def test_the_permit_holds_to_a_narrower_grant_that_came_and_went(site, terms, rule):
+    gateway, tools = site.gateway, site.tools
+    agent = gateway.caller()
+    ref = tools.ref(lambda _: gateway.revoke(gateway.grant(agent, f"{MAIN}.*", **terms)))
+    answer = agent.call(f"{MAIN}/tasks", json={"ref": ref, "amount": 5})
+    assert (answer.json().get("rule"), len(tools.ids(MAIN, ref))) == (rule, 0)
+
+
 def test_the_permit_confirms_approvals_and_budgets(site):
     gateway, tools = site.gateway, site.tools
 

@@ -1,18 +1,18 @@
 """The `input` document that a policy judges."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 from zoneinfo import ZoneInfo
 
 import msgspec
 
-from gateway.model import bound_headers, exact_json
-from gateway.model.call import Call, Role
+from gateway.model import bound_headers, exact_json, limits
+from gateway.model.call import Call
 from gateway.model.decisions import Question
 from gateway.model.fields import field
-from gateway.model.grants import Grant
 from gateway.model.problems import invalid
+from gateway.store.standing import Holder
 
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 _MAX_CLAIMS_NESTING = 32
@@ -39,12 +39,14 @@ def local_time(now: datetime, timezone: str) -> dict[str, str | int]:
 
 
 class Offer:
-    """The grants that a call may use, worked out once for the calls that share them."""
+    """A caller's grants as they bear on one action, worked out once for the calls to it."""
 
-    def __init__(self, role: Role, grants: Sequence[Grant], spent: frozenset[str]) -> None:
-        offered = [grant for grant in grants if grant.id not in spent]
-        limited = sorted({name for grant in offered for name in grant.fields})
-        self.role, self.limited = role, [(name, field(name)) for name in limited]
+    def __init__(self, holder: Holder, action: str, spent: frozenset[str]) -> None:
+        self.role = holder.role
+        self.deciding = limits.deciding(action, holder.grants, holder.ended)
+        deciding = {grant.id for grants in self.deciding for grant in grants}
+        offered = [grant for grant in holder.grants if grant.id not in spent]
+        self.limited = sorted({name for grant in offered for name in grant.fields})
         shown = [
             {
                 "id": grant.id,
@@ -52,10 +54,17 @@ class Offer:
                 "max": grant.max,
                 "approve_over": grant.approve_over,
                 "fields": sorted(grant.fields),
+                "overridden": grant.id not in deciding and grant.covers(action),
             }
             for grant in offered
         ]
         self.grants = msgspec.Raw(_encode(shown))
+
+
+def numbers(call: Call, names: Iterable[str]) -> limits.Numbers:
+    return {
+        name: number for name in names if (number := field(name).number(call.content)) is not None
+    }
 
 
 def document(
@@ -77,11 +86,7 @@ def document(
             "tool": call.tool,
             "operation": call.operation,
             "request": _request(call) if local else None,
-            "numbers": {
-                name: number
-                for name, limited in offer.limited
-                if (number := limited.number(call.content)) is not None
-            },
+            "numbers": numbers(call, offer.limited),
             "grants": offer.grants,
             "approval": approval and {"by": approval.by, "time": int(approval.at.timestamp())},
         }

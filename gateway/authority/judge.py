@@ -10,8 +10,9 @@ from gateway.authority import bundles, inputs
 from gateway.authority.engines import Deferred, PolicyEngine
 from gateway.authority.wasm import WasmPolicy
 from gateway.config.policy import Policy
+from gateway.model import limits
 from gateway.model.call import Call
-from gateway.model.decisions import Decision, Question, Rule, deny
+from gateway.model.decisions import Decision, Phase, Question, Rule, deny
 from gateway.model.messages import header
 from gateway.store import policies
 from gateway.store.database import Database
@@ -121,7 +122,7 @@ class Hearing:
         self.policy_digest = engine.digest
         self._engine, self._standing, self._now = engine, standing, now
         self._local = inputs.local_time(now, settings.timezone) if engine.reads_request else None
-        self._offers: dict[tuple[str, frozenset[str]], inputs.Offer] = {}
+        self._offers: dict[tuple[str, str, frozenset[str]], inputs.Offer] = {}
         # One deadline for all its questions, since a revocation waits for the whole transaction.
         self._timeout_seconds = settings.timeout_seconds
         self._deadline = time.monotonic() + settings.timeout_seconds
@@ -140,7 +141,10 @@ class Hearing:
             question for question, early in zip(questions, found, strict=True) if early is None
         ]
         decided = await self._engine.decide(list(map(self._document, asked))) if asked else ()
-        answers = map(self._checked, asked, decided)
+        answers = (
+            each if isinstance(each, Deferred) else self._held_to_grants(question, each)
+            for question, each in zip(asked, decided, strict=True)
+        )
         return [next(answers) if early is None else early for early in found]
 
     async def decide_patiently(self, question: Question) -> Decision:
@@ -156,21 +160,22 @@ class Hearing:
                 f"The policy did not decide this call within {self._timeout_seconds:g} seconds, "
                 "so it was not let through.",
             )
-        decision = self._checked(question, decided)
-        assert isinstance(decision, Decision)
-        return decision
+        return await asyncio.to_thread(self._held_to_grants, question, decided)
 
     async def decide_one(self, question: Question) -> Decision:
         (decision,) = await self.decide([question])
         return decision if isinstance(decision, Decision) else await self.decide_patiently(question)
 
     def _document(self, question: Question) -> bytes:
-        credential_id, spent = question.call.identity.credential_id, question.spent
-        if (offer := self._offers.get((credential_id, spent))) is None:
+        return inputs.document(question, self._offer(question), self._now, self._local)
+
+    def _offer(self, question: Question) -> inputs.Offer:
+        credential_id, action = question.call.identity.credential_id, question.call.action
+        key = credential_id, action, question.spent
+        if key not in self._offers:
             holder = self._standing.holders[credential_id]
-            offer = inputs.Offer(holder.role, holder.grants, spent)
-            self._offers[credential_id, spent] = offer
-        return inputs.document(question, offer, self._now, self._local)
+            self._offers[key] = inputs.Offer(holder, action, question.spent)
+        return self._offers[key]
 
     def _is_large(self, call: Call) -> bool:
         # A small compressed body can hold a large document.
@@ -192,13 +197,27 @@ class Hearing:
             return deny(Rule.TOOL_PAUSED, f"An operator has paused the tool {call.tool}.")
         return None
 
-    def _checked(self, question: Question, decision: Decision | Deferred) -> Decision | Deferred:
-        if isinstance(decision, Deferred) or not decision.allow or decision.grant is None:
+    def _held_to_grants(self, question: Question, decision: Decision) -> Decision:
+        """Every decision of every engine passes here, so no policy lifts a grant's limit."""
+        if not decision.allow:
             return decision
-        grants = self._standing.holders[question.call.identity.credential_id].grants
-        if any(grant.id == decision.grant for grant in grants):
-            return decision
-        return deny(Rule.POLICY_ERROR, "The policy names a grant that this caller does not hold.")
+        call, no_room = question.call, question.spent
+        live = self._standing.holders[call.identity.credential_id].grants
+        if decision.grant is not None and not any(grant.id == decision.grant for grant in live):
+            reason = "The policy names a grant that this caller does not hold."
+            return deny(Rule.POLICY_ERROR, reason)
+        if question.phase is Phase.LIST:
+            return decision  # a listing has no arguments to hold to the limits
+        groups = self._offer(question).deciding
+        # A policy may also hold a call to a grant for other actions, to share that grant's budget.
+        named = {decision.grant, *no_room}
+        if borrowed := [each for each in live if each.id in named and not each.covers(call.action)]:
+            groups = [*groups, borrowed]
+        grants = [grant for group in groups for grant in group]
+        if question.charges is not None:
+            no_room = frozenset(each.id for each in grants if not each.is_paid(question.charges))
+        numbers = inputs.numbers(call, {name for grant in grants for name in grant.fields})
+        return limits.hold(decision, groups, numbers, no_room, self._now)
 
 
 async def _retire(engine: PolicyEngine) -> None:

@@ -56,8 +56,10 @@ def revoke(
     """Revoke a grant, and list the effects under it that are running or in doubt."""
     from gateway.engine import grants
 
-    barrier = run(lambda office: grants.revoke(office, act(reason), grant_id.strip(), wait))
-    common.report(barrier, f"The grant {grant_id} is revoked.", wait, as_json)
+    done = run(lambda office: grants.revoke(office, act(reason), grant_id.strip(), wait))
+    for warning in done.warnings:
+        common.say(f"warning: {warning}")
+    common.report(done, f"The grant {grant_id} is revoked.", wait, as_json)
 
 
 @app.command("list")
@@ -78,7 +80,14 @@ def list_grants(caller: str | None = None, as_json: AsJson = False) -> None:
             for each in grant.budgets
         ]
         state = "live" if grant.live else "revoked" if grant.revoked_at else "expired"
+        if grant.still_binds:
+            state += ", still binds"
         rows.append(
             (grant.id, grant.caller, grant.action, state, grant.expires_at, ", ".join(limits))
         )
     common.print_table(("id", "caller", "action", "state", "expires", "limits"), rows)
+    if any(grant.still_binds for grant in found):
+        common.say(
+            "A grant that still binds allows nothing. Its limits hold for what a broader grant or "
+            "the policy allows, until you add a grant that covers its actions."
+        )

@@ -43,7 +43,7 @@ def init(
 @app.command()
 def check(
     database: Annotated[
-        bool, typer.Option("--database", help="Also try the database and each SQL statement.")
+        bool, typer.Option("--database", help="Also check the database, grants and SQL statements.")
     ] = False,
     tool: Annotated[
         str | None,
@@ -63,6 +63,8 @@ def check(
     from gateway.telemetry import tracing
 
     config = common.configuration(need_secrets=True)
+    if database:
+        _tell_of_grants(config)
     inspection.check_files(config)
     tracing.exporters()
     if database:
@@ -76,6 +78,19 @@ def check(
         raise typer.BadParameter("A sample request needs --tool.")
     common.print_table(("action", "match", "key", "recovery"), inspection.actions(config))
     say(f"{common.config_path()} is valid.")
+
+
+def _tell_of_grants(config: "Config") -> None:
+    """Before any check that an upgrade can fail, so that an operator reads it before `migrate`."""
+    from gateway.engine import grant_warnings
+    from gateway.store.location import locate
+
+    with locate(config.server) as endpoint:
+        warnings = common.run_at(config, endpoint, grant_warnings.on_upgrading)
+    if warnings:
+        say("These grants decide differently than up to schema 0005, when any one grant sufficed:")
+    for warning in warnings:
+        say(f"warning: {warning}")
 
 
 @app.command()
@@ -188,6 +203,8 @@ def migrate(
         after = ensure_schema(endpoint, upgrade=False)
         change = "" if before == after else f"; it was {f'at {before}' if before else 'absent'}"
         say(f"The schema is at version {after}{change}.")
+        if before is not None and before < "0006":
+            say("Run `effect-gateway check --database` to see which grants decide differently.")
         if gateway_role or tools_role:
             privileges.grant(endpoint, gateway_role, tools_role)
             say(f"Set the privileges of {' and '.join(filter(None, (gateway_role, tools_role)))}.")

@@ -69,7 +69,8 @@ class Admitter:
         ruled: list[Ruling | Deferred] = []
         try:
             async with self._database.transaction(Lock.SHARED, planned_once=True) as tx:
-                found = await standing.read(tx, owner, credentials, keys)
+                actions = {ask.call.action for ask in asks}
+                found = await standing.read(tx, owner, credentials, keys, actions=actions)
                 hearing = self._judge.hear(found, tx.now)
                 if found.effects:
                     tx.vouch()

@@ -5,8 +5,10 @@ import asyncio
 from gateway.engine.office import Office
 from gateway.engine.views import Barrier, EffectView
 from gateway.model.effect import RUN_TOOL, Effect, Recovery
+from gateway.model.grants import Grant
 from gateway.model.states import State
-from gateway.store import search
+from gateway.store import authority, search
+from gateway.store.database import Transaction
 
 _POLL_SECONDS = 0.1
 # An owner reports by its attempt's deadline. One that is this much later is not going to.
@@ -15,11 +17,11 @@ _CHECKED_TWICE = (Recovery.TRANSACTION, Recovery.RECEIVER)
 
 
 async def behind(
-    office: Office, where: search.Filter, wait: bool, grant_id: str | None = None
+    office: Office, where: search.Filter, wait: bool, grant: Grant | None = None
 ) -> Barrier:
     """Call it once the change has committed. With `wait`, it returns when none of these runs."""
     async with office.database.transaction() as tx:
-        admitted = await search.unsettled(tx, where, grant_id)
+        admitted = await (_under(tx, where, grant) if grant else search.unsettled(tx, where))
     # Neither a run nor a read has an effect of its own. A run's steps are here by themselves.
     admitted = [each for each in admitted if each.tool != RUN_TOOL and not each.terms.read]
     attempts = {effect.id: effect.attempt for effect in admitted}
@@ -49,6 +51,20 @@ async def behind(
     return Barrier(
         running=list(map(EffectView.of, running)), in_doubt=list(map(EffectView.of, in_doubt))
     )
+
+
+async def _under(tx: Transaction, where: search.Filter, grant: Grant) -> list[Effect]:
+    """An effect names one grant, but may rest on another whose pattern crosses that one's."""
+    found = {effect.id: effect for effect in await search.unsettled(tx, where, grant.id)}
+    beside = {
+        other.id
+        for other in await authority.find_grants(tx, caller=grant.caller)
+        if not (other.covers(grant.pattern) or grant.covers(other.pattern))
+    }
+    for effect in await search.unsettled(tx, where) if beside else ():
+        if effect.grant_id in beside and grant.covers(effect.action or ""):
+            found[effect.id] = effect
+    return list(found.values())
 
 
 def _has_permit(effect: Effect) -> bool:

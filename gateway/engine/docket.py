@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from msgspec.structs import replace
 
 from gateway.authority.engines import Deferred
 from gateway.authority.judge import Hearing
-from gateway.authority.purse import Purse
+from gateway.authority.purse import Purse, refusal_to_give
 from gateway.engine import rulings
 from gateway.engine.fence import Fence
 from gateway.engine.rulings import Ask, Ruling
 from gateway.model.claims import Warrant
 from gateway.model.decisions import Decision, Rule, deny
 from gateway.model.effect import Effect
-from gateway.model.grants import Grant, is_live
+from gateway.model.grants import Grant
 from gateway.model.problems import Code, Problem
 from gateway.model.states import State
 from gateway.store import effects
@@ -82,52 +83,52 @@ class Docket:
         fence = self._fence if decision.allow else None
         if fence is not None and (stopped := await fence.refusal(ask.call, effect)):
             return stopped
-        if case.spent and (not decision.allow or decision.grant in (None, *case.spent)):
-            # A budget that will have room again is the better news.
-            refusal = max(case.spent.values(), key=lambda each: each.code is Code.BUDGET_EXHAUSTED)
+        if case.spent and not decision.allow:
+            refusal = refusal_to_give(case.spent.values())
             return rulings.refuse(ask, effect, refusal, Rule.BUDGET, self._warrant)
         if decision.allow and self._approver_is_revoked(ask):
             decision = deny(
                 Rule.APPROVAL, "Its approver's token was revoked before it could start."
             )
         warrant = replace(self._warrant, grant_id=decision.grant)
-        grant = next((each for each in self._grants(ask) if each.id == decision.grant), None)
-        if not rulings.starts(ask, effect, decision):
-            if grant is not None and grant.budgets and rulings.parks(ask, effect, decision):
-                # Nobody is asked to approve what the budget would then refuse.
-                purse = self._purse or await self._open_purse(asks)
-                if key in self._taken:
-                    return rulings.AGAIN
-                try:
-                    purse.price(grant, ask.call, effect)
-                except Problem as problem:
-                    case.spent[grant.id] = problem
-                    return None
-            return rulings.without_start(
-                ask, effect, decision, warrant, self._approval_wait_seconds
-            )
-        if not self._may_start:
+        starts = rulings.starts(ask, effect, decision)
+        if starts and not self._may_start:
             detail = "This gateway cannot start an effect just now. Retry with the same key."
             # Its state would say that nothing happened, just before another replica carries it out.
             told = None if effect is not None and effect.restarts else effect
             return Ruling(Problem(Code.UNAVAILABLE, detail, told))
 
-        # A re-send uses the reservation that it has, for as long as that grant lives.
-        paid = (
-            effect is not None and effect.is_begun and is_live(effect.grant_id, self._grants(ask))
-        )
-        if grant is not None and grant.budgets and not (paid or ask.call.is_read):
+        # Nobody is asked to approve what a budget would then refuse.
+        spends = (starts and not ask.call.is_read) or rulings.parks(ask, effect, decision)
+        if spends and (payers := self._payers(ask, decision)):
             purse = self._purse or await self._open_purse(asks)
             if key in self._taken:
                 return rulings.AGAIN
-            try:
-                warrant = replace(warrant, charges=purse.reserve(grant, ask.call, effect))
-            except Problem as problem:
-                case.spent[grant.id] = problem
-                return None
-        if paid and effect is not None and grant is not None and grant.budgets:
-            warrant = replace(warrant, grant_id=effect.grant_id)
+            for payer, _ in payers:
+                if problem := purse.refusal(payer, ask.call, effect):
+                    case.spent[payer.id] = problem
+                    return None
+            if starts:
+                charges = (purse.reserve(*each, ask.call, effect) for each in payers)
+                warrant = replace(warrant, charges=tuple(chain.from_iterable(charges)))
+        if not starts:
+            return rulings.without_start(
+                ask, effect, decision, warrant, self._approval_wait_seconds
+            )
         return rulings.start(ask, effect, warrant)
+
+    def _payers(self, ask: Ask, decision: Decision) -> list[tuple[Grant, list[Grant]]]:
+        """The decision's grants whose pattern has a budget, each with the budgeted grants of it."""
+        holder = self._standing.holders[ask.call.identity.credential_id]
+        payers = []
+        for grant in self._grants(ask):
+            if decision.rests_on(grant.id):
+                alike = [
+                    each for each in holder.grants if each.budgets and each.pattern == grant.pattern
+                ]
+                if grant.budgets or alike:
+                    payers.append((grant, alike))
+        return payers
 
     async def _open_purse(self, asks: Sequence[Ask]) -> Purse:
         # All at once, so that the meters are locked in order.
@@ -141,7 +142,9 @@ class Docket:
 
     def _grants(self, ask: Ask) -> list[Grant]:
         holder = self._standing.holders.get(ask.call.identity.credential_id)
-        return holder.grants if holder else []
+        if holder is None:
+            return []
+        return holder.grants + [each for each in holder.ended if each.covers(ask.call.action)]
 
     def _approver_is_revoked(self, ask: Ask) -> bool:
         credential_id = approver_credential(ask)

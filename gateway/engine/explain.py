@@ -1,4 +1,4 @@
-"""What the policy would say to a made-up call. Nothing is written, and no tool is called."""
+"""What the gateway would say to a made-up call. Nothing is written, and no tool is called."""
 
 import asyncio
 import re
@@ -8,16 +8,19 @@ from datetime import datetime
 from urllib.parse import quote, urlsplit
 
 import msgspec
+from msgspec.structs import replace
 
 from gateway.authority import bundles, inputs, judge
 from gateway.authority.compiler import Source
 from gateway.authority.engines import PolicyEngine
+from gateway.authority.purse import Purse, refusal_to_give
 from gateway.authority.wasm import WasmPolicy
 from gateway.engine import callers, calls, policies
 from gateway.engine.office import AUDITORS, OPERATORS, Office
 from gateway.model.call import Call, Identity
-from gateway.model.decisions import Phase, Question
+from gateway.model.decisions import Decision, Phase, Question, Rule, deny
 from gateway.model.effect import Approval
+from gateway.model.grants import Grant
 from gateway.model.messages import Headers, Request, header
 from gateway.model.paths import METHODS
 from gateway.model.problems import Problem, invalid, shown
@@ -44,26 +47,51 @@ async def explain(
     compiles = policy is not None and not isinstance(policy, str)
     async with office.reading(identity, OPERATORS if compiles else AUDITORS) as (tx, _):
         await callers.known(tx, trial.caller)
-        # Grants expire by the made-up time.
-        now = tx.now = _time(trial.time) if trial.time else tx.now
+        now = _time(trial.time) if trial.time else tx.now
         credential_id = await links.any_credential(tx, trial.caller)
-        found = await standing.read(tx, None, [credential_id])
     claims = _claims(trial.claims) if trial.claims else None
     call = await _call(office, trial, Identity(trial.caller, credential_id, claims))
+    async with office.database.transaction() as tx:
+        tx.now = now  # grants expire, and periods end, by the made-up time
+        found = await standing.read(tx, None, [credential_id], actions=[call.action])
+        holder = found.holders[credential_id]
+        grants = holder.grants + holder.ended
+        purse = await Purse.inspect(tx, grants)
     approval = Approval(trial.approved_by, now, None) if trial.approved_by else None
     question = Question(trial.phase or (Phase.ADMIT if call.intent else Phase.READ), call, approval)
-    settings, holder = office.config.policy, found.holders[credential_id]
+    settings = office.config.policy
 
     engine = await _engine(office, policy, found.policy_digest)
     try:
-        decision = await judge.Hearing(engine, found, now, settings).decide_patiently(question)
+        hearing = judge.Hearing(engine, found, now, settings)
+        decision = await _within_budgets(hearing, question, purse, grants)
     finally:
         await engine.close()
-    offer = inputs.Offer(holder.role, holder.grants, question.spent)
+    offer = inputs.Offer(holder, call.action, question.spent)
     document = inputs.document(question, offer, now, inputs.local_time(now, settings.timezone))
     return msgspec.json.encode(
         {"policy": engine.digest, "input": msgspec.Raw(document), "decision": decision}
     )
+
+
+async def _within_budgets(
+    hearing: judge.Hearing, question: Question, purse: Purse, grants: list[Grant]
+) -> Decision:
+    """As an admission goes: a grant that has no room is left out, and the policy asked again."""
+    spent: dict[str, Problem] = {}
+    while True:
+        decision = await hearing.decide_patiently(replace(question, spent=frozenset(spent)))
+        if spent and not decision.allow:
+            return deny(Rule.BUDGET, refusal_to_give(spent.values()).detail)
+        refused = {
+            grant.id: problem
+            for grant in grants
+            if question.phase is Phase.ADMIT and decision.allow and decision.rests_on(grant.id)
+            if (problem := purse.refusal(grant, question.call, None))
+        }
+        if not refused:
+            return decision
+        spent |= refused
 
 
 def _time(text: str) -> datetime:

@@ -7,19 +7,19 @@ from typing import Any
 import msgspec
 
 from gateway.authority import tokens
-from gateway.config.settings import Config
-from gateway.engine import barrier, callers
+from gateway.engine import barrier, callers, grant_warnings
 from gateway.engine.office import ANYONE, AUDITORS, Office, record
-from gateway.engine.views import Barrier, BudgetView, GrantView, NewGrant
-from gateway.model import grants
+from gateway.engine.views import BudgetView, GrantView, NewGrant, Revocation
+from gateway.model import grants, limits
 from gateway.model.call import Identity
 from gateway.model.grants import Grant
 from gateway.model.interventions import Act
-from gateway.model.paths import METHODS
 from gateway.model.problems import Code, Problem, invalid, shown
 from gateway.model.receipts import Type
 from gateway.store import authority, meters, rosters, search
-from gateway.store.database import Transaction
+from gateway.store.database import Database, Lock, Transaction
+
+_CALLERS_AT_ONCE = 50  # a change of authority waits for them
 
 Pairs = Iterable[tuple[str, str]]
 
@@ -36,7 +36,7 @@ async def add(
     expires: str | None = None,
 ) -> NewGrant:
     grants.check_action(action)
-    limits, thresholds = _limits(maxima), _limits(approve_over)
+    ceilings, thresholds = _limits(maxima), _limits(approve_over)
     allowances = tuple(grants.budget(*pair) for pair in budgets)
     if len({(each.field, each.window) for each in allowances}) < len(allowances):
         raise invalid("Two budgets have the same field and period. Give one.")
@@ -47,16 +47,15 @@ async def add(
             tokens.new_id("grant"),
             caller,
             action,
-            limits,
+            ceilings,
             tx.now,
             expires_at,
             None,
             thresholds,
             allowances,
         )
-        others = [
-            each for each in await authority.find_grants(tx, caller=caller) if each.live(tx.now)
-        ]
+        before = await authority.unlifted_grants(tx, [caller])
+        await authority.lift_grants(tx, [each.id for each in limits.lifted(before, tx.now, grant)])
         await authority.add_grant(tx, grant)
         await record(
             tx,
@@ -66,21 +65,42 @@ async def add(
             grant_id=grant.id,
             action=action,
             expires_at=expires_at,
-            max=limits or None,
+            max=ceilings or None,
             approve_over=thresholds or None,
             budgets=allowances or None,
         )
         (view,) = await _describe(tx, [grant])
-    return NewGrant(**view, warnings=_warnings(office.config, grant, others))
+    warnings = grant_warnings.on_adding(office.config, grant, before)
+    return NewGrant(**view, warnings=warnings)
 
 
-async def revoke(office: Office, act: Act, grant_id: str, wait: bool = False) -> Barrier:
+async def revoke(office: Office, act: Act, grant_id: str, wait: bool = False) -> Revocation:
     async with office.changing_authority(act) as tx:
         grant = await _known(tx, grant_id)
         if grant.revoked_at is None:
             await authority.revoke_grant(tx, grant_id)
+            await _lift(tx, [grant.caller])
             await record(tx, Type.GRANT_REVOKED, act, caller=grant.caller, grant_id=grant_id)
-    return await barrier.behind(office, search.Filter(caller=grant.caller), wait, grant_id)
+        warnings = await grant_warnings.on_revoking(office.config, tx, grant)
+    left = await barrier.behind(office, search.Filter(caller=grant.caller), wait, grant)
+    return Revocation(running=left.running, in_doubt=left.in_doubt, warnings=warnings)
+
+
+async def lift_expired(database: Database) -> bool:
+    """An expiry writes nothing, so this takes such grants off what each decision reads."""
+    async with database.transaction() as tx:
+        names = await authority.callers_with_grants_to_lift(tx, _CALLERS_AT_ONCE)
+    if names:
+        # Under the lock, or this and a revocation could each leave the other's grant to bind.
+        async with database.transaction(Lock.SHARED) as tx:
+            await _lift(tx, names)
+    return len(names) == _CALLERS_AT_ONCE
+
+
+async def _lift(tx: Transaction, names: Sequence[str]) -> None:
+    found = grants.by_caller(await authority.unlifted_grants(tx, names))
+    ids = [grant.id for own in found for grant in limits.lifted(own, tx.now)]
+    await authority.lift_grants(tx, ids)
 
 
 async def find(
@@ -105,7 +125,7 @@ async def page(
     before: str | None,
     limit: int,
 ) -> tuple[list[GrantView], set[str]]:
-    """Newest first, and which of their callers are revoked. `ended` takes in those that ended."""
+    """Newest first, and which of their callers are revoked. `ended` takes in all that ended."""
     async with office.reading(identity, AUDITORS) as (tx, _):
         found = await _describe(tx, await rosters.of_grants(tx, caller, ended, before, limit))
         revoked = await rosters.revoked(tx, {view["caller"] for view in found})
@@ -133,48 +153,35 @@ def assignment(text: str) -> tuple[str, str]:
 
 
 def _limits(pairs: Pairs) -> dict[str, Decimal]:
-    limits: dict[str, Decimal] = {}
+    found: dict[str, Decimal] = {}
     for name, amount in (grants.limit(*pair) for pair in pairs):
-        if limits.setdefault(name, amount) != amount:
+        if found.setdefault(name, amount) != amount:
             raise invalid(f"The field {name} has two different limits. Give one.")
-    return limits
+    return found
 
 
 async def _describe(tx: Transaction, found: Sequence[Grant]) -> list[dict[str, Any]]:
     used = await meters.read(
-        tx, [budget.meter(grant.id, tx.now) for grant in found for budget in grant.budgets]
+        tx, [grant.meter(budget, tx.now) for grant in found for budget in grant.budgets]
     )
+    names = {each.caller for each in found if each.lifted_at is None and not each.live(tx.now)}
+    binding = {
+        grant.id
+        for own in grants.by_caller(await authority.unlifted_grants(tx, names) if names else ())
+        for grant in limits.still_binding(own, tx.now)
+    }
     return [
         msgspec.structs.asdict(grant)
         | {
             "live": grant.live(tx.now),
+            "still_binds": grant.id in binding,
             "budgets": [
                 BudgetView(
                     **msgspec.structs.asdict(budget),
-                    used=used.get(budget.meter(grant.id, tx.now), Decimal(0)),
+                    used=used.get(grant.meter(budget, tx.now), Decimal(0)),
                 )
                 for budget in grant.budgets
             ],
         }
         for grant in found
     ]
-
-
-def _warnings(config: Config, grant: Grant, others: Sequence[Grant]) -> list[str]:
-    pairs = [pair for other in others for pair in ((grant, other), (other, grant))]
-    warnings = [
-        f"Grants add up: {broad.id} ({broad.action}) lets {grant.caller} pass the limits of "
-        f"{narrow.id}. Revoke {broad.id} if those limits are meant to hold."
-        for broad, narrow in pairs
-        if broad.lifts_a_limit_of(narrow)
-    ]
-    # Only an MCP server knows its tools, so there any name may be one.
-    methods, any_name = [method.lower() for method in METHODS], grant.action.split(".", 1)[-1:]
-    actions = (
-        f"{name}.{operation}"
-        for name, tool in config.tools.items()
-        for operation in (*tool.operations, *(any_name if tool.kind == "mcp" else methods))
-    )
-    if not any(map(grant.covers, actions)):
-        warnings.append(f"{grant.action} matches no action of the configured tools.")
-    return warnings

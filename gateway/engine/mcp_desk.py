@@ -128,7 +128,7 @@ class McpDesk:
         while True:
             try:
                 async with self._database.transaction(Lock.SHARED) as tx:
-                    found = await standing.read(tx, None, [identity.credential_id])
+                    found = await standing.read(tx, None, [identity.credential_id], actions=())
                     hearing = self._judge.hear(found, tx.now)
                     return [
                         each

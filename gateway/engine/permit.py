@@ -81,17 +81,18 @@ class Permitter:
         claims = [ask.stored for ask in asks if ask.stored is not None]
         credentials = {ask.call.identity.credential_id for ask in asks}
         questions = [
-            Question(Phase.COMMIT, ask.call, claimed.approval)
+            Question(Phase.COMMIT, ask.call, claimed.approval, charges=claimed.charges)
             for ask, claimed in zip(asks, claims, strict=True)
         ]
         results: list[Effect | Deferred | Problem] = []
         changes: dict[int, Change] = {}
         async with self._database.transaction(Lock.SHARED) as tx:
-            found = await standing.read(tx, None, credentials, [each.key_digest for each in claims])
+            keys, actions = [each.key_digest for each in claims], {ask.call.action for ask in asks}
+            found = await standing.read(tx, None, credentials, keys, actions=actions)
             latest = {effect.id: effect for effect in found.effects}
             hearing = self._judge.hear(found, tx.now)
             decided = await hearing.decide(questions, patient)
-            for ask, claimed, decision in zip(asks, claims, decided, strict=True):
+            for claimed, decision in zip(claims, decided, strict=True):
                 current = latest.get(claimed.id)
                 if obstacle := permits.obstacle(current, claimed.attempt, tx.now):
                     results.append(Problem(Code.CONFLICT, obstacle))
@@ -99,9 +100,7 @@ class Permitter:
                     results.append(decision)
                 else:
                     assert current is not None
-                    if decision.allow:
-                        grants = found.holders[ask.call.identity.credential_id].grants
-                        decision = transact.confirm(decision, current, grants)
+                    decision = transact.confirm(decision, current)
                     change = permits.decide(current, decision, hearing.policy_digest, tx.now)
                     changes[len(results)] = change
                     results.append(change.after if decision.allow else _denied(decision))

@@ -13,12 +13,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from effect_client.audit import Checkpoint, VerifierKey, files, verify
 from effect_client.audit.exports import Progress
 from gateway.config.tools import SqlTool
 from gateway.engine.office import Office, record
 from gateway.model.effect import RUN_TOOL, Effect, Recovery
 from gateway.model.errors import GatewayError
+from gateway.model.grants import Grant
 from gateway.model.interventions import Act
 from gateway.model.receipts import Type
 from gateway.model.states import State
@@ -241,6 +244,8 @@ class _Restorer:
             case Type.CALLER_REVOKED:
                 await restoring.revoke_caller(tx, fields["caller"], time)
                 self._forget("caller", fields["caller"])
+            case Type.GRANT_ADDED:
+                await self._keep_limits(fields, time)
             case Type.GRANT_REVOKED:
                 await restoring.revoke_grant(tx, fields["grant_id"], time)
                 self._forget("grant_id", fields["grant_id"])
@@ -255,6 +260,14 @@ class _Restorer:
             case Type.SIGNING_KEY_RETIRED:
                 await log_head.add_key(tx, fields["verifier_key"])
                 await log_head.retire_key(tx, fields["verifier_key"])
+
+    async def _keep_limits(self, fields: Fields, added_at: datetime) -> None:
+        """A lost grant comes back as ended, so that no broader one lifts its limits."""
+        tx, terms = self._tx, {"max": {}, **fields, "id": fields["grant_id"]}
+        grant = msgspec.convert(terms | {"created_at": added_at, "revoked_at": tx.now}, Grant)
+        is_lost = not await authority.find_grants(tx, grant_id=grant.id)
+        if grant.is_limited and is_lost and await authority.find_callers(tx, grant.caller):
+            await authority.add_grant(tx, grant)
 
     def _forget(self, name: str, value: str) -> None:
         """What was revoked again needs no redoing."""

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from gateway.config.settings import Config
+from gateway.engine import grants
 from gateway.model.effect import RUN_TOOL
 from gateway.store import meters, refusals, scans
 from gateway.store.database import Database
@@ -28,7 +29,7 @@ class Retention:
 
     async def run_once(self) -> bool:
         """Whether more work is waiting."""
-        more = False
+        more = await grants.lift_expired(self._database)
         for tool, period in self._periods.items():
             async with self._database.transaction() as tx:
                 before = tx.clock.ago(period.total_seconds(), tx.now)

@@ -228,7 +228,7 @@ class Runs:
         results: list[Problem | None] = []
         leases = []
         async with self._background.transaction() as tx:
-            found = await standing.read(tx, None, credentials, digests)
+            found = await standing.read(tx, None, credentials, digests, actions=())
             known = {run.key_digest: run for run in found.effects}
             for (identity, run_id, worker), digest in zip(beats, digests, strict=True):
                 holder, run = found.holders.get(identity.credential_id), known.get(digest)

@@ -3,14 +3,11 @@ commit as one transaction."""
 
 import time
 
-from msgspec.structs import replace
-
 from gateway.authority.judge import Judge, PolicyChanged
 from gateway.model import decisions, outcomes
 from gateway.model.call import Call
 from gateway.model.decisions import Decision, Phase, Question, Rule, deny
 from gateway.model.effect import Effect
-from gateway.model.grants import Grant, is_live
 from gateway.model.outcomes import Outcome
 from gateway.model.states import Grounds, State
 from gateway.store import effects, privileges, standing
@@ -60,12 +57,12 @@ async def _commit(
             raise
         await privileges.take_in_hand(tx, claimed)
         await tx.lock(Lock.SHARED)
-        found = await standing.read(tx, None, [call.identity.credential_id])
+        found = await standing.read(tx, None, [call.identity.credential_id], actions=[call.action])
         hearing = judge.hear(found, tx.now)
-        phase = Phase.READ if call.is_read else Phase.COMMIT
-        decision = await hearing.decide_one(Question(phase, call, claimed.approval))
-        if decision.allow:
-            decision = confirm(decision, claimed, found.holders[call.identity.credential_id].grants)
+        question = Question(Phase.COMMIT, call, claimed.approval, charges=claimed.charges)
+        if call.is_read:
+            question = Question(Phase.READ, call, claimed.approval)
+        decision = confirm(await hearing.decide_one(question), claimed)
         facts = {"policy_digest": hearing.policy_digest}
         if not decision.allow:
             note = decisions.problem(decision, None).detail
@@ -87,13 +84,8 @@ async def _commit(
     return Sent(outcome, Rest(once(remainder), lambda: None) if remainder else None), change.after
 
 
-def confirm(decision: Decision, claimed: Effect, grants: list[Grant]) -> Decision:
-    """An allowance counts only if it asks for nothing that the admission did not provide."""
-    if decision.approval_required and claimed.approval is None:
+def confirm(decision: Decision, claimed: Effect) -> Decision:
+    """An allowance counts only if it asks for no approval that the admission did not have."""
+    if decision.allow and decision.approval_required and claimed.approval is None:
         return deny(Rule.APPROVAL, "The call has come to need approval since it was admitted.")
-    if not any(grant.id == decision.grant and grant.budgets for grant in grants):
-        return decision
-    # An older grant that had no budget left is named again now. The one that paid is what counts.
-    if is_live(claimed.grant_id, grants):
-        return replace(decision, grant=claimed.grant_id)
-    return deny(Rule.BUDGET, "Its grant ended, and it has not been counted against another's.")
+    return decision

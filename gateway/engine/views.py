@@ -142,6 +142,9 @@ class GrantView(BaseModel):
     caller: str
     action: str
     live: bool
+    still_binds: bool = Field(
+        description="It has ended, and its limits hold for what another grant or the policy allows."
+    )
     max: dict[str, Amount]
     approve_over: dict[str, Amount]
     budgets: list[BudgetView]
@@ -166,6 +169,10 @@ class Barrier(BaseModel):
 
     running: list[EffectView]
     in_doubt: list[EffectView]
+
+
+class Revocation(Barrier):
+    warnings: list[str]
 
 
 def _message(headers: Headers, body: bytes) -> dict[str, Any]:

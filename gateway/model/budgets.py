@@ -1,4 +1,4 @@
-"""Budgets: how much a grant may be used in a calendar period."""
+"""Budgets: how much a caller may spend on a pattern of actions in a calendar period."""
 
 import decimal
 from datetime import UTC, datetime, timedelta
@@ -48,11 +48,6 @@ class Budget(Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.field}={self.limit:f}/{self.window}"
-
-    def meter(self, grant_id: str, now: datetime) -> str:
-        """The name under which this period's use is counted."""
-        start, _ = self.window.around(now)
-        return f"{grant_id} {self.field}/{self.window} {start:%Y-%m-%dT%H:%M}"
 
 
 def movement(before: Effect | None, after: Effect) -> dict[str, Decimal]:

@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from gateway.model.call import Call
-from gateway.model.effect import Approval, Effect
+from gateway.model.effect import Approval, Charge, Effect
 from gateway.model.problems import Code, Problem
 
 
@@ -23,6 +23,7 @@ class Question(Struct, frozen=True):
     call: Call
     approval: Approval | None = None
     spent: frozenset[str] = frozenset()  # grants to leave out, since their budgets have no room
+    charges: tuple[Charge, ...] | None = None  # at a commit: what its admission reserved
 
 
 # An unknown member is an error: a misspelt `approval_required` must not let a call through.
@@ -33,6 +34,10 @@ class Decision(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
     # It goes into receipts, so it is a name and not a text.
     rule: Annotated[str, Meta(pattern=r"\A[\w./:-]{1,100}\Z")] | None = None
     reason: str | None = None
+    limited_by: tuple[str, ...] = ()  # other grants whose limits hold too; never the policy's word
+
+    def rests_on(self, grant_id: str) -> bool:
+        return grant_id == self.grant or grant_id in self.limited_by
 
 
 class Rule(StrEnum):

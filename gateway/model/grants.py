@@ -1,20 +1,21 @@
 """Callers, and the grants that say what they may do."""
 
 import re
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 from decimal import Decimal
-from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
-from gateway.model import exact_json
+from gateway.model import exact_json, patterns
 from gateway.model.budgets import CALLS, Budget, Window
 from gateway.model.call import Role
+from gateway.model.effect import Charge
 from gateway.model.fields import field
 from gateway.model.problems import invalid, shown
 
 _CALLER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,127}")
-_ACTION_GLOB = re.compile(r"[A-Za-z0-9_./*-]{1,200}")
+_ACTION_GLOB = re.compile(rf"[A-Za-z0-9_./*-]{{1,{patterns.MAX_LENGTH}}}")
 _AMOUNT = re.compile(r"[0-9]{1,30}(\.[0-9]{1,30})?")
 _DURATION = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) ?([smhdw])")
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -38,6 +39,19 @@ class Grant(Struct, frozen=True):
     revoked_at: datetime | None = None
     approve_over: dict[str, Decimal] = {}
     budgets: tuple[Budget, ...] = ()
+    lifted_at: datetime | None = None  # it has ended, and its limits bind nothing any more
+
+    @property
+    def pattern(self) -> str:
+        return patterns.canonical(self.action)
+
+    @property
+    def is_limited(self) -> bool:
+        return bool(self.max or self.approve_over or self.budgets)
+
+    @property
+    def ends_at(self) -> datetime | None:
+        return min(filter(None, (self.expires_at, self.revoked_at)), default=None)
 
     @property
     def fields(self) -> set[str]:
@@ -46,29 +60,27 @@ class Grant(Struct, frozen=True):
 
     def covers(self, action: str) -> bool:
         """Also true of a glob whose every action this one matches."""
-        return fnmatchcase(action, self.action)
+        return patterns.contains(self.pattern, action)
 
     def live(self, now: datetime) -> bool:
-        return self.revoked_at is None and (self.expires_at is None or self.expires_at > now)
+        unexpired = self.expires_at is None or self.expires_at > now
+        return unexpired and self.revoked_at is None and self.lifted_at is None
 
-    def lifts_a_limit_of(self, other: "Grant") -> bool:
-        """Whether a call could escape one of the other's limits by using this grant."""
-        if not self.covers(other.action):
-            return False
-        ceilings = self.max | self.approve_over
-        return (
-            _lifts(self.max, other.max)
-            or _lifts(ceilings, other.approve_over)
-            or not {each.field for each in other.budgets} <= {each.field for each in self.budgets}
-        )
+    def meter(self, budget: Budget, now: datetime) -> str:
+        """The name under which this period's use is counted. Grants of one pattern share it."""
+        start, _ = budget.window.around(now)
+        return f"{self.caller}:{self.pattern} {budget.field}/{budget.window} {start:%Y-%m-%dT%H:%M}"
 
-
-def is_live(grant_id: str | None, live: list[Grant]) -> bool:
-    return any(grant.id == grant_id for grant in live)
+    def is_paid(self, charges: Iterable[Charge]) -> bool:
+        """Whether an effect with these charges needs no more room in this grant's budgets."""
+        return not self.budgets or any(charge.grant_id == self.id for charge in charges)
 
 
-def _lifts(own: dict[str, Decimal], others: dict[str, Decimal]) -> bool:
-    return any(name not in own or own[name] > limit for name, limit in others.items())
+def by_caller(grants: Iterable[Grant]) -> list[list[Grant]]:
+    found: dict[str, list[Grant]] = {}
+    for grant in grants:
+        found.setdefault(grant.caller, []).append(grant)
+    return list(found.values())
 
 
 def is_caller_name(name: str) -> bool:

@@ -1,6 +1,6 @@
 """Callers, credentials and grants: the ordinary queries."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 
 import msgspec
@@ -16,6 +16,39 @@ from gateway.store.schema import callers, credentials, gateway, grants, operatio
 
 _IDENTITIES = """
 SELECT token_digest, caller, id FROM effect_gateway.credentials WHERE token_digest = ANY($1)
+"""
+
+_ALL_GRANTS = """
+SELECT coalesce(json_agg(g ORDER BY g.created_at, g.id), '[]')::text
+FROM effect_gateway.grants g JOIN effect_gateway.callers c ON c.name = g.caller
+WHERE c.revoked_at IS NULL
+"""
+
+# In two halves, since each has its own index.
+_UNLIFTED = """
+WITH unlifted AS NOT MATERIALIZED (
+    SELECT * FROM effect_gateway.grants
+    WHERE caller = ANY(string_to_array($1, ' ')) AND lifted_at IS NULL
+)
+SELECT coalesce(json_agg(g ORDER BY created_at, id), '[]')::text FROM (
+    SELECT * FROM unlifted WHERE revoked_at IS NULL
+    UNION ALL SELECT * FROM unlifted WHERE revoked_at IS NOT NULL
+) g
+"""
+
+_TO_LIFT = """
+SELECT DISTINCT caller FROM effect_gateway.grants
+WHERE lifted_at IS NULL AND (revoked_at IS NOT NULL OR expires_at <= $1)
+GROUP BY caller, action
+HAVING count(*) > 1 OR bool_or((max, approve_over, budgets) = ('{}', '{}', '[]'))
+LIMIT $2
+"""
+
+_LIFT = """
+UPDATE effect_gateway.grants SET lifted_at = $2 WHERE id = ANY(ARRAY(
+    SELECT id FROM effect_gateway.grants WHERE id = ANY(string_to_array($1, ' '))
+    ORDER BY id FOR NO KEY UPDATE
+))
 """
 
 
@@ -93,6 +126,27 @@ async def find_grants(
     if grant_id is not None:
         query = query.where(grants.c.id == grant_id)
     return msgspec.convert(await tx.run(query), list[Grant])
+
+
+async def unlifted_grants(tx: Transaction, names: Collection[str]) -> list[Grant]:
+    """These callers' live grants, and the ended ones whose limits may still bind."""
+    return msgspec.json.decode(await tx.value(_UNLIFTED, " ".join(names)), type=list[Grant])
+
+
+async def callers_with_grants_to_lift(tx: Transaction, limit: int) -> list[str]:
+    """Those with an ended grant that has no limits, or with several of one action."""
+    return [name for (name,) in await tx.rows(_TO_LIFT, tx.now, limit)]
+
+
+async def grants_in_any_schema(tx: Transaction) -> list[Grant]:
+    """Of callers that are not revoked, oldest first. It works before `migrate`, too."""
+    if not await tx.value("SELECT to_regclass('effect_gateway.grants') IS NOT NULL"):
+        return []
+    return msgspec.json.decode(await tx.value(_ALL_GRANTS), type=list[Grant])
+
+
+async def lift_grants(tx: Transaction, ids: Collection[str]) -> None:
+    await tx.rows(_LIFT, " ".join(ids), tx.now)
 
 
 async def add_grant(tx: Transaction, grant: Grant) -> None:

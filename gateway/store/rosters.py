@@ -1,7 +1,7 @@
 """Callers and grants, a page at a time."""
 
 import msgspec
-from sqlalchemy import func, select, tuple_
+from sqlalchemy import func, or_, select, text, tuple_
 
 from gateway.model.grants import Caller, Grant
 from gateway.store.database import Transaction
@@ -24,13 +24,16 @@ async def revoked(tx: Transaction, names: set[str]) -> set[str]:
 async def of_grants(
     tx: Transaction, caller: str | None, ended: bool, before: str | None, limit: int
 ) -> list[Grant]:
-    """Newest first. `ended` takes in those that are revoked or expired."""
+    """Newest first. `ended` takes in the revoked and expired ones that bind nothing."""
     query = select(grants).order_by(grants.c.created_at.desc(), grants.c.id.desc()).limit(limit)
     if caller is not None:
         query = query.where(grants.c.caller == caller)
     if not ended:
         lasts = grants.c.expires_at.is_(None) | (grants.c.expires_at > tx.now)
-        query = query.where(grants.c.revoked_at.is_(None), lasts)
+        limited = text("(max, approve_over, budgets) <> ('{}', '{}', '[]')")
+        query = query.where(
+            grants.c.lifted_at.is_(None), or_(grants.c.revoked_at.is_(None) & lasts, limited)
+        )
     if before is not None:
         seen = grants.alias()
         cursor = select(seen.c.created_at, seen.c.id).where(seen.c.id == before)

@@ -94,7 +94,22 @@ grants = Table(
     _required("created_at", TIME),
     Column("expires_at", TIME),
     Column("revoked_at", TIME),
-    Index("grants_live", "caller", postgresql_where=text("revoked_at IS NULL")),
+    Column("lifted_at", TIME),  # see gateway.model.limits.lifted
+    # So that a decision reads the live ones, and of the ended only those that may match its action.
+    Index(
+        "grants_live",
+        "caller",
+        text("COALESCE(expires_at, 'infinity'::timestamp with time zone)"),
+        postgresql_where=text("revoked_at IS NULL AND lifted_at IS NULL"),
+    ),
+    Index(
+        "grants_ending",
+        "caller",
+        text("split_part(action, '*'::text, 1)"),
+        postgresql_where=text(
+            "lifted_at IS NULL AND (revoked_at IS NOT NULL OR expires_at IS NOT NULL)"
+        ),
+    ),
 )
 
 # How much of a budget is used in one period.
@@ -104,6 +119,8 @@ meters = Table(
     Column("name", Text, primary_key=True),
     _required("ends_at", TIME),
     _required("used", Numeric),
+    # Named by Grant.meter. A replica from before schema 0006 would start each budget afresh.
+    CheckConstraint("name ~ '^[^ ]+:'", name="meters_of_a_pattern"),
 )
 
 paused_tools = Table(

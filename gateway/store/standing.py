@@ -5,6 +5,7 @@ from collections.abc import Collection
 import msgspec
 from msgspec import Struct
 
+from gateway.model import patterns
 from gateway.model.call import Role
 from gateway.model.effect import Effect
 from gateway.model.grants import Grant
@@ -20,6 +21,7 @@ class Holder(Struct, frozen=True):
     caller_revoked: bool
     credential_revoked: bool
     grants: list[Grant]  # live ones, oldest first
+    ended: list[Grant]  # those whose limits may still bind one of the actions asked about
 
 
 class Standing(Struct, frozen=True):
@@ -47,8 +49,19 @@ SELECT json_build_object(
                 'grants', (
                     SELECT coalesce(json_agg(g ORDER BY created_at, id), '[]')
                     FROM effect_gateway.grants g
-                    WHERE caller = credential.caller AND revoked_at IS NULL
-                      AND (expires_at IS NULL OR expires_at > $2)
+                    WHERE caller = credential.caller AND lifted_at IS NULL AND revoked_at IS NULL
+                      AND coalesce(expires_at, 'infinity') > $2
+                ),
+                'ended', (
+                    SELECT coalesce(json_agg(g), '[]') FROM (
+                        -- Of several that expired and are not yet lifted, only the last can bind.
+                        SELECT DISTINCT ON (action) * FROM effect_gateway.grants
+                        WHERE caller = credential.caller AND lifted_at IS NULL
+                          AND (revoked_at IS NOT NULL OR expires_at <= $2)
+                          AND split_part(action, '*', 1) = ANY(string_to_array($5, '*'))
+                        ORDER BY action, least(revoked_at, expires_at) DESC,
+                                 created_at DESC, id DESC
+                    ) g
                 )
             )
             FROM effect_gateway.callers WHERE name = credential.caller
@@ -70,6 +83,10 @@ async def read(
     owner: str | None,
     credential_ids: Collection[str],
     key_digests: Collection[bytes] = (),
+    *,
+    actions: Collection[str],
 ) -> Standing:
+    """`actions` are those whose calls will be held to the grants' limits."""
     keys = ByteArray(list(key_digests))
-    return _decode(await tx.value(_READ, owner, tx.now, " ".join(credential_ids), keys))
+    stems = "*".join({stem for action in actions for stem in patterns.stems(action)})
+    return _decode(await tx.value(_READ, owner, tx.now, " ".join(credential_ids), keys, stems))

@@ -1,4 +1,7 @@
 # Deciding by grants. Every rule is positive, so whatever is missing or malformed denies.
+#
+# It says whether a grant allows the call. The gateway then holds what any policy allows to the
+# limits of every grant that decides, overlapping and ended ones included.
 package gateway.grants
 
 decision := {"allow": true, "grant": unaided[0].id} if {
@@ -18,6 +21,7 @@ decision := {"allow": true, "grant": unaided[0].id} if {
 # Grants arrive oldest first, and these lists keep that order.
 matching := [grant |
 	some grant in input.grants
+	not grant.overridden
 	matches(grant.action)
 ]
 

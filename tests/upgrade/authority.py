@@ -3,6 +3,9 @@
 import shutil
 from decimal import Decimal
 
+import psycopg
+import pytest
+
 from tests.support.deployment import problem
 from tests.support.programs import program
 from tests.support.tool import DROP, Say
@@ -12,6 +15,8 @@ package effects
 
 decision := {"allow": false, "rule": "no_deletes"} if {
 	input.request.method == "DELETE"
+} else := true if {
+	input.request.path == "/careless"
 } else := data.gateway.grants.decision
 """
 EXHAUSTED = (429, "budget_exhausted")
@@ -24,6 +29,12 @@ def used(agent):
 
 def pay(agent, key, amount, path="api/refunds"):
     return agent.call(path, key, {"amount": amount})
+
+
+def told(site, agent, words):
+    """Whether `check --database` said it of this caller, before `migrate`."""
+    lines = site.checked.splitlines()
+    return any(line.startswith(f"warning: {agent.name}: ") and words in line for line in lines)
 
 
 def promise_the_active_policy_still_decides(site):
@@ -74,6 +85,56 @@ def promise_two_grants_of_one_pattern_keep_all_their_spending(site):
     yield
     assert problem(pay(agent, "over", 141)) == EXHAUSTED
     assert pay(agent, "rest", 70).status_code == 201
+    assert problem(pay(agent, "more", 1)) == EXHAUSTED
+
+
+def promise_what_a_replaced_grant_spent_counts_and_is_returned(site):
+    agent, ledger = site.agent("api.**", budgets=["body.amount=100/month"])
+    ledger.answers(DROP, Say())
+    effect_id = pay(agent, "doubtful", 40).headers["effect-id"]
+    site.revoke(agent.grant)
+    site.grant(agent, "api.*", budgets=["body.amount=100/month"])
+    pay(agent, "paid", 25)
+    yield
+    assert told(site, agent, f"under {agent.grant}, which has ended, counts")
+    assert problem(pay(agent, "over", 36)) == EXHAUSTED
+    site.operator.post(
+        f"/v1/effects/{effect_id}/resolve", **{"as": "not-executed"}, reason="no", force=True
+    )
+    assert [pay(agent, key, 75).status_code for key in ("rest", "over")] == [201, 429]
+
+
+def promise_no_broader_grant_or_old_policy_lifts_a_limit_and_check_says_so(site):
+    agent, _ = site.agent("api.*")
+    narrow = site.grant(agent, "api.post", max={"body.amount": 100})
+    assert pay(agent, "before", 9000, "api/t").status_code == 201
+    yield
+    assert told(site, agent, f"does not lift the limits of {narrow}")
+    for path in ("api/t", "api/careless"):
+        assert problem(pay(agent, path, 9000, path)) == (403, "denied")
+        assert pay(agent, path, 100, path).status_code == 201
+
+
+def promise_an_ended_grant_binds_unless_a_later_one_covered_it(site):
+    (bound, _), (freed, _) = (site.agent("api.refund", max={"body.amount": 100}) for _ in "ab")
+    site.grant(bound, "api.*")
+    for agent in (bound, freed):
+        site.revoke(agent.grant)
+    site.grant(freed, "api.*")
+    yield
+    assert told(site, bound, f"{bound.grant} (api.refund) has ended, and its limits still bind")
+    assert not told(site, freed, "")
+    assert [pay(agent, "k", 9000).status_code for agent in (bound, freed)] == [403, 201]
+
+
+def promise_a_replica_that_was_left_running_cannot_start_a_budget_afresh(site):
+    agent, _ = site.agent("api.refund", budgets=["calls=1/month"])
+    pay(agent, "k", 1)
+    mine = "select name, ends_at from effect_gateway.meters where starts_with(name, %s)"
+    [meter] = site.sql(mine, [agent.grant])
+    yield
+    with pytest.raises(psycopg.errors.CheckViolation):
+        site.sql("insert into effect_gateway.meters values (%s, %s, 0)", meter)
 
 
 def promise_limits_and_revocations_hold(site):

@@ -104,6 +104,7 @@ class Installation(Deployment):
         self.check_logs()
         self.replicas.pop().kill()
         self._programs = Path(sys.executable).parent
+        self.checked = super().cli("check", "--database", status=1).stderr  # it asks for `migrate`
         own, tools = (f"{name}_{uuid.uuid4().hex}" for name in ("gateway", "tools"))
         for role in (own, tools):
             self.sql(f"create role {role} login password '{role}'")

@@ -5,7 +5,15 @@ from decimal import Decimal
 from pydantic import BaseModel, Field
 
 from gateway.engine import callers, grants, links, switches
-from gateway.engine.views import Barrier, CallerView, GrantView, NewGrant, NewToken, ToolView
+from gateway.engine.views import (
+    Barrier,
+    CallerView,
+    GrantView,
+    NewGrant,
+    NewToken,
+    Revocation,
+    ToolView,
+)
 from gateway.model.call import Role
 from gateway.web.api.routing import NO_REASON, Reasoned, TheOffice, Who, make_router
 
@@ -114,7 +122,7 @@ async def add_grant(office: TheOffice, who: Who, body: AddGrant) -> NewGrant:
 @router.post("/grants/{grant_id}/revoke")
 async def revoke_grant(
     office: TheOffice, who: Who, grant_id: str, body: Withdraw = _AT_ONCE
-) -> Barrier:
+) -> Revocation:
     return await grants.revoke(office, body.by(who), grant_id, body.wait)
 
 

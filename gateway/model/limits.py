@@ -1,0 +1,136 @@
+"""Which grants' limits bind a call, whatever the policy says. No I/O.
+
+- Of the live grants that match an action, the narrowest decide.
+- Grants of one pattern are alternatives. The limits of every pattern that decides must hold.
+- An ended grant allows nothing. Its limits still bind, except where a live grant of the same or a
+  narrower pattern matches, until a grant that covers its pattern is added after its end.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from datetime import datetime
+from decimal import Decimal
+
+from msgspec.structs import replace
+
+from gateway.model.decisions import Decision, Rule, deny
+from gateway.model.grants import Grant
+from gateway.model.patterns import contains
+
+Alternatives = list[Grant]  # of one pattern, oldest first
+Numbers = Mapping[str, int | Decimal]  # the fields that a call gives once, as a number
+
+
+def deciding(action: str, live: Iterable[Grant], ended: Iterable[Grant]) -> list[Alternatives]:
+    """One grant of each list must cover a call. The live ones come first."""
+    matching: dict[str, Alternatives] = {}
+    for grant in live:
+        if grant.covers(action):
+            matching.setdefault(grant.pattern, []).append(grant)
+    narrowest = [
+        grants
+        for pattern, grants in matching.items()
+        if not any(other != pattern and contains(pattern, other) for other in matching)
+    ]
+    return narrowest + [
+        [grant]
+        for grant in _last_to_end(each for each in ended if each.covers(action))
+        if not any(map(grant.covers, matching))
+    ]
+
+
+def still_binding(grants: Sequence[Grant], now: datetime) -> list[Grant]:
+    """Of one caller's grants, the ended ones whose limits can bind a call."""
+    live = {grant.pattern for grant in grants if grant.live(now)}
+    return _last_to_end(
+        grant for grant in grants if grant.lifted_at is None and grant.pattern not in live
+    )
+
+
+def lifted(grants: Sequence[Grant], now: datetime, added: Grant | None = None) -> list[Grant]:
+    """The ended grants that will never bind again. Record it at each change of a caller's grants,
+    so that no decision reads them, and none has to tell by the clock what came first."""
+    kept = {
+        grant.id
+        for grant in still_binding(grants, now)
+        if added is None or not added.covers(grant.pattern)
+    }
+    return [
+        grant
+        for grant in grants
+        if grant.lifted_at is None and not grant.live(now) and grant.id not in kept
+    ]
+
+
+def _last_to_end(ended: Iterable[Grant]) -> list[Grant]:
+    in_order = sorted(ended, key=lambda grant: (grant.ends_at, grant.created_at, grant.id))
+    last = {grant.pattern: grant for grant in in_order}
+    return [grant for grant in last.values() if grant.is_limited]
+
+
+def hold(
+    allowed: Decision,
+    groups: Sequence[Alternatives],
+    numbers: Numbers,
+    no_room: Collection[str],
+    now: datetime,
+) -> Decision:
+    """Hold what the policy allows to the grants. `no_room` names those that cannot pay for it."""
+    chosen = []
+    for grants in groups:
+        covering = [grant for grant in grants if not _breaches(grant, numbers)]
+        if not covering:
+            told = [f"{_breaches(grant, numbers)}{if_ended(grant, now)}" for grant in grants]
+            return Decision(False, rule="limit", reason=" ".join(told))
+        paying = [grant for grant in covering if grant.id not in no_room]
+        if not paying:
+            reason = f"It has not been counted against the budget of grant {covering[0].id}."
+            return deny(Rule.BUDGET, reason + if_ended(covering[0], now))
+        # The policy's own choice, since it may have judged by it. Then one that asks nobody.
+        chosen.append(
+            min(paying, key=lambda each: (each.id != allowed.grant, bool(_asks(each, numbers))))
+        )
+    live = [grant.id for grant in chosen if grant.live(now)]
+    named = allowed.grant if allowed.grant in live else next(iter(live), None)
+    others = tuple(grant.id for grant in chosen if grant.id != named)
+    decision = replace(allowed, grant=named, limited_by=others)
+    asked = [why + if_ended(grant, now) for grant in chosen if (why := _asks(grant, numbers))]
+    if asked and not decision.approval_required:
+        reason = " ".join(asked)
+        return replace(decision, approval_required=True, rule="approve_over", reason=reason)
+    return decision
+
+
+def if_ended(grant: Grant, now: datetime) -> str:
+    """What to add to a refusal that names this grant."""
+    if grant.live(now):
+        return ""
+    return (
+        " That grant has ended, but its limits hold until an operator adds a grant that covers "
+        f"its actions: effect-gateway grants add {grant.caller} '{grant.action}'."
+    )
+
+
+def _breaches(grant: Grant, numbers: Numbers) -> str:
+    told = []
+    for name in sorted(grant.fields):
+        value, limit = numbers.get(name), grant.max.get(name)
+        if value is not None and value >= 0 and (limit is None or value <= limit):
+            continue
+        rule = f"needs {name} as a number from 0"
+        if limit is not None:
+            rule = f"allows {name} from 0 to {limit:f}"
+        given = "in this call it is missing, given twice or not a number"
+        if value is not None:
+            given = f"this call has {value}"
+        told.append(f"Grant {grant.id} {rule}, and {given}.")
+    return " ".join(told)
+
+
+def _asks(grant: Grant, numbers: Numbers) -> str:
+    """Why a call that the grant covers needs approval."""
+    return " ".join(
+        f"Grant {grant.id} needs approval for {name} over {limit:f}, and this call has "
+        f"{numbers[name]}."
+        for name, limit in grant.approve_over.items()
+        if numbers[name] > limit
+    )
