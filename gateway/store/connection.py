@@ -8,7 +8,7 @@ go on with it until its lock or statement timeout.
 
 import asyncio
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psycopg
@@ -17,8 +17,28 @@ from psycopg.errors import Diagnostic, error_from_result
 from psycopg.pq import ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
+from gateway.store import metered
+
 # Searches are composed from their filters, so their number has no small bound.
 _MAX_PREPARED = 200
+# libpq's buffer never shrinks, so a connection that has read a longer row is not kept.
+_MAX_KEPT_BYTES = 1024 * 1024
+_UNUSABLE = (TransactionStatus.ACTIVE, TransactionStatus.UNKNOWN)
+
+# What DISCARD ALL does. This can run inside a transaction, so a pooler cannot switch sessions
+# first. Behind one, RESET ALL goes back to the server's encoding. A new seed ends a chosen one.
+CLEAN_SESSION = """
+CLOSE ALL; RESET ROLE; RESET ALL; SET client_encoding = 'UTF8';
+SET LOCAL search_path = pg_catalog, pg_temp;
+DISCARD TEMP; DISCARD SEQUENCES; DEALLOCATE ALL; UNLISTEN *;
+SELECT pg_advisory_unlock_all(), setseed(
+    ('x' || md5(gen_random_uuid()::text))::bit(52)::bigint / 2 ^ 52
+);
+"""
+
+
+class TooLong(Exception):
+    """A row or an error was not read to its end, so the connection cannot be used again."""
 
 
 class Connection:
@@ -27,6 +47,8 @@ class Connection:
         self._libpq, self._values = driver.pgconn, Transformer(driver)
         self._max_prepared = _MAX_PREPARED if prepare else 0
         self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
+        self._ran_untrusted = False
+        self._longest_row_bytes = 0
         self._warnings = warnings = list[str]()
 
         def note(notice: Diagnostic) -> None:
@@ -35,10 +57,10 @@ class Connection:
 
         driver.add_notice_handler(note)
 
-    async def script(self, text: str) -> PGresult:
+    async def script(self, text: str, max_row_bytes: int | None = None) -> PGresult:
         """Several statements in one message. The result is the last one's."""
         self._libpq.send_query(text.encode())
-        return await self._result()
+        return await self._result(max_row_bytes)
 
     async def execute(
         self, query: str, parameters: Sequence[Any], *, prepare: bool = True, binary: bool = False
@@ -59,6 +81,24 @@ class Connection:
             self._libpq.send_query_prepared(name, values, formats, binary)
         return await self._result()
 
+    async def stream_untrusted(
+        self,
+        query: str,
+        parameters: Sequence[str | None],
+        take: Callable[[PGresult], None],
+        max_row_bytes: int,
+    ) -> None:
+        """Run a statement that may do anything to its session, and hand over each row as it comes.
+
+        It could replace a prepared statement, so from here on the connection prepares none.
+        """
+        self._ran_untrusted, self._max_prepared = True, 0
+        self._prepared.clear()
+        values = [None if each is None else each.encode() for each in parameters]
+        self._libpq.send_query_params(query.encode(), values)
+        self._libpq.set_single_row_mode()
+        await self._result(max_row_bytes, take)
+
     def rows(self, result: PGresult) -> list[tuple[Any, ...]]:
         return load(result, self._values)
 
@@ -72,26 +112,40 @@ class Connection:
     async def reset(self) -> bool:
         """Roll back what is open. False where the connection cannot be used again."""
         status = self._libpq.transaction_status
-        if status == TransactionStatus.INERROR and self._prepared:
+        if self._ran_untrusted and status not in _UNUSABLE:
+            # Some of it outlasts a rollback, and a deferred trigger can run at the commit.
+            ending = "" if status == TransactionStatus.IDLE else "ROLLBACK;"
+            await self.script(ending + CLEAN_SESSION)
+            self._ran_untrusted = False
+        elif status == TransactionStatus.INERROR and self._prepared:
             # The fault may be a prepared statement's, as after a migration.
             self._prepared.clear()
             await self.script("ROLLBACK; DEALLOCATE ALL")
         elif status in (TransactionStatus.INERROR, TransactionStatus.INTRANS):
             await self.script("ROLLBACK")
-        return self._libpq.transaction_status == TransactionStatus.IDLE
+        is_idle = self._libpq.transaction_status == TransactionStatus.IDLE
+        return is_idle and self._longest_row_bytes <= _MAX_KEPT_BYTES
 
-    async def _result(self) -> PGresult:
+    async def _result(
+        self, max_row_bytes: int | None = None, take: Callable[[PGresult], None] | None = None
+    ) -> PGresult:
         libpq, last = self._libpq, None
         try:
             while libpq.flush():
-                await self._read_more(or_write=True)
+                await self._wait(or_write=True)
+                libpq.consume_input()
             while True:
+                if max_row_bytes is not None:
+                    await self._read_within(max_row_bytes)
                 while libpq.is_busy():
-                    await self._read_more()
+                    await self._wait()
+                    libpq.consume_input()
                 if (result := libpq.get_result()) is None:
                     break
                 if last is None or last.status != ExecStatus.FATAL_ERROR:
                     last = result
+                if take is not None and last.status != ExecStatus.FATAL_ERROR:
+                    take(result)
         except psycopg.OperationalError:
             # A server that ends the session says why first.
             if last is None or last.status != ExecStatus.FATAL_ERROR:
@@ -101,7 +155,16 @@ class Connection:
             raise error_from_result(last)
         return last
 
-    async def _read_more(self, or_write: bool = False) -> None:
+    async def _read_within(self, max_bytes: int) -> None:
+        received = 0
+        while self._libpq.is_busy():
+            if received > max_bytes:
+                raise TooLong
+            await self._wait()
+            received += metered.consume_piece(self._libpq)
+        self._longest_row_bytes = max(self._longest_row_bytes, received)
+
+    async def _wait(self, or_write: bool = False) -> None:
         loop, socket = asyncio.get_running_loop(), self._libpq.socket
         ready = loop.create_future()
         loop.add_reader(socket, _wake, ready)
@@ -113,7 +176,6 @@ class Connection:
             loop.remove_reader(socket)
             if or_write:
                 loop.remove_writer(socket)
-        self._libpq.consume_input()
 
 
 def load(result: PGresult, values: psycopg.abc.Transformer) -> list[tuple[Any, ...]]:

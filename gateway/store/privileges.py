@@ -98,17 +98,40 @@ _LOGIN = """
 SELECT usename::text FROM pg_stat_activity WHERE pid = %s AND datname = current_database()
 """
 
-_WRITES_FREELY = """
-SELECT bool_or(
-    has_table_privilege(%(role)s, oid, 'UPDATE, DELETE, TRUNCATE, TRIGGER')
-    OR has_any_column_privilege(%(role)s, oid, 'INSERT, UPDATE') AND NOT relrowsecurity
+# The role, and each that it can become with SET ROLE.
+_SELVES = "selves AS (SELECT oid AS self FROM pg_roles WHERE pg_has_role(%(role)s, oid, 'MEMBER'))"
+
+_COLUMNS = """
+SELECT relname::text, attname::text FROM pg_class c JOIN pg_attribute ON attrelid = c.oid
+WHERE relnamespace = 'effect_gateway'::regnamespace AND relkind = 'r'
+  AND attnum > 0 AND NOT attisdropped
+"""
+
+# By column. A privilege on a whole table that no tool may have is a row with no column.
+_HELD = f"""
+WITH {_SELVES}, columns (name, attribute) AS ({_COLUMNS})
+SELECT name, attribute, privilege
+FROM selves, columns, unnest('{{SELECT, INSERT, UPDATE, REFERENCES}}'::text[]) privilege
+WHERE has_column_privilege(self, format('effect_gateway.%%I', name), attribute, privilege)
+UNION
+SELECT name, NULL, NULL FROM selves, columns
+WHERE has_table_privilege(
+    self, format('effect_gateway.%%I', name), 'UPDATE, DELETE, TRUNCATE, TRIGGER'
 )
-FROM pg_class WHERE relnamespace = 'effect_gateway'::regnamespace AND relkind = 'r'
+"""
+
+_HAS_ROW_SECURITY = """
+SELECT bool_and(relrowsecurity AND EXISTS (
+    SELECT FROM pg_policy WHERE polrelid = c.oid AND polname = 'sql_tools'
+    AND (SELECT oid FROM pg_roles WHERE rolname = %(role)s) = ANY(polroles)
+))
+FROM pg_class c WHERE relnamespace = 'effect_gateway'::regnamespace AND relname = ANY(%(tables)s)
 """
 
 # Functions that it can call or trigger, and that run as a role which may change our records.
-_BORROWED_RIGHTS = """
-SELECT oid::regprocedure::text FROM pg_proc p
+_FUNCTIONS = f"""
+WITH {_SELVES}
+SELECT DISTINCT oid::regprocedure::text FROM pg_proc p, selves
 WHERE prosecdef AND prorettype <> 'event_trigger'::regtype
   AND has_table_privilege(proowner, 'effect_gateway.grants', 'INSERT')
   AND oid <> 'effect_gateway.effect_in_hand'::regproc
@@ -116,17 +139,79 @@ WHERE prosecdef AND prorettype <> 'event_trigger'::regtype
       SELECT FROM pg_depend WHERE (classid, objid, deptype) = (p.tableoid, p.oid, 'e')
   )
   AND (
-      has_function_privilege(%(role)s, oid, 'EXECUTE')
-      AND has_schema_privilege(%(role)s, pronamespace, 'USAGE')
+      has_function_privilege(self, oid, 'EXECUTE')
+      AND has_schema_privilege(self, pronamespace, 'USAGE')
       OR EXISTS (
           SELECT FROM pg_trigger WHERE tgfoid = p.oid AND (
-              has_any_column_privilege(%(role)s, tgrelid, 'INSERT, UPDATE')
-              OR has_table_privilege(%(role)s, tgrelid, 'DELETE, TRUNCATE')
+              has_any_column_privilege(self, tgrelid, 'INSERT, UPDATE')
+              OR has_table_privilege(self, tgrelid, 'DELETE, TRUNCATE')
           )
       )
   )
-ORDER BY 1
 """
+
+# A foreign key's action runs a table's triggers as that table's owner.
+_CASCADES = f"""
+WITH RECURSIVE {_SELVES}, actions AS (
+    SELECT confrelid AS parent, conrelid AS child, confupdtype IN ('c', 'n', 'd') AS on_update
+    FROM pg_constraint WHERE confupdtype IN ('c', 'n', 'd') OR confdeltype IN ('c', 'n', 'd')
+), reached AS (
+    SELECT child FROM actions, selves WHERE has_table_privilege(self, parent, 'DELETE')
+        OR on_update AND has_any_column_privilege(self, parent, 'UPDATE')
+    UNION
+    SELECT actions.child FROM reached JOIN actions ON parent = reached.child
+)
+SELECT oid::regclass::text FROM pg_class c JOIN reached ON child = oid
+WHERE has_table_privilege(relowner, 'effect_gateway.grants', 'INSERT')
+  AND EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal)
+"""
+
+# Our tables, and the views and rules that lead to them, at any depth.
+OVER_OUR_TABLES = """
+WITH RECURSIVE over_ours (oid) AS (
+    SELECT oid FROM pg_class WHERE relnamespace = to_regnamespace('effect_gateway')
+    UNION
+    SELECT ev_class FROM over_ours o, pg_depend, pg_rewrite r
+    WHERE (classid, objid) = (r.tableoid, r.oid)
+      AND (refclassid, refobjid) = ('pg_class'::regclass, o.oid)
+)
+TABLE over_ours
+"""
+
+# A view reads and writes with its owner's rights.
+_VIEWS = f"""
+WITH {_SELVES}
+SELECT DISTINCT oid::regclass::text FROM pg_class, selves
+WHERE oid IN ({OVER_OUR_TABLES}) AND relnamespace <> 'effect_gateway'::regnamespace
+  AND (
+      has_any_column_privilege(self, oid, 'SELECT, INSERT, UPDATE')
+      OR has_table_privilege(self, oid, 'DELETE')
+  )
+"""
+
+# There it could put a function that our own statements would take for one of PostgreSQL's.
+_PLACES = f"""
+WITH {_SELVES}
+SELECT format('SCHEMA %%I', name) FROM selves, unnest(current_schemas(false)) name
+WHERE has_schema_privilege(self, name, 'CREATE')
+UNION
+SELECT format('DATABASE %%I', current_database()) FROM selves
+WHERE has_database_privilege(self, current_database(), 'CREATE')
+"""
+
+_WAYS_ROUND = {
+    _FUNCTIONS: (
+        "these SECURITY DEFINER functions: {}. Give each an owner that has no rights in the schema "
+        "effect_gateway, with ALTER FUNCTION ... OWNER TO. If no tool needs one, REVOKE EXECUTE ON "
+        "FUNCTION ... FROM PUBLIC."
+    ),
+    _CASCADES: (
+        "the triggers of these tables, which a foreign key runs as their owner: {}. Give each an "
+        "owner that has no rights in the schema effect_gateway, with ALTER TABLE ... OWNER TO."
+    ),
+    _VIEWS: "these views or rules: {}. REVOKE ALL on each from that role and from PUBLIC.",
+    _PLACES: "what it may create in {}. REVOKE CREATE on each from that role and from PUBLIC.",
+}
 
 _Connection = Connection[tuple[Any, ...]]
 
@@ -162,13 +247,12 @@ def ensure_confined(endpoint: Endpoint) -> None:
                 f"`effect-gateway migrate --tools-role {role}`. The role must get nothing in the "
                 "schema effect_gateway through another role."
             )
-        if names := [name for (name,) in connection.execute(_BORROWED_RIGHTS, {"role": role})]:
-            raise GatewayError(
-                f"The role {role!r} could change the gateway's records through these SECURITY "
-                f"DEFINER functions: {', '.join(names)}. Give each an owner that has no rights in "
-                "the schema effect_gateway, with ALTER FUNCTION ... OWNER TO. If no tool needs "
-                "one, REVOKE EXECUTE ON FUNCTION ... FROM PUBLIC."
-            )
+        for query, way in _WAYS_ROUND.items():
+            if names := sorted(name for (name,) in connection.execute(query, {"role": role})):
+                through = way.format(", ".join(names))
+                raise GatewayError(
+                    f"The role {role!r} could reach the gateway's records through {through}"
+                )
 
 
 async def take_in_hand(tx: Transaction, claimed: Effect) -> None:
@@ -177,18 +261,18 @@ async def take_in_hand(tx: Transaction, claimed: Effect) -> None:
 
 
 def _is_confined(connection: _Connection, role: str) -> bool:
-    """It has all that this release's statements need, and writes only under row security."""
-    if _holds(connection, _WRITES_FREELY, role=role):
-        return False
-    needs = []
+    """It has exactly what this release's statements need, and writes only under row security."""
+    columns, needed = connection.execute(_COLUMNS).fetchall(), set()
     for what, tables in _OF_TOOLS.items():
-        privilege, *columns = re.findall(r"\w+", what)
-        for table in (_named([each]) for each in tables):
-            needs += [
-                f"has_column_privilege(%(role)s, '{table}', '{column}', '{privilege}')"
-                for column in columns
-            ] or [f"has_table_privilege(%(role)s, '{table}', '{privilege}')"]
-    return _holds(connection, f"SELECT {' AND '.join(needs)}", role=role)
+        privilege, *named = re.findall(r"\w+", what)
+        needed |= {
+            (table, column, privilege)
+            for table, column in columns
+            if table in tables and (column in named or not named)
+        }
+    return set(connection.execute(_HELD, {"role": role})) == needed and _holds(
+        connection, _HAS_ROW_SECURITY, role=role, tables=list(_ROWS_OF_TOOLS)
+    )
 
 
 def _holds(connection: _Connection, query: str, **parameters: object) -> bool:

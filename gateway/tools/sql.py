@@ -1,14 +1,10 @@
 """Running a SQL tool's statement inside a transaction that the engine opens and commits."""
 
 import logging
-import re
 from typing import Any
 
 import msgspec
 import psycopg
-from psycopg.abc import Buffer
-from psycopg.adapt import AdaptersMap, Loader, Transformer
-from psycopg.types.string import TextLoader
 
 from gateway.config.statement import Statement, statement
 from gateway.config.tools import SqlTool
@@ -21,22 +17,36 @@ from gateway.model.outcomes import Outcome
 from gateway.model.paths import READ_METHODS
 from gateway.model.problems import Code, Problem, invalid
 from gateway.model.states import Grounds, State
-from gateway.store.connection import column_names, load
-from gateway.store.database import Database, Endpoint, Transaction, translated
+from gateway.store.connection import CLEAN_SESSION, TooLong
+from gateway.store.database import IDLE_SECONDS, Database, Endpoint, Transaction
+from gateway.tools.sql_rows import FORMATS, OverLimit, Rows, Unanswerable
 
 log = logging.getLogger(__name__)
 
 # SQLSTATE classes in which the request is at fault: its data, a constraint, a view's check
 # option, or a function's RAISE.
 _REFUSALS = ("22", "23", "44", "P0")
-_LIMIT = """
-SELECT set_config('statement_timeout', $1, true), set_config('lock_timeout', '0', true),
-       set_config('intervalstyle', 'iso_8601', true)
-"""
-# A deferred check would otherwise run at the commit, and wait under the authority lock.
-_FINISH = "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL statement_timeout = 0"
+_PROGRAM_LIMIT_EXCEEDED = "54000"
+_MAX_CAUSE_CHARACTERS = 1000
+_MAX_TRIGGER_ERROR_BYTES = 1024 * 1024
 
-_encode = msgspec.json.Encoder(enc_hook=str).encode
+# Strings are read as config/statement.py read them.
+_SETTINGS = FORMATS | {"standard_conforming_strings": "on", "lock_timeout": "0"}
+_START = "".join(f"SET LOCAL {name} = '{value}';" for name, value in _SETTINGS.items())
+# A deferred check would otherwise run at the commit, and wait under the authority lock.
+_KEEP = "SET CONSTRAINTS ALL IMMEDIATE;"
+# Not left to READ ONLY alone, which a statement can undo on PostgreSQL 15.
+_UNDO = "ROLLBACK TO read;"
+# Our own statements follow in this session. Any role may change its own password and settings,
+# which would reach every later session; the locks show that it did.
+_TAKE_BACK = f"""
+{CLEAN_SESSION}
+SET LOCAL application_name = '{{label}}';
+SET LOCAL idle_in_transaction_session_timeout = '{IDLE_SECONDS}s';
+SET LOCAL statement_timeout = 0;
+SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock'
+    AND relation IN ('pg_authid'::regclass, 'pg_db_role_setting'::regclass)
+"""
 
 
 class StatementFailed(Exception):
@@ -46,92 +56,86 @@ class StatementFailed(Exception):
         self.outcome = outcome
 
 
-class _Verbatim(Loader):
-    """Numbers and JSON go into the answer as PostgreSQL wrote them, with no digit lost."""
-
-    def load(self, data: Buffer) -> object:
-        text = bytes(data)
-        return text.decode() if text in (b"NaN", b"Infinity", b"-Infinity") else msgspec.Raw(text)
-
-
-class _Time(Loader):
-    """ISO 8601, from PostgreSQL's text: Python's types have no infinity and no months."""
-
-    def load(self, data: Buffer) -> str:
-        text = re.sub(r"(?<=\d) (?=\d)", "T", bytes(data).decode())
-        return re.sub(r"(:[\d.]+[+-]\d\d)$", r"\1:00", text)
-
-
 class SqlCarrier:
     def __init__(self, name: str, tool: SqlTool, endpoint: Endpoint) -> None:
         longest = max(terms.timeout_seconds for terms in tool.terms.values())
         deadline_seconds = endpoint.deadline_seconds + longest
         self.database = Database(endpoint.of_sql_tools, tool.connections, deadline_seconds)
         self._name, self._tool = name, tool
-        adapters = AdaptersMap(psycopg.adapters)
-        for exact in ("numeric", "float4", "float8", "json", "jsonb"):
-            adapters.register_loader(exact, _Verbatim)
-        for timely in ("date", "time", "timetz", "timestamp", "timestamptz", "interval"):
-            adapters.register_loader(timely, _Time)
-        for kind in ("int4", "int8", "num", "date", "ts", "tstz"):
-            adapters.register_loader(f"{kind}range", TextLoader)
-            adapters.register_loader(f"{kind}multirange", TextLoader)
-        self._values = Transformer(adapters)
 
     async def close(self) -> None:
         await self.database.close()
 
-    async def execute(self, tx: Transaction, call: Call, timeout_seconds: float) -> Answer:
-        try:
-            sql, values = bind(self._tool, call)
-        except Problem as problem:  # the configuration has changed since the call was stored
-            outcome = Outcome(State.RELEASED, Grounds.ROLLED_BACK, note=problem.detail)
-            raise StatementFailed(outcome) from None
-        try:
-            await tx.rows(_LIMIT, str(max(1, round(timeout_seconds * 1000))))
-            # Unprepared, so that a change to the application's tables cannot break a cached plan.
-            result = await tx.connection.execute(sql.text, values, prepare=False)
-            names, rows = column_names(result), load(result, self._values)
-            await tx.connection.script(_FINISH)
-        except psycopg.Error as error:
-            raise StatementFailed(self._outcome(error)) from None
-        if len(set(names)) < len(names):
-            note = "The statement was rolled back: two of its columns have one name. Use AS."
-            raise StatementFailed(Outcome(State.RELEASED, Grounds.ROLLED_BACK, note=note))
-        body = _encode({"rows": [dict(zip(names, row, strict=True)) for row in rows]})
-        return Answer(200, JSON_HEADERS, body)
+    async def execute(self, tx: Transaction, call: Call, seconds: float) -> Answer:
+        return await self._run(tx, call, seconds, "", _KEEP)
 
     async def execute_read_only(self, tx: Transaction, call: Call, seconds: float) -> Answer:
-        """For a read that is recorded, in a transaction that goes on to write."""
-        await tx.connection.script("SAVEPOINT read; SET TRANSACTION READ ONLY")
-        answer = await self.execute(tx, call, seconds)
-        await tx.connection.script("ROLLBACK TO read")
-        return answer
+        """The transaction can go on to write, as that of a recorded read does."""
+        return await self._run(
+            tx, call, seconds, "SAVEPOINT read; SET TRANSACTION READ ONLY;", _UNDO
+        )
 
     async def read(self, call: Call) -> Answer:
         try:
             async with self.database.transaction(by_index=False) as tx:
-                await tx.rows("SET TRANSACTION READ ONLY")
-                return await self.execute(tx, call, call.terms.timeout_seconds)
+                return await self.execute_read_only(tx, call, call.terms.timeout_seconds)
         except StatementFailed as failure:
             if failure.outcome.answer is None:
                 raise Problem(Code.UNAVAILABLE, failure.outcome.note) from None
             return failure.outcome.answer
 
+    async def _run(
+        self, tx: Transaction, call: Call, seconds: float, before: str, after: str
+    ) -> Answer:
+        connection, tool = tx.connection, self._tool
+        timeout = f"SET LOCAL statement_timeout = {max(1, round(seconds * 1000))};"
+        rows = Rows(tool.max_rows, tool.max_result_bytes)
+        try:
+            sql, values = bind(tool, call)
+            await connection.script(before + _START + timeout)
+            await connection.stream_untrusted(sql.text, values, rows.add, tool.max_result_bytes)
+            ending = after + _TAKE_BACK.format(label=self.database.label)
+            locks = await connection.script(ending, _MAX_TRIGGER_ERROR_BYTES)
+            if not locks.ntuples:
+                return Answer(200, JSON_HEADERS, rows.finish())
+            outcome = self._released("a SQL tool may not change a database role")
+        except Problem as problem:  # the configuration has changed since the call was stored
+            outcome = Outcome(State.RELEASED, Grounds.ROLLED_BACK, note=problem.detail)
+        except TooLong:
+            outcome = _over(rows.too_long())
+        except OverLimit as limit:
+            outcome = _over(limit)
+        except Unanswerable as cause:
+            outcome = self._released(str(cause))
+        except psycopg.Error as error:
+            outcome = self._outcome(error)
+        finally:
+            rows.close()
+        raise StatementFailed(outcome)
+
     def _outcome(self, error: psycopg.Error) -> Outcome:
-        sqlstate = error.sqlstate or ""
-        facts = {"sqlstate": error.sqlstate}
-        if sqlstate.startswith(_REFUSALS):
-            refusal = {
-                "code": sqlstate,
-                "constraint": error.diag.constraint_name,
-                "message": error.diag.message_primary,
-            }
-            answer = Answer(422, JSON_HEADERS, _encode({"error": refusal}))
-            return Outcome(State.FAILED, Grounds.ROLLED_BACK, answer, facts=facts)
-        log.warning("tool %s rolled back: %r", self._name, str(translated(error)))
-        note = f"The statement was rolled back: {error.diag.message_primary or 'no connection'}."
+        sqlstate, message = error.sqlstate, error.diag.message_primary
+        if sqlstate and sqlstate.startswith(_REFUSALS):
+            return _failed(sqlstate, message, error.diag.constraint_name)
+        return self._released(message or "no connection", sqlstate=sqlstate)
+
+    def _released(self, cause: str, **facts: str | None) -> Outcome:
+        cause = cause[:_MAX_CAUSE_CHARACTERS]
+        log.warning("tool %s rolled back: %r", self._name, cause)
+        note = f"The statement was rolled back: {cause}."
         return Outcome(State.RELEASED, Grounds.ROLLED_BACK, note=note, facts=facts)
+
+
+def _over(limit: OverLimit) -> Outcome:
+    """Final, as the database's own refusals are: a retry would only fetch as much again."""
+    message = f"The statement was rolled back: it returned {limit}. Ask for less."
+    return _failed(_PROGRAM_LIMIT_EXCEEDED, message)
+
+
+def _failed(sqlstate: str, message: str | None, constraint: str | None = None) -> Outcome:
+    refusal = {"code": sqlstate, "constraint": constraint, "message": message}
+    answer = Answer(422, JSON_HEADERS, msgspec.json.encode({"error": refusal}))
+    return Outcome(State.FAILED, Grounds.ROLLED_BACK, answer, facts={"sqlstate": sqlstate})
 
 
 def bind(tool: SqlTool, call: Call) -> tuple[Statement, list[str | None]]:

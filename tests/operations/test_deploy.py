@@ -125,6 +125,12 @@ def test_the_chart_renders_pods_that_can_start_and_drain(values, tmp_path, monke
     assert load(tmp_path / "gateway.toml", need_secrets=False).tools.keys() == config.tools.keys()
 
 
+def test_the_chart_refuses_sql_tools_without_their_role():
+    values = {"config": '[tools.db]\nkind = "sql"'}
+    assert "SQL tools need database.toolsRole" in render(values, status=1)
+    assert render(values | {"database": {"gatewayRole": "", "toolsRole": "effect_tools"}})
+
+
 def test_the_charts_selectors_find_what_they_should():
     objects = render(EVERYTHING)
     pods = {

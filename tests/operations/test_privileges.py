@@ -1,6 +1,7 @@
 """Under the least privileges the gateway works, and a SQL tool cannot touch its records."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -255,3 +256,19 @@ def test_serve_refuses_a_login_for_sql_tools_that_is_not_confined(site):
     site.gateway.configure(site.config, sql_tools_database_url=site.urls[GATEWAY])
     said = site.gateway.cli("serve", "--listen=127.0.0.1:0", status=1).stderr
     assert f"server.sql_tools_database_url: The role {GATEWAY!r} could get round" in said
+
+
+def test_nothing_that_is_shipped_names_a_role_by_a_keyword():
+    """A grant to CURRENT_USER crashes the server of some hosts."""
+    keyword = re.compile(
+        r"\b(to|from|by|role|user|admin|authorization)\s+(current_user|current_role|session_user)\b",
+        re.IGNORECASE,
+    )
+    files = [
+        path
+        for folder in ("deploy", "docs", "gateway", "migrations")
+        for path in (ROLES.parents[1] / folder).rglob("*")
+        if path.suffix in (".sql", ".py", ".md", ".sh", ".yaml")
+    ]
+    assert ROLES in files
+    assert [path for path in files if keyword.search(path.read_text())] == []

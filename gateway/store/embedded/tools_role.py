@@ -11,6 +11,7 @@ from psycopg.sql import SQL
 
 from gateway.store import migrate
 from gateway.store.database import Endpoint
+from gateway.store.privileges import OVER_OUR_TABLES
 
 ROLE = "effect_tools"
 
@@ -19,11 +20,13 @@ SELECT oid FROM pg_namespace WHERE nspname !~ '^(pg_|effect_gateway(_embedded)?$
     AND nspname <> 'information_schema'
 """
 
-# What belongs to an extension stays with it, and a column's sequence follows its table.
+# What belongs to an extension stays with it, and a column's sequence follows its table. A view of
+# the gateway's tables stays the superuser's.
 _HAND_OVER = f"""
 WITH schemas AS ({_USERS_SCHEMAS}), objects AS (
     SELECT tableoid, oid, relowner AS owner, 'TABLE ' || oid::regclass AS name FROM pg_class
     WHERE relnamespace IN (TABLE schemas) AND relkind IN ('r', 'p', 'f', 'v', 'm', 'S')
+        AND oid NOT IN ({OVER_OUR_TABLES})
     UNION ALL
     SELECT tableoid, oid, proowner, 'ROUTINE ' || oid::regprocedure FROM pg_proc
     WHERE oid >= 16384 AND pronamespace IN (TABLE schemas)

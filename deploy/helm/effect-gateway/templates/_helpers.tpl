@@ -28,6 +28,8 @@ listen = "0.0.0.0:8470"
 database_url = "${DATABASE_URL}"
 {{- if .Values.database.toolsRole }}
 sql_tools_database_url = "${TOOLS_DATABASE_URL}"
+{{- else if regexMatch `(?m)^[^#\n]*kind\s*=\s*["']sql["']` .Values.config }}
+{{- fail "SQL tools need database.toolsRole, and TOOLS_DATABASE_URL in the replicas' secret." }}
 {{- end }}
 state_dir = "/var/lib/effect-gateway"
 workers = {{ int .Values.workers }}
