@@ -77,6 +77,10 @@ def loaded(tmp_path, text, **options):
         (MCP_OPERATION + 'key = ["path.id"]', "a.b.key: a tool's arguments are `body`"),
         (MCP_OPERATION + 'key = "body.id"\neffect = false', "a.b.key: a read has no key"),
         (MCP_OPERATION + 'recovery = "probe"', "probe = { tool = ..., arguments = ..."),
+        ("", "is empty: it has no settings"),
+        ("# [server]\n\n", "is empty: it has no settings"),
+        (f"```toml\n{TOOL}```\n", "That line is a Markdown code fence"),
+        (TOOL.replace(" = ", " =\N{NO-BREAK SPACE}"), "That line holds a no-break space"),
         (TOOL.encode("utf-16"), "is not UTF-8. Save it again as UTF-8."),
     ],
 )

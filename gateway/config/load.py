@@ -31,7 +31,7 @@ class ConfigError(GatewayError):
 def load(path: Path, *, need_secrets: bool = True) -> Config:
     """Without `need_secrets`, what only calling a tool needs may be unset: few commands do."""
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        document = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
         raise ConfigError(
             f"{path} does not exist. Run `effect-gateway init`, or name the file with --config."
@@ -46,10 +46,7 @@ def load(path: Path, *, need_secrets: bool = True) -> Config:
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8. Save it again as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(
-            f"{path} is not valid TOML: {error}. Text goes in straight quotes, and a path with "
-            "backslashes in 'single' ones; a pasted no-break space is not a space."
-        ) from None
+        raise ConfigError(f"{path} is not valid TOML: {error}. {_advice(text, error)}") from None
     if not document:
         raise ConfigError(
             f"{path} is empty: it has no settings. Put its text back, or delete it and run "
@@ -72,6 +69,17 @@ def load(path: Path, *, need_secrets: bool = True) -> Config:
                 key = ".".join(("tools", name, *mistake.key))
                 raise ConfigError(f"{path}: {key}: {mistake}") from None
     return config
+
+
+def _advice(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """It never quotes the line, which may hold a secret."""
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1] if place else ""
+    if line.lstrip().startswith("```"):
+        return "That line is a Markdown code fence: delete it, and its pair."
+    if "\N{NO-BREAK SPACE}" in line:
+        return "That line holds a no-break space: type an ordinary one in its place."
+    return "Text goes in straight quotes, and a path with backslashes in 'single' ones."
 
 
 def _expand(value: Any, key: tuple[str, ...], need_secrets: bool) -> Any:
