@@ -1,32 +1,47 @@
 """Which of the values that a tool is given are credentials.
 
-To miss one is a leak, and to take an id or a path for one corrupts answers. So what is certain is
-kept out of everything, and what is only possible out of failures and the log.
+A value is one if its name says so, or if it looks generated and its name does not say that it is
+something else. To miss one is a leak, and to take an id for one corrupts results. So what is only
+possibly a credential is kept out of failures and the log, and left in successes.
 """
 
 import base64
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 _MIN_LENGTH = 6
+_MIN_GENERATED_LENGTH = 12
+_MIN_LINE_LENGTH = 20
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SECRET_WORD = re.compile(
     r"auth|authorization|authentication|bearer|cookie|credentials?|jwt|pass|passphrase|pat|pwd"
-    r"|signature|\w*(key|token|secret|password|passwd)"
+    r"|sig|signature|\w*(key|token|secret|password|passwd)"
 )
-# A name that ends so says what something is called, or where it is.
+# A name that ends so says what something is called, where it is, or how it is used.
 _PLAIN_NAME = re.compile(
-    r"\b(id|sid|account|tenant|org|organization|project|workspace|version|user|username|email|name"
-    r"|type|method|mode|file|dir|folder|(idempotency|public|project|partition) key)$"
+    r"\b(ids?|sid|account|context|tenant|org|organization|project|workspace|user|username|email"
+    r"|name|host|domain|region|bucket|repo|branch|stage|model|version|beta|accept|language|agent"
+    r"|type|method|mode|provider|scheme|scopes?|prefix|limit|file|dir|folder"
+    r"|(idempotency|public|publishable|project|partition|sort) key)$"
 )
-_RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{20}|(?:[a-z]*[A-Z]){4}[A-Za-z]{20}")
-_ORDINARY = re.compile(r".{0,7}|[A-Za-z][a-z]{0,14}|[A-Z]{0,15}|\d{0,15}")
+# Letters and digits take turns, or many of them stand in a row.
+_GENERATED = re.compile(
+    r"\d[A-Za-z]+\d+[A-Za-z]|[A-Za-z]\d+[A-Za-z]+\d"
+    r"|(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16}|(?:[a-z]*[A-Z]){4}[A-Za-z]{20}"
+)
+# Answers hold such a value by chance.
+_ORDINARY = re.compile(r".{0,5}|[A-Za-z][a-z]{0,7}|[A-Z]{0,8}|\d{0,8}")
 _SCHEME = re.compile(r"([A-Za-z][\w-]*) +(\S+)")
-_LOGIN = re.compile(r"://([^/@:\s]*:[^/\s]*)@")
+_LOGIN = re.compile(r"://([^/@:\s]*(?::[^/\s]*)?)@")
 _PAIR = re.compile(r"""([\w.-]+)["']?\s*[=:]\s*["']?((?i:bearer |basic |token )?[^\s"'&;,]+)""")
+
+# Each with whether it is certain.
+_Secrets = Iterator[tuple[str, bool]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,9 +84,7 @@ def _feeds(value: str, given: Given) -> bool:
     return value in given.value
 
 
-def _secrets(
-    given: Given, variables: Mapping[str, str], declared: Mapping[str, bool]
-) -> Iterator[tuple[str, bool]]:
+def _secrets(given: Given, variables: Mapping[str, str], declared: Mapping[str, bool]) -> _Secrets:
     if declared.get(given.name.lower()) is False:
         return
     cleared = [value for name, value in variables.items() if declared.get(name.lower()) is False]
@@ -81,17 +94,23 @@ def _secrets(
             yield from _parts(name, value)
         elif value not in cleared and _without_scheme(value) not in cleared:
             yield from _by_name(name, value)
-    for name, value in variables.items():
-        if value in cleared:
-            continue
-        yield _without_scheme(value), False
-        if not (_is_plain(name) or _is_plain(given.name) or _is_path(value)):
-            path = re.sub(r"^\w+://[^/]*", "", value)
-            yield from ((part, True) for part in re.split(r"[\s/?&]", path) if _RANDOM.search(part))
+    if _is_plain(given.name):
+        return
+    # Written out in a URL or a command, what looks generated is as often the id of something.
+    written = {} if variables or given.setting in ("url", "command") else {given.name: given.value}
+    for name, value in (written | dict(variables)).items():
+        if value not in cleared and not _is_plain(name):
+            yield from _by_looks(value)
+            if name in variables:
+                yield _without_scheme(value), False
 
 
-def _by_name(name: str, value: str) -> Iterator[tuple[str, bool]]:
-    if _is_secret(name) and not re.match(r"\w+://|[{\[]", value) and not _is_path(value):
+def _by_name(name: str, value: str) -> _Secrets:
+    if members := _members(value):
+        for inner, part in members:
+            yield from _by_name(inner, part)
+        return
+    if _is_secret(name) and not re.match(r"\w+://", value) and not _is_path(value):
         yield from _credential(name, value)
     for login in _LOGIN.findall(value):
         yield from _login(login)
@@ -99,9 +118,28 @@ def _by_name(name: str, value: str) -> Iterator[tuple[str, bool]]:
     for inner, part in _PAIR.findall(value):
         if _is_secret(inner) and not part.startswith("//") and not _is_path(part):
             yield from _credential(inner, part)
+            yield _judged(_without_scheme(unquote(part)))
 
 
-def _credential(name: str, value: str) -> Iterator[tuple[str, bool]]:
+def _by_looks(value: str) -> _Secrets:
+    if _members(value) or value.startswith(("/", "./", "~/")):
+        return
+    rest, is_url = re.subn(r"^\w+://[^/]*", "", value)
+    for part in re.split(r"[/?&=]" if is_url else r"[\s;,]", rest):
+        if len(part) >= _MIN_GENERATED_LENGTH and _GENERATED.search(part):
+            yield part, True
+
+
+def _members(value: str) -> list[tuple[str, str]]:
+    """The named strings of a JSON document, such as a service account's."""
+    pairs: list[tuple[str, object]] = []
+    if value.lstrip().startswith(("{", "[")):
+        with suppress(ValueError):
+            json.loads(value, object_pairs_hook=pairs.extend)
+    return [(name, part) for name, part in pairs if isinstance(part, str)]
+
+
+def _credential(name: str, value: str) -> _Secrets:
     token = _without_scheme(value)
     yield _judged(token)
     if _ORDINARY.fullmatch(token):  # `Bearer secret` is no ordinary word, though `secret` is
@@ -109,28 +147,28 @@ def _credential(name: str, value: str) -> Iterator[tuple[str, bool]]:
     yield from _parts(name, value)
 
 
-def _parts(name: str, value: str) -> Iterator[tuple[str, bool]]:
+def _parts(name: str, value: str) -> _Secrets:
+    if "\n" in value:  # a private key, whose lines a log may indent
+        lines = (line for line in value.split() if "-----" not in line)
+        yield from ((line, True) for line in lines if len(line) >= _MIN_LINE_LENGTH)
     if "cookie" in name.lower():
         yield from (_judged(part) for _, part in _PAIR.findall(value))
     if value.lower().startswith("basic "):
-        try:
-            login = base64.b64decode(_without_scheme(value) + "==").decode()
-        except ValueError:
-            return
-        yield from _login(login)
+        with suppress(ValueError):
+            yield from _login(base64.b64decode(_without_scheme(value) + "==").decode())
 
 
-def _login(login: str) -> Iterator[tuple[str, bool]]:
+def _login(login: str) -> _Secrets:
     """Some APIs take their key as the user. Beside a long password, a user is an account's id."""
     user, _, password = login.partition(":")
     yield _judged(password)
-    yield user, len(password) < 16 <= len(user) and "@" not in user
+    if len(password) < _MIN_GENERATED_LENGTH <= len(user) and "@" not in user:
+        yield user, len(password) < _MIN_LENGTH or bool(_GENERATED.search(user))
     if password and _ORDINARY.fullmatch(password):
         yield _judged(login)
 
 
 def _judged(secret: str) -> tuple[str, bool]:
-    """A short value, a word or a number also occurs in answers by itself."""
     return secret, not _ORDINARY.fullmatch(secret)
 
 
@@ -148,4 +186,5 @@ def _is_secret(name: str) -> bool:
 
 
 def _is_plain(name: str) -> bool:
-    return _PLAIN_NAME.search(" ".join(_WORD.findall(name)).lower()) is not None
+    words = " ".join(_WORD.findall(name)).lower()
+    return _PLAIN_NAME.search(words) is not None and not re.search(r"session|secret id", words)

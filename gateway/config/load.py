@@ -65,6 +65,8 @@ def load(path: Path, *, need_secrets: bool = True) -> Config:
             used = _VARIABLE.findall(repr(document["tools"][name]))
             try:
                 tool.note_environment({each: os.environ.get(each, "").strip() for _, each in used})
+                if need_secrets:  # or an option of `command` may be missing
+                    tool.check_redact()
             except Mistake as mistake:
                 key = ".".join(("tools", name, *mistake.key))
                 raise ConfigError(f"{path}: {key}: {mistake}") from None

@@ -130,6 +130,9 @@ class McpTool(RemoteTool):
         for name, value in self.env.items():
             yield Given(f"env.{name}", name, value)
         for before, argument in pairwise(("", *self.command)):
+            if argument.startswith("-") and "=" in argument:
+                yield Given("command", *argument.split("=", 1))
+                continue
             is_value = before.startswith("-") and "=" not in before and argument[:2] != "--"
             yield Given("command", before if is_value else "", argument)
 

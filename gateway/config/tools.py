@@ -190,7 +190,10 @@ class RemoteTool(BaseTool, RecoverySettings):
     def note_environment(self, variables: Mapping[str, str]) -> None:
         """What `${...}` read for this tool."""
         self._variables = dict(variables)
-        known = {name.lower() for name in (*variables, *(each.name for each in self._given()))}
+
+    def check_redact(self) -> None:
+        names = (*self._variables, *(each.name for each in self._given()))
+        known = {name.lower() for name in names}
         for name in self.redact:
             if name.lower() not in known:
                 fix = "the tool has no header, `env` entry, option or ${VARIABLE} of this name"

@@ -20,6 +20,7 @@ from gateway.receipts.stream import Page
 from gateway.store import effects, log_reads
 from gateway.store.census import Scope
 from gateway.store.database import Transaction
+from gateway.tools.stored import Shown
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,7 @@ class Reader:
         """Of every receipt that was committed before this call."""
         await self.office.require(self.identity, AUDITORS)
         head = await self.sequencer.catch_up()
-        return Export(self.office.database, self.sequencer, head, order)
+        return Export(self.office.database, self.sequencer, head, order, Shown(self.office.config))
 
     @asynccontextmanager
     async def _reading(self) -> AsyncIterator[tuple[Transaction, str | None]]:

@@ -15,6 +15,7 @@ from gateway.model.outcomes import EVIDENCE_BYTES
 from gateway.receipts import stream
 from gateway.store import effects, log_head, log_reads, search
 from gateway.store.database import Transaction
+from gateway.tools.stored import Shown
 
 MAX_RECEIPTS = 200
 _MAX_EARLIER_ANSWERS = 20
@@ -52,11 +53,13 @@ async def of_effect(office: Office, identity: Identity, wanted: str) -> Dossier:
         earlier = await effects.payloads(tx, places, 4 * EVIDENCE_BYTES)
         stored = dict(zip([revision for _, revision in places], earlier, strict=True))
         stored[effect.answer_revision] = answer
+        shown = Shown(office.config)
+        answers = {at: await shown.answer(effect.tool, each) for at, each in stored.items() if each}
         return Dossier(
             effect,
             receipts,
             Request.unpack(request) if request else None,
-            {revision: Answer.unpack(each) for revision, each in stored.items() if each},
+            answers,
             await effects.by_id(tx, effect.run) if effect.run else None,
             await _inclusion(tx, effect),
         )

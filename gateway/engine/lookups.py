@@ -13,11 +13,12 @@ from gateway.model import keys
 from gateway.model.call import Identity, Role
 from gateway.model.effect import RUN_TOOL, Effect
 from gateway.model.keys import Key
-from gateway.model.messages import Answer, Request
+from gateway.model.messages import Request
 from gateway.model.problems import Code, Problem, invalid, shown
 from gateway.store import effects, search
 from gateway.store.database import Transaction
 from gateway.store.search import Filter
+from gateway.tools.stored import Shown
 
 _MAX_RECEIPTS = 1000
 
@@ -76,11 +77,12 @@ async def show(office: Office, identity: Identity | None, wanted: str) -> Effect
             ]
             effect = structs.replace(effect, unreadable=(*effect.unreadable, *lost))
     limits = office.config.limits
+    said = await Shown(office.config).answer(effect.tool, answer) if answer else None
     return EffectStory.of(
         effect,
         receipts=receipts,
         request=request and RequestView.of(Request.unpack(request), limits.max_body_bytes),
-        answer=answer and AnswerView.of(Answer.unpack(answer), limits.max_answer_bytes),
+        answer=said and AnswerView.of(said, limits.max_answer_bytes),
     )
 
 

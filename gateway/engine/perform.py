@@ -18,7 +18,10 @@ from gateway.model.effect import Effect, Recovery
 from gateway.model.messages import Answer
 from gateway.model.states import REPLAYED, State
 from gateway.tools.http import HttpCarrier
+from gateway.tools.mcp.carrier import McpCarrier
+from gateway.tools.redaction import WITHHELD
 from gateway.tools.replies import Rest
+from gateway.tools.stored import replayed
 
 
 class Reply(Struct, frozen=True):
@@ -141,10 +144,14 @@ class Performer:
             stored = await self._payloads.read(effect.id, effect.answer_revision)
         if room is not None and stored:
             room.hold(len(stored))
-        answer = Answer.unpack(stored) if stored else None
-        if answer is None or not answer.whole or effect.state is State.IN_DOUBT:
+        answer, rest = Answer.unpack(stored) if stored else None, None
+        carrier = self._carriers.get(effect.tool)
+        if answer and isinstance(carrier, HttpCarrier | McpCarrier):
+            redactor = carrier.redactors.of(effect.state in (State.SUCCEEDED, State.SUSPENDED))
+            answer, rest = await replayed(answer, redactor)
+        if answer is None or not (answer.whole or rest) or effect.state is State.IN_DOUBT:
             raise refusals.about(effect, answer)
-        return Reply(answer, None, effect, replayed=True)
+        return Reply(answer, rest, effect, replayed=True)
 
 
 def _first_hand(settled: Settled, claimed: Effect) -> Reply | None:
@@ -162,6 +169,8 @@ def _first_hand(settled: Settled, claimed: Effect) -> Reply | None:
     if stands:
         if outcome.answer is None:
             raise refusals.released(effect, outcome)
+        if effect.state is State.SUCCEEDED and WITHHELD in outcome.answer.headers:
+            raise refusals.about(effect, outcome.answer)  # an empty success would pass for its own
         return Reply(outcome.answer, settled.rest, effect)
     if settled.rest is not None:
         settled.rest.close()

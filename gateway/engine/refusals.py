@@ -10,6 +10,7 @@ from gateway.model.messages import Answer
 from gateway.model.outcomes import Outcome
 from gateway.model.problems import Code, Problem, shown
 from gateway.model.states import Grounds, State
+from gateway.tools.redaction import WITHHELD
 from gateway.tools.replies import readable
 
 _EXCERPT_BYTES = 500
@@ -45,6 +46,8 @@ def about(effect: Effect, answer: Answer | None) -> Problem:
     if effect.state is State.IN_DOUBT:
         return _unknown(effect, answer)
     cause = "was too large to store" if answer else "is no longer kept"
+    if answer and WITHHELD in answer.headers:
+        cause = "came in a Content-Encoding that cannot be searched for credentials"
     if effect.state is State.SUSPENDED:
         detail = f"The tool asked a question, which {cause}. An operator can reopen this effect."
         return Problem(Code.RESULT_UNAVAILABLE, detail, effect)

@@ -14,6 +14,7 @@ import msgspec
 
 from effect_client.audit import Checkpoint, details, files, merkle
 from gateway.model.errors import GatewayError
+from gateway.model.messages import Answer
 from gateway.model.receipt_filter import ReceiptFilter
 from gateway.model.receipts import salted
 from gateway.receipts import formats, leaves, stream, tree
@@ -24,6 +25,7 @@ from gateway.store import effects, log_reads
 from gateway.store.database import Database
 from gateway.store.log_head import Head
 from gateway.store.log_schema import BLOCK
+from gateway.tools.stored import Shown
 
 Progress = Callable[[int, int], None]  # receipts passed, of how many
 
@@ -49,11 +51,13 @@ class Order:
 class Export:
     """Of the receipts that `head` has signed."""
 
-    def __init__(self, database: Database, sequencer: Sequencer, head: Head, order: Order) -> None:
+    def __init__(
+        self, database: Database, sequencer: Sequencer, head: Head, order: Order, shown: Shown
+    ) -> None:
         assert head.checkpoint is not None
         self.order, self.count = order, 0
         self.checkpoint, self._note = Checkpoint.unverified(head.checkpoint), head.checkpoint
-        self._database = database
+        self._database, self._shown = database, shown
         self._selected = order.format is Format.JSONL and not order.where.everything
         self._signer = sequencer.signer(head) if self._selected else None
         self._digest = sha256()
@@ -120,11 +124,20 @@ class Export:
             if place and large:
                 async with self._database.transaction() as tx:
                     (stored,) = await effects.payloads(tx, [place])
+            if stored and "request_digest" not in entry.fields:
+                stored = await self._redacted(entry.fields["tool"], stored)
             lot.append((entry, self._with_payload(entry, stored)))
             if large:
                 yield lot
                 lot = []
         yield lot
+
+    async def _redacted(self, tool: str, stored: bytes) -> bytes | None:
+        """JSON Lines leaves out an answer that its receipt's digest would no longer match."""
+        clean = await self._shown.answer(tool, stored)
+        if clean == Answer.unpack(stored):
+            return stored
+        return None if self.order.format is Format.JSONL else clean.pack()
 
     def _with_payload(self, entry: Entry, stored: bytes | None) -> Details:
         fields, found = entry.fields, Details(entry.details)

@@ -1,13 +1,14 @@
 """Undoing an answer's compression. However much it inflates, little is held at once."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 PIECE_BYTES = 256 * 1024
 
 # Some servers put a charset or the like in Content-Encoding, and clients pass over it.
 _NO_CODING = ("", "identity", "chunked", "aws-chunked", "none", "binary", "utf-8", "utf8")
+_KNOWN = frozenset({"gzip", "deflate"})
 _MAX_CODINGS = 3
 
 # Takes each piece of a body and then an empty one, and gives what they hold.
@@ -24,13 +25,15 @@ def named(*headers: str) -> list[str]:
     return [name.removeprefix("x-") for name in names if name not in _NO_CODING]
 
 
+def are_known(codings: list[str]) -> bool:
+    return len(codings) <= _MAX_CODINGS and _KNOWN.issuperset(codings)
+
+
 def decoder(codings: list[str]) -> Decoder:
-    known = len(codings) <= _MAX_CODINGS and _DECODERS.keys() >= set(codings)
-    layers: list[Decoder] = [_DECODERS[name]() for name in codings] if known else [_refuse]
-    return partial(_through, layers)
+    return partial(_through, [_Zlib() for _ in codings]) if are_known(codings) else _refuse
 
 
-def _through(layers: list[Decoder], piece: bytes) -> Iterator[bytes]:
+def _through(layers: Sequence[Decoder], piece: bytes) -> Iterator[bytes]:
     """It yields after each step of work, even one that gave nothing."""
     *inner, outer = layers
     for plain in outer(piece):
@@ -68,6 +71,3 @@ class _Zlib:
             yield plain
             full = len(plain) == PIECE_BYTES and not self._stream.eof
             piece = self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail
-
-
-_DECODERS: dict[str, Callable[[], Decoder]] = {"gzip": _Zlib, "deflate": _Zlib}

@@ -5,19 +5,20 @@ itself be escaped.
 """
 
 import re
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from html.entities import html5
 
 # The most that one character is taken to swell to.
 ESCAPE_BYTES = 48
 ESCAPE_ALPHABET = rb"\%&#;{}+" + bytes(byte for byte in range(128) if chr(byte).isalnum())
 
+_MARKS = "\\%&"
 _BACKSLASH = r"(?:\\(?:u005c)?|%(?:25){0,2}5c){1,8}"
 _PERCENT = r"(?:%|\\{1,4}u0025)(?:25){0,3}"
 _SEMICOLON = r"(?:;|%(?:25)?3b)"
 _AMPERSAND = rf"(?:&|\\{{1,4}}u0026|%(?:25)?26)(?:amp{_SEMICOLON}){{0,2}}"
 _LETTERS = {"\b": "b", "\t": "t", "\n": "n", "\f": "f", "\r": "r"}
-_UNFINISHED = rf"(?:[\\%&][\w\\%&#;{{]{{0,{ESCAPE_BYTES}}})?\Z"
+_UNFINISHED = rf"(?:[\\%&][\w\\%&#;{{]{{0,{ESCAPE_BYTES}}}+)?\Z"
 _is_unfinished = re.compile(_UNFINISHED.encode()).match
 
 # Few encoders escape a letter or a digit. Each pattern starts with one byte, which is quick.
@@ -25,23 +26,48 @@ _HEX = rb"(?:3\d|[46][1-9a-f]|[57][\da])"
 _NUMBER = rb"(?:x0*%b|0*(?:4[89]|5[0-7]|6[5-9]|[7-9]\d|1[0-2]\d))" % _HEX
 _AFTER_BACKSLASH = rb"(?:[ux]\{?0*(?:%b|25|5c)|[01][0-7][0-7])" % _HEX
 _ESCAPED_ALPHANUMERIC = [
-    (mark[0], re.compile(re.escape(mark) + b"(?i:%b)" % rest).search)
+    (mark[0], re.compile(re.escape(mark) + rb"(?=[\duxUX])(?i:%b)" % rest).search)
     for mark, rest in (
         (b"\\", _AFTER_BACKSLASH),
         (b"%", rb"(?:25)*(?:%b|5c%b|23%b|u00)" % (_HEX, _AFTER_BACKSLASH, _NUMBER)),
-        (b"#", _NUMBER),
+        (b"#", _NUMBER + b"[;%]"),
     )
 ]
+_ONE_ESCAPE = re.compile(
+    rb"((?:\\(?i:x[0-7][\da-f]|u(?:0000)?00[0-7][\da-f]|u\{0{0,4}[0-7][\da-f]\}|[01][0-7][0-7])"
+    rb"|%[0-7][\dA-Fa-f]|&(?i:amp|#0{0,5}(?:\d\d|1[0-2]\d)|#x0{0,4}[0-7][\da-f]);))"
+)
+_MAX_DEPTH = 6
 # A pattern for all of a long token would take seconds to compile.
 _HEAD_CHARACTERS = 12
 
 
-def escapes_alphanumerics(data: bytes) -> bool:
-    """Where it does not, a text can only occur with its `anchor` unchanged."""
-    for mark, search in _ESCAPED_ALPHANUMERIC:  # noqa: SIM110 (a generator takes twice as long)
-        if mark in data and search(data):
-            return True
-    return False
+def unescaped(data: bytes) -> bytes:
+    """With one layer of escapes after another undone. Nothing if no letter or digit is escaped.
+
+    A text can only occur in `data` if its `anchor` is in `data` or in this.
+    """
+    if not any(mark in data and search(data) for mark, search in _ESCAPED_ALPHANUMERIC):
+        return b""
+    layers = []
+    for _ in range(_MAX_DEPTH):
+        for backslashes in (b"\\" * 8, b"\\" * 4, b"\\" * 2, b"\\" * 2, b"\\" * 2):
+            data = data.replace(backslashes, b"\\")
+        parts = _ONE_ESCAPE.split(data)
+        if len(parts) == 1:
+            break
+        parts[1::2] = map(_meaning, parts[1::2])
+        layers.append(data := b"".join(parts))
+    return b"\n".join(layers)
+
+
+@lru_cache(maxsize=1024)
+def _meaning(escape: bytes) -> bytes:
+    escape = escape.lower()
+    if escape == b"&amp;":
+        return b"&"
+    base = 16 if re.search(rb"[%xu]", escape) else 10 if escape.startswith(b"&") else 8
+    return bytes([int(escape.strip(b"\\%&#xu{};"), base)])
 
 
 class Sought:
@@ -84,12 +110,12 @@ class Sought:
             for place in places:
                 if data.startswith(plain, place):
                     ends.add(place + len(plain))
-                    if character not in "\\%&":
+                    if character not in _MARKS:
                         continue
                 elif more and len(data) - place < len(plain) and plain.startswith(data[place:]):
                     return len(data) + 1
                 found = _ends(character, data, place)
-                if more and not found and _is_unfinished(data, place):
+                if more and (not found or character in _MARKS) and _is_unfinished(data, place):
                     return len(data) + 1
                 ends.update(found)
             if not (places := ends):
@@ -98,12 +124,14 @@ class Sought:
 
 
 def _ends(character: str, data: bytes, start: int) -> list[int]:
-    """Of each escape for it there: `%2525` holds two, and so may a run of backslashes."""
-    ends, limit = [], len(data)
-    while found := _pattern(character).match(data, start, limit):
-        ends.append(found.end())
-        limit = found.end() - 1
-    return ends
+    """Of each escape for it there. One for a mark can begin a longer one, as `%25` does `%2525`."""
+    pattern = _pattern(character)
+    if not (found := pattern.match(data, start)):
+        return []
+    if character not in _MARKS:
+        return [found.end()]
+    ends = range(start + 1, min(len(data), start + ESCAPE_BYTES) + 1)
+    return [end for end in ends if pattern.fullmatch(data, start, end)]
 
 
 @cache

@@ -11,21 +11,22 @@ from msgspec.structs import replace
 from effect_client.tickets import MARK_HEADER
 from gateway.config.tools import HttpTool
 from gateway.model.effect import Effect
-from gateway.model.messages import Answer, Request, Tap, header
+from gateway.model.messages import Answer, Headers, Request, Tap, header
 from gateway.model.outcomes import NOT_SENT, Outcome
 from gateway.model.problems import Code, Problem
 from gateway.model.states import Grounds, State
 from gateway.tools import headers, streams, transport
-from gateway.tools.reader import WITHHELD, Reader
-from gateway.tools.redaction import DIGESTS, Redactors
+from gateway.tools.deltas import Deltas
+from gateway.tools.ranges import Range
+from gateway.tools.reader import SMALL_BYTES, Reader
+from gateway.tools.redaction import WITHHELD, Redactors
 from gateway.tools.replies import Rest, Sent, once, readable
 
 log = logging.getLogger(__name__)
 
 # Only a coding that we can read: for replay to any client, and to look for secrets.
 _PLAIN, _GZIP = ("accept-encoding", "identity"), ("accept-encoding", "gzip")
-# A read up to this size is searched before its head is passed on, which can then mark a change.
-_SMALL_READ_BYTES = 64 * 1024
+_UNREADABLE = "its Content-Encoding cannot be read, so it cannot be searched for credentials"
 
 
 class HttpCarrier:
@@ -78,12 +79,21 @@ class HttpCarrier:
 
     async def read(self, request: Request, timeout_seconds: float) -> tuple[Answer, Rest | None]:
         """The head of a read's answer, with its body left to stream."""
-        passage = transport.Passage()
+        passage, part = transport.Passage(), None
+        gzip = headers.accepts_gzip(header(request.headers, "accept-encoding"))
+        added: Headers = (_GZIP if gzip else _PLAIN,)
+        if self.redactors.successes and (asked := header(request.headers, "range")):
+            others = tuple(pair for pair in request.headers if pair[0] != "range")
+            request, part = replace(request, headers=others), Range.of(asked)
+            if part is not None:
+                added = (_PLAIN, ("range", part.widened(self.redactors.successes.reach)))
         try:
             async with asyncio.timeout(timeout_seconds):
-                gzip = headers.accepts_gzip(header(request.headers, "accept-encoding"))
-                response = await self._line.open(request, (_GZIP if gzip else _PLAIN,), passage)
-                answer, rest = await self._begin_read(request, response)
+                response = await self._line.open(request, added, passage)
+                if part is not None and response.head.code == 206:
+                    answer, rest = part.cut(*self._streamed(request, response, padded=True))
+                else:
+                    answer, rest = await self._begin_read(request, response)
         except transport.FAULTS as error:
             detail = f"{lost(self._name, error, passage).note} Try again."
             raise Problem(Code.TOOL_UNREACHABLE, detail) from None
@@ -93,7 +103,7 @@ class HttpCarrier:
                 Code.TOOL_UNREACHABLE, f"The tool answered with the status {answer.status}."
             )
         if answer.status < 300 and WITHHELD in answer.headers:
-            detail = "The tool's answer is in a Content-Encoding that the gateway cannot read."
+            detail = f"The tool {self._name} gave no usable answer: {_UNREADABLE}."
             raise Problem(Code.TOOL_UNREACHABLE, detail)
         return answer, rest
 
@@ -116,17 +126,26 @@ class HttpCarrier:
     ) -> tuple[Answer, Rest | None]:
         status, declared = response.head.code, response.head.headers.get("content-length", "")
         redactor = self.redactors.of(status < 300 or status == 304)
-        small = declared.isdecimal() and int(declared) <= _SMALL_READ_BYTES
-        if request.method != "HEAD" and redactor:
-            flows = streams.is_stream(status, headers.for_caller(response.head.raw_headers))
-            if (small and not flows) or status >= 300 or response.body.is_eof():
-                return await Reader.of(response, redactor).receive(_SMALL_READ_BYTES)
+        small = declared.isdecimal() and int(declared) <= SMALL_BYTES
+        flows = Deltas.of(headers.for_caller(response.head.raw_headers), redactor) is not None
+        at_hand = (small and not flows) or status >= 300 or response.body.is_eof()
+        if redactor and at_hand and request.method != "HEAD":
+            return await Reader.of(response, redactor).receive(SMALL_BYTES)
         # Its length is promised before its body is searched.
-        reader = Reader.of(response, redactor, padded=bool(declared))
+        return self._streamed(request, response, padded=bool(declared) and not flows)
+
+    def _streamed(
+        self, request: Request, response: transport.Response, padded: bool
+    ) -> tuple[Answer, Rest]:
+        status, declared = response.head.code, response.head.headers.get("content-length")
+        redactor = self.redactors.of(status < 300 or status == 304)
+        reader = Reader.of(response, redactor, padded=padded)
+        # A part of what is compressed cannot be read by itself.
+        if request.method != "HEAD" and (reader.decodes if status == 206 else reader.is_unreadable):
+            reader.close()
+            raise transport.Unusable(_UNREADABLE)
         head = reader.headers
-        if redactor and request.method != "HEAD":
-            head = tuple(pair for pair in head if not DIGESTS.search(pair[0]))
-        if declared and not reader.decodes:
+        if declared and padded and not reader.decodes:
             head += (("content-length", declared),)
         return Answer(status, head, b"", whole=False), Rest(reader.pieces(), reader.close)
 

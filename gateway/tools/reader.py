@@ -8,11 +8,12 @@ from typing import Self
 from gateway.model.messages import Answer, Headers, header
 from gateway.tools import codings, headers, redaction, transport
 from gateway.tools.codings import Undecodable
-from gateway.tools.redaction import Redactor
+from gateway.tools.deltas import Deltas
+from gateway.tools.redaction import WITHHELD, Redactor
 from gateway.tools.replies import Rest
 
-WITHHELD = (redaction.MARK[0], "body")
-
+# A read up to this size is searched before its head is passed on, which can then mark a change.
+SMALL_BYTES = 64 * 1024
 # gzip that holds no credential is kept as it came, if this much searching shows that.
 _MAX_INFLATED_BYTES = 64 * 1024 * 1024
 
@@ -37,6 +38,7 @@ class Reader:
         """
         self.status, self._source, self.close = head.status, source, close
         self._redactor, self._stream = redactor, redaction.Stream(redactor, padded)
+        self._deltas = None if padded else Deltas.of(head.headers, redactor)
         self._headers = redactor.headers(head.headers)
         if self._headers != head.headers:
             self._headers += (redaction.MARK,)
@@ -68,6 +70,14 @@ class Reader:
         return bool(self._codings)
 
     @property
+    def is_unreadable(self) -> bool:
+        return not codings.are_known(self._codings)
+
+    @property
+    def _changed(self) -> bool:
+        return self._stream.changed or bool(self._deltas and self._deltas.changed)
+
+    @property
     def headers(self) -> Headers:
         """As they fit what has been read so far."""
         given = self._headers
@@ -77,7 +87,7 @@ class Reader:
                 for name, value in given
                 if name != "content-encoding" and not redaction.DIGESTS.search(name)
             )
-        return redaction.marked(given) if self._stream.changed else given
+        return redaction.marked(given) if self._changed else given
 
     def seen(self, whole: bool = False) -> Answer:
         return Answer(self.status, self.headers, b"".join(self.kept), whole)
@@ -87,7 +97,10 @@ class Reader:
         while not self._ended:
             piece = await (self._next_decoded() if self._codings else self._next())
             self._ended = not piece
-            if passed := self._stream.feed(piece):
+            passed = self._stream.feed(piece)
+            if self._deltas is not None:
+                passed = self._deltas.feed(passed, self._ended)
+            if passed:
                 return passed
         return b""
 
@@ -119,7 +132,15 @@ class Reader:
         return self.seen(whole=True), None
 
     async def _next(self) -> bytes:
-        return self._unread.popleft() if self._unread else await self._source()
+        piece = self._unread.popleft() if self._unread else await self._source()
+        if self._redactor and len(piece) > SMALL_BYTES:
+            # A search can be slow, and other calls must go on meanwhile.
+            starts = reversed(range(0, len(piece), SMALL_BYTES))
+            self._unread.extendleft(piece[start : start + SMALL_BYTES] for start in starts)
+            piece = self._unread.popleft()
+        if self._unread:
+            await asyncio.sleep(0)
+        return piece
 
     async def _next_decoded(self) -> bytes:
         assert self._decode is not None
@@ -145,10 +166,10 @@ class Reader:
             return None
         coded = b"".join(self._unread)
         trial = stored(Answer(self.status, self._headers, coded), self._redactor)
-        while size <= _MAX_INFLATED_BYTES and not trial._stream.changed:
+        while size <= _MAX_INFLATED_BYTES and not trial._changed:
             if not (piece := await trial.read()):
                 # A member's own header can hold a name and a comment.
-                clean = not trial._stream.changed and self._redactor.redact(coded) == coded
+                clean = not trial._changed and self._redactor.redact(coded) == coded
                 return coded if clean else None
             size += len(piece)
         return None

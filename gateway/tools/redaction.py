@@ -7,10 +7,12 @@ from itertools import compress
 
 from gateway.config.credentials import Credentials
 from gateway.model.messages import Answer, Headers
-from gateway.tools.escapes import ESCAPE_ALPHABET, ESCAPE_BYTES, Sought, escapes_alphanumerics
+from gateway.tools.escapes import ESCAPE_ALPHABET, ESCAPE_BYTES, Sought, unescaped
 
 MARK = ("effect-redacted", "true")
+WITHHELD = (MARK[0], "body")  # it could not be searched
 DIGESTS = re.compile(r"digest|md5|checksum|crc32|sha-?(1|256)|x-goog-hash")
+HINT_BYTES = 3
 
 _REDACTED = b"[redacted]"
 _MIN_BASE64_BYTES = 6  # a shorter secret's base64 would occur by chance
@@ -28,6 +30,8 @@ class Redactor:
         self._lowered = [secret.lower() for secret in secrets]
         plain = [sought.plain for sought, _ in self._sought]
         self._alphabet = bytes(set(ESCAPE_ALPHABET).union(*plain))
+        hints = {re.split(rb"(?<=.)[^\w-]", each[: HINT_BYTES + 1])[0] for each in plain}
+        self._hints = re.compile(b"|".join(map(re.escape, hints)))
         # The most bytes that one occurrence can take.
         self.reach = ESCAPE_BYTES * max(map(len, plain), default=0)
 
@@ -59,13 +63,18 @@ class Redactor:
             return answer
         return Answer(answer.status, marked(answer.headers), body, answer.whole)
 
+    def without_start(self, data: bytes) -> bytes:
+        """Less an end that is the start of a credential."""
+        passed, held = self.split(data, more=True)
+        return passed if len(held) > HINT_BYTES and self.may_begin(held) else data
+
     def split(self, data: bytes, more: bool = False, padded: bool = False) -> tuple[bytes, bytes]:
         """What may be passed on, and the end that `more` bytes could make a credential of.
 
         With `padded`, every byte keeps its place.
         """
         narrow = _narrow(data)
-        spans, held = self._find(narrow, more)
+        spans, held = self.find(narrow, more)
         if not spans and held == len(narrow):
             return data, b""
         places: range | list[int] = range(len(data) + 1)
@@ -91,16 +100,23 @@ class Redactor:
 
     def _suspects(self, data: bytes) -> bool:
         data = _narrow(data)
-        return any(map(data.__contains__, self._anchors)) or escapes_alphanumerics(data)
+        if any(map(data.__contains__, self._anchors)):
+            return True
+        return bool(plain := unescaped(data)) and any(map(plain.__contains__, self._anchors))
 
-    def _find(self, data: bytes, more: bool) -> tuple[list[tuple[int, int, bytes]], int]:
+    def may_begin(self, data: bytes) -> bool:
+        """Quick. False where it holds no more than `HINT_BYTES` of the start of any credential."""
+        return bool(self._hints.search(data) or self._hints.search(unescaped(data)))
+
+    def find(self, data: bytes, more: bool) -> tuple[list[tuple[int, int, bytes]], int]:
+        """Each span with what takes its place, and where the end that must be held begins."""
         held = tail = len(data)
         if more:  # only the last word can be unfinished, so a whole line or event never waits
             last = data[-self.reach :]
             tail -= len(last) - len(last.rstrip(self._alphabet))
-        escaped, spans = escapes_alphanumerics(data), []
+        plain, spans = unescaped(data), []
         for sought, stand_in in self._sought:
-            start = 0 if escaped or sought.anchor in data else tail
+            start = 0 if sought.anchor in data or sought.anchor in plain else tail
             if start < len(data):
                 found, unfinished = sought.find(data, start, more)
                 spans += [(_outside_escape(data, first), end, stand_in) for first, end in found]

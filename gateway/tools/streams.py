@@ -14,8 +14,9 @@ import msgspec
 
 from gateway.model.messages import Answer, Headers, header
 
-_EVENT_END = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
-_LONGEST_EVENT_END = 4
+EVENTS = "text/event-stream"
+EVENT_END = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
+LONGEST_EVENT_END = 4
 _OPENAI_LAST = re.compile(
     r"response\.(completed|incomplete)|image_\w+\.completed|(transcript\.text|speech\.audio)\.done"
 )
@@ -69,9 +70,17 @@ def is_model(profile: str | None) -> bool:
     return profile in _DIALECTS
 
 
+def media_type(headers: Headers) -> str:
+    return header(headers, "content-type").partition(";")[0].strip().lower()
+
+
 def is_stream(status: int, headers: Headers) -> bool:
-    media_type = header(headers, "content-type").partition(";")[0]
-    return status == 200 and media_type.strip().lower() == "text/event-stream"
+    return status == 200 and media_type(headers) == EVENTS
+
+
+def data_of(event: bytes) -> bytes:
+    lines = event.splitlines()
+    return b"\n".join([line[5:].removeprefix(b" ") for line in lines if line[:5] == b"data:"])
 
 
 class Events:
@@ -85,9 +94,9 @@ class Events:
 
     def feed(self, chunk: bytes) -> bytes:
         """What may be passed on now."""
-        searched, passed = max(self._unread, len(self.held) - _LONGEST_EVENT_END), 0
+        searched, passed = max(self._unread, len(self.held) - LONGEST_EVENT_END), 0
         self.held += chunk
-        for end in [found.end() for found in _EVENT_END.finditer(self.held, searched)]:
+        for end in [found.end() for found in EVENT_END.finditer(self.held, searched)]:
             self._read(end)
             passed = passed if self._seen else end
         piece = bytes(self.held[:passed])
@@ -101,9 +110,8 @@ class Events:
             raise Unfinished
 
     def _read(self, end: int) -> None:
-        lines = self.held[self._unread : end].splitlines()
+        data = data_of(bytes(self.held[self._unread : end])).strip()
         self._unread = end
-        data = b"\n".join(line[5:].strip() for line in lines if line.startswith(b"data:"))
         try:
             kind = self._kind(data)
         except (ValueError, msgspec.DecodeError, RecursionError):

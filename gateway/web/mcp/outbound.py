@@ -14,6 +14,7 @@ from gateway.model.jsonrpc import Id, Malformed, Members, Message
 from gateway.model.messages import JSON_HEADERS, Answer, Headers, header
 from gateway.model.problems import Code, Problem
 from gateway.model.states import State
+from gateway.tools.redaction import MARK
 from gateway.web import problems
 from gateway.web.mcp import inbound
 
@@ -58,6 +59,8 @@ class Asker(msgspec.Struct):
         if response is None or answer.status not in (200, *_BAD_REQUESTS):
             raise _turned_away(answer.status, effect)
         marks, added = _marks(effect, replayed)
+        if MARK in answer.headers:
+            marks, added = marks | {meta.PREFIX + MARK[0]: True}, (*added, MARK)
         if response.result is None:
             error = dict(response.error or {})
             if marks and (bytes(error.get("data", b"{")).startswith(b"{")):

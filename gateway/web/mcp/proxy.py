@@ -227,7 +227,8 @@ class _Exchange:
         if message.method == "tools/list":
             listed = jsonrpc.member(result, "tools", list[Members]) or []
             allowed = await self._desk.callable(self._identity, self._tool, listed)
-            answer = mcp.stored(jsonrpc.result(None, result | {"tools": jsonrpc.raw(allowed)}))
+            kept = mcp.stored(jsonrpc.result(None, result | {"tools": jsonrpc.raw(allowed)}))
+            answer = replace(answer, body=kept.body)
         elif message.method == "initialize":
             upstream = header(answer.headers, "mcp-session-id") or None
             agreed = jsonrpc.member(result, "protocolVersion", str)
