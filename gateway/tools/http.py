@@ -57,9 +57,11 @@ class HttpCarrier:
                 response = await self._line.open(request, added, passage)
                 state = self._states.get(response.head.code, State.IN_DOUBT)
                 redactor = self.redactors.of(state is State.SUCCEEDED)
-                is_model = streams.is_model(self.tool.profile)
-                reader = Reader.of(response, redactor, decode=is_model)
-                if is_model and streams.is_stream(reader.status, reader.headers):
+                has_events = streams.is_model(self.tool.profile) and streams.is_stream(
+                    response.head.code, headers.for_caller(response.head.raw_headers)
+                )
+                reader = Reader.of(response, redactor, decode=has_events)
+                if has_events:
                     answer, rest = await self._receive_events(reader, effect, tap)
                 else:
                     answer, rest = await reader.receive(self._max_answer_bytes)

@@ -7,8 +7,7 @@ from msgspec import Struct
 
 from gateway.model.messages import Answer, header
 from gateway.model.outcomes import Outcome
-
-_PIECE_BYTES = 256 * 1024
+from gateway.tools import codings
 
 
 class Rest(Struct, frozen=True):
@@ -48,25 +47,20 @@ def readable(answer: Answer, max_bytes: int) -> Answer:
 
 def gunzipped(answer: Answer, rest: Rest | None) -> tuple[Answer, Rest | None]:
     """For a client that cannot read gzip. However much it inflates, little is held at once."""
-    plain = readable(answer, _PIECE_BYTES)
+    plain = readable(answer, codings.PIECE_BYTES)
     if plain.whole or is_gzip(plain):
         return (plain if plain.whole and not is_gzip(plain) else answer), rest
 
-    async def coded() -> AsyncIterator[bytes]:
-        yield answer.body
+    async def pieces() -> AsyncIterator[bytes]:
+        decode = codings.decoder(["gzip"])
+        for piece in decode(answer.body):
+            yield piece
         if rest is not None:
             async for chunk in rest.chunks:
-                yield chunk
-
-    async def pieces() -> AsyncIterator[bytes]:
-        stream = zlib.decompressobj(16 + zlib.MAX_WBITS)
-        async for chunk in coded():
-            while chunk:
-                if stream.eof:  # another member follows
-                    stream = zlib.decompressobj(16 + zlib.MAX_WBITS)
-                yield stream.decompress(chunk, _PIECE_BYTES)
-                chunk = stream.unused_data if stream.eof else stream.unconsumed_tail
-        yield stream.flush()
+                for piece in decode(chunk):
+                    yield piece
+        for piece in decode(b""):
+            yield piece
 
     head = Answer(plain.status, plain.headers, b"", whole=False)
     return head, Rest(pieces(), rest.close if rest else lambda: None)

@@ -195,3 +195,21 @@ def promise_what_a_killed_replica_was_running_is_recovered(site):
     assert problem(agent.call("patient/t", "patient", {"a": 1}))[1] == "outcome_unknown"
     _, sent, resent = ((seen.headers["idempotency-key"], seen.body) for seen in ledger.effects)
     assert sent == resent
+
+
+def promise_a_credential_in_a_stored_answer_is_no_longer_given_out(site):
+    agent, ledger = site.agent()
+    body = b'{"seen": "echoed-credential"}'
+    ledger.answers(Say(200, body), Say(200, gzip.compress(body), {"Content-Encoding": "gzip"}))
+    first = {key: agent.call("echo/t", key) for key in ("plain", "gzip")}
+    assert [answer.content for answer in first.values()] == [body, body]
+    yield
+    for key in first:
+        again = agent.call("echo/t", key)
+        assert replayed(again) and again.json() == {"seen": "[redacted]"}
+        assert again.headers["effect-redacted"] == "true"
+        shown = site.operator.get(f"/v1/effects/{again.headers['effect-id']}")
+        assert shown["answer"]["body"] == again.text
+    for name in ("jsonl", "csv"):
+        site.cli("receipts", "export", "-o", f"echo.{name}", "--format", name, "--with-payloads")
+        assert b"echoed-credential" not in (site.folder / f"echo.{name}").read_bytes()

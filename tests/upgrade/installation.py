@@ -41,6 +41,10 @@ recovery = "resend"
 dedup_window_seconds = 3600
 timeout_seconds = 300
 
+[tools.echo]
+url = "{url}"
+headers = {{ Authorization = "Bearer echoed-credential" }}
+
 [tools.patient]
 url = "{url}"
 timeout_seconds = 300
