@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -11,6 +12,9 @@ from effect_client.audit.notes import from_base64, to_base64
 from effect_client.messages import Plan, Request
 
 _PAGE = 500
+_EFFECTS_REMEMBERED = 10_000
+# A subject can be served a moment before the receipt with its digest is signed.
+_SIGNING_SECONDS = 2
 _FILTERS = ("type", "caller", "tool", "subject", "effect_id", "since", "until")
 # Its version, the last index read, the size and root of the last checkpoint seen, and the log.
 _CURSOR = re.compile(r"1:([0-9]+):([0-9]+):([A-Za-z0-9+/]{43}=):(.+)")
@@ -43,12 +47,15 @@ class Reader:
         self._ask, self._whole, self._wait_seconds = ask, whole, wait_seconds
         self._filters, self._keys = filters, _parsed(verifier_keys)
         self._after, self._head = _position(after)
+        self._subject_digests: dict[str, set[str]] = {}  # from proved receipts, by effect
         self.more = True
 
     def page(self) -> Plan[list[Receipt]]:
         """Nothing of a page is handed over unless all of it holds."""
         place = {"after": self._after, "origin": self._head.origin or None}
         query = {**self._filters, **place, "limit": _PAGE, "wait": self._wait_seconds}
+        if self._keys:
+            query["with_salts"] = "true"
         page = yield from self._ask(Request.encode("GET", "/v1/receipts", query))
         served = page["receipts"]
         self._check_order([each["index"] for each in served], page["next"])
@@ -57,6 +64,8 @@ class Reader:
         if self._keys:
             for _, run in groupby(enumerate(served), lambda pair: pair[1]["index"] - pair[0]):
                 yield from self._prove([each for _, each in run])
+            for each in served:
+                yield from self._check_details(each)
         self._after, self.more = page["next"], page["more"]
         return [self._receipt(each) for each in served]
 
@@ -97,7 +106,45 @@ class Reader:
                 which = f"Receipts {first} to {tree.size - 1}"
                 raise Invalid(f"{which} are not those that were signed.") from None
         for each in run:
-            details.check(each, each.get("details", {}))
+            if "subject_digest" in each:
+                known = self._subject_digests
+                known.setdefault(each["effect_id"], set()).add(each["subject_digest"])
+                if len(known) > _EFFECTS_REMEMBERED:
+                    del known[next(iter(known))]
+
+    def _check_details(self, served: dict[str, Any]) -> Plan[None]:
+        """A subject is its effect's, and only the receipt of a request has its digest."""
+        clear = dict(served.get("details", {}))
+        if "subject" in clear:
+            subject = {name: clear.pop(name, None) for name in ("subject", "salt")}
+            effect_id, after = served.get("effect_id", ""), -1
+            while not self._vouches(effect_id, subject):
+                if (last := (yield from self._prove_requests(effect_id, after))) is None:
+                    raise Invalid(
+                        f"The detail 'subject' of receipt {served['index']} matches no digest in "
+                        "its effect's receipts."
+                    )
+                after = last
+        details.check(served, clear)
+
+    def _vouches(self, effect_id: str, subject: dict[str, Any]) -> bool:
+        for digest in self._subject_digests.get(effect_id, ()):
+            with suppress(Invalid):
+                details.check({"subject_digest": digest}, subject)
+                return True
+        return False
+
+    def _prove_requests(self, effect_id: str, after: int) -> Plan[int | None]:
+        """Of the effect's next receipts, those with a subject's digest. None if it has no more."""
+        if not effect_id:
+            return None
+        query = {"effect_id": effect_id, "after": after, "limit": _PAGE, "wait": _SIGNING_SECONDS}
+        page = yield from self._ask(Request.encode("GET", "/v1/receipts", query))
+        later = [each for each in page["receipts"] if each["index"] > after]
+        for each in later:
+            if "subject_digest" in each:
+                yield from self._prove([each])
+        return max((each["index"] for each in later), default=None)
 
     def _prove_start(self, old: Checkpoint, new: Checkpoint) -> Plan[None]:
         proof = []
@@ -111,7 +158,7 @@ class Reader:
         fields = {name: value for name, value in served.items() if name not in proofs.ANNEXES}
         index, head = fields["index"], self._head
         cursor = f"1:{index}:{head.size}:{to_base64(head.root)}:{head.origin}"
-        clear = served.get("details", {})
+        clear = {name: value for name, value in served.get("details", {}).items() if name != "salt"}
         return Receipt(index, fields["type"], fields, clear, bool(self._keys), cursor)
 
 

@@ -15,6 +15,7 @@ from gateway.model.errors import GatewayError
 from gateway.model.receipt_filter import ReceiptFilter
 from gateway.receipts.export import Order
 from gateway.receipts.formats import Format
+from gateway.receipts.leaves import Entry, annexed
 from gateway.receipts.stream import MAX_PAGE, START, Page
 from gateway.web import problems
 from gateway.web.api import downloads
@@ -82,6 +83,7 @@ async def list_receipts(
     limit: Annotated[int, Query(ge=1, le=_MAX_INDEX, description=f"At most {MAX_PAGE}.")] = 100,
     wait: Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for a match.")] = 0,
     origin: Annotated[str | None, Query(description="Refuse if the log is another.")] = None,
+    with_salts: Annotated[bool, Query(description="To check each subject by its digest.")] = False,
     last_event_id: Annotated[int | None, Header(ge=START, le=_MAX_INDEX)] = None,
 ) -> Response:
     """The stream. With `Accept: text/event-stream` it goes on as server-sent events."""
@@ -89,13 +91,13 @@ async def list_receipts(
     if _EVENTS in request.headers.get("accept", ""):
         after = after if last_event_id is None else last_event_id
         first = await reader.page(where, after, MAX_PAGE, origin)
-        return downloads.Streamed(_events(request, reader, where, first), _EVENTS)
+        return downloads.Streamed(_events(request, reader, where, first, with_salts), _EVENTS)
     give_up = time.monotonic() + min(wait, _MAX_WAIT_SECONDS)
     page = await reader.page(where, after, limit, origin)
     while not page.entries and await _grows(request, page, give_up):
         page = await reader.page(where, page.next, limit, page.head.origin)
     document = {
-        "receipts": [msgspec.Raw(entry.served()) for entry in page.entries],
+        "receipts": [msgspec.Raw(_served(entry, with_salts)) for entry in page.entries],
         "next": page.next,
         "more": page.more,
         "origin": page.head.origin,
@@ -161,11 +163,21 @@ async def _grows(request: Request, page: Page, give_up: float) -> bool:
     return False
 
 
+def _served(entry: Entry, with_salt: bool) -> bytes:
+    """A salt is served only on request: whoever keeps it can test guesses after an erasure."""
+    if with_salt and entry.subject is not None:
+        return annexed(entry.leaf, details=entry.details | {"salt": entry.salt})
+    return entry.served()
+
+
 async def _events(
-    request: Request, reader: Reader, where: ReceiptFilter, page: Page
+    request: Request, reader: Reader, where: ReceiptFilter, page: Page, with_salts: bool
 ) -> AsyncIterator[bytes]:
     while True:
-        events = [b"id: %d\ndata: %s\n\n" % (e.fields["index"], e.served()) for e in page.entries]
+        events = [
+            b"id: %d\ndata: %s\n\n" % (e.fields["index"], _served(e, with_salts))
+            for e in page.entries
+        ]
         # With nothing to send, an id alone keeps the connection open and moves the client's cursor.
         yield b"".join(events) or b"id: %d\n\n" % page.next
         if not page.more:
