@@ -14,7 +14,7 @@ INSTALL := $(call $(INSTALLER)_into,.venv)
 beside = $(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(1)
 NPM := npm install --silent --ignore-scripts --no-audit --no-fund --no-package-lock
 
-.PHONY: demo test lint policy bench chaos constraints frameworks mcp-peers
+.PHONY: demo test lint policy bench chaos constraints frameworks mcp-peers parsers
 .PHONY: recovery-test check-policy build/policy.wasm packages test-packages released
 
 demo: .venv/.runtime
@@ -116,6 +116,11 @@ frameworks: .venv/.dev
 mcp-peers: .venv/.dev
 	$(call beside,build/mcp-1) mcp==1.30.0 httpx-sse==0.4.3 langchain-mcp-adapters==0.3.2
 	cd tests/over_mcp/node && $(NPM)
+
+# Needs npm. With these, `make test` also compares our reading of forms with theirs.
+parsers: .venv/.dev
+	$(call beside,build/parsers) werkzeug==3.1.9 django==5.2.20 asgiref==3.14.0 sqlparse==0.6.1
+	cd tests/parsers/node && $(NPM)
 
 # Needs uv. Its lock file names registry hosts, so only the export is kept.
 constraints:

@@ -9,6 +9,8 @@ from contextlib import ExitStack
 import pytest
 
 from effect_client.problems import Code, Next
+from gateway.model import content
+from gateway.model.messages import Request
 from tests.support.deployment import Deployment, problem, replayed
 from tests.support.tool import DROP, Say
 from tests.support.waiting import until
@@ -71,6 +73,147 @@ def test_a_bad_request_is_refused_with_nothing_sent_and_the_key_unspent(agent, l
     assert agent.call("api/t", json={}).status_code == 201
 
 
+def parts(*headers, declared="boundary=b", after=b""):
+    """A multipart form with amount=1, after a part with these headers that holds 9999."""
+    given = [("\r\n".join(headers), "9999"), (NAMED % "amount", "1")][not headers :]
+    body = "".join(f"--b\r\n{head}\r\n\r\n{value}\r\n" for head, value in given)
+    return {
+        "content": body.encode(errors="surrogateescape") + b"--b--\r\n" + after,
+        "headers": {"Content-Type": f"multipart/form-data; {declared}"},
+    }
+
+
+def form(body, **more):
+    return {"content": body, "headers": FORM | more}
+
+
+NAMED = 'Content-Disposition: form-data; name="%s"'
+# Each gives the gateway amount=1, and some tool another amount or none. With what it is told.
+AMBIGUOUS = {
+    "an escape in a name": (parts(NAMED % "amoun\\t"), "no escapes in the name"),
+    "an extended name": (parts(NAMED % "x" + "; name*=utf-8''amount"), "Content-Disposition"),
+    "two names": (parts(NAMED % "amount" + '; name="x"'), "each parameter once"),
+    "a name in a filename": (parts(NAMED % "x" + '; filename="; name=amount"'), "Disposition"),
+    "a filename in Latin-1": (parts(NAMED % "x" + '; filename="\udce9"'), "UTF-8"),
+    "a part in base64": (parts(NAMED % "x", "Content-Transfer-Encoding: base64"), "encoding"),
+    "a second boundary": (parts(declared="boundary=b; boundary*=utf-8''c"), "Content-Type"),
+    "a charset": (parts(declared="boundary=b; charset=utf-7"), "'utf-7'"),
+    "an epilogue": (parts(after=(NAMED % "amount" + "\r\n\r\n9999").encode()), "after the last"),
+    "line ends as an editor saves them": (
+        parts() | {"content": parts()["content"].replace(b"\r", b"")},
+        "CR LF",
+    ),
+    "a semicolon": (form(b"amount=1&x=;amount=9999"), "%3B"),
+    "a name in brackets": (form(b"amount=1&[amount]=9999"), "'[amount]'"),
+    "a list of that name": (form(b"amount=1&amount[]=9999"), "clashes"),
+    "a field past the last that is read": (form(b"x=&" * 1000 + b"amount=1"), "first 1000"),
+    "a form that begins as JSON": (form(b"{=&amount=9999"), "application/json"),
+    "a compressed form": (
+        form(gzip.compress(b"amount=1"), **{"Content-Encoding": "gzip"}),
+        "uncompressed",
+    ),
+    "two media types": (
+        {"content": b"amount=1", "headers": {"Content-Type": f"image/png, {FORM['Content-Type']}"}},
+        "one value",
+    ),
+}
+
+
+def test_what_tools_would_read_in_different_ways_is_refused_with_its_cause(gateway, ledger):
+    agent = gateway.caller(ledger, max={"body.amount": 10})
+    for name, (request, cause) in AMBIGUOUS.items():
+        answer = agent.call("api/t", **request)
+        assert problem(answer) == (400, "request_invalid"), name
+        assert cause in answer.json()["detail"], name
+    assert len(ledger) == 0
+    assert agent.call("api/t", **parts(NAMED % "other")).status_code == 201
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        ["Content-Type: text/plain; charset=utf-8", "Content-Disposition: form-data; name=x"],
+        [NAMED % "x", "Content-Transfer-Encoding: binary", "Content-Length: 4"],
+        [NAMED % "x" + "; filename=a.txt; filename*=utf-8''a.txt"],
+        [NAMED % "x" + "; filename=\"=?utf-8?B?w6k=?=\"; filename*=utf-8''%C3%A9"],
+    ],
+)
+def test_parts_as_dotnet_and_java_write_them_are_accepted(agent, headers):
+    assert agent.call("api/t", **parts(*headers, declared='boundary="b"')).status_code == 201
+
+
+def test_policy_sees_the_text_of_a_part_that_is_labelled_and_no_file():
+    given = parts(NAMED % "to", "Content-Type: text/html")
+    headers = (("content-type", given["headers"]["Content-Type"]),)
+    parsed = content.parse(Request("POST", "/", "", headers, given["content"]), {}, MIB, 64)
+    assert parsed.body_for_policy == {"to": "9999", "amount": "1"}
+
+
+KEYED = """
+[tools.api]
+url = "{url}"
+[tools.api.operations.by_body]
+match = "POST /body"
+key = ["body.order"]
+[tools.api.operations.by_query]
+match = "POST /query"
+key = ["query.order"]
+[tools.api.operations.nested]
+match = "POST /nested"
+key = ["body.meta.order_id"]
+[tools.api.operations.listed]
+match = "POST /listed"
+key = ["body.items.1"]
+[tools.api.operations.probed]
+match = "POST /probed"
+recovery = "probe"
+probe = {{ request = "GET /orders/{{body.order}}", found = "status" }}
+"""
+
+
+@pytest.fixture(scope="module")
+def keyed(tmp_path_factory, new_database, tool):
+    tools = KEYED.format(url=tool.url)
+    with Deployment(tmp_path_factory.mktemp("keyed"), new_database(), tools) as deployment:
+        deployment.start()
+        yield deployment
+        deployment.check_logs()
+
+
+def test_a_business_key_is_given_once_and_in_one_spelling(keyed, ledger):
+    agent = keyed.caller(ledger)
+    for path, request in [
+        ("body?order=o1", {"json": {"order": "a"}}),
+        ("body?Order=o1", form(b"order=a")),
+        ("body?order[]=o1", form(b"order=a")),
+        ("body", {"json": {"order": "a", "ORDER": "o1"}}),
+        ("body", {"json": {"order": "a", "order\0": "o1"}}),
+        ("body", form(b"order=a&order=o1")),
+        ("body", form(b"order=a&order+=o1")),
+        ("body", form(b"order=o%FF")),
+        ("query?order=a", {"json": {"order": "o1"}}),
+        ("query?order=a", {"content": b'{"order": "o1"}'}),
+        ("nested?meta[x]=1", form(b"meta[order_id]=a")),
+        ("nested?meta.order_id=o1", form(b"meta[order_id]=a")),
+        ("nested", form(b"meta[order_id]=a&meta.order_id=o1")),
+        ("nested", form(b"meta[order_id]=a&Meta[order_id][]=o1")),
+        ("nested", form(b"meta[order_id]=a&meta[order.id]=o1")),
+        ("listed", form(b"items[1]=a&items[2]=o1")),
+        ("listed", form(b"items[0]=x&items[1]=a&items[01]=o1")),
+    ]:
+        assert problem(agent.call(f"api/{path}", None, **request)) == (400, "key_invalid"), path
+    refused = agent.call("api/probed?order=o1", json={"order": "a"})
+    assert "The query has 'order' too. Send it only in the body." in refused.json()["detail"]
+    assert len(ledger) == 0
+    for path, request in [
+        ("body?order_by=x", {"json": {"order": "a", "order.note": 1, "other": {"order": 2}}}),
+        ("query?order=a", {"content": b"a,b", "headers": {"Content-Type": "text/csv"}}),
+        ("nested", form(b"meta[order_id]=a&meta[tags][]=x&order_id=b")),
+        ("listed", form(b"items[0]=x&items[1]=a")),
+    ]:
+        assert agent.call(f"api/{path}", None, **request).status_code == 201, path
+
+
 def test_a_chunked_body_is_held_to_the_same_limit(agent, ledger):
     assert problem(agent.call("api/t", content=iter([b"x" * MIB] * 11))) == (413, "too_large")
     assert agent.call("api/t", content=iter([b"a", b"b"])).status_code == 201
@@ -93,8 +236,8 @@ def test_one_document_in_many_dresses_is_one_payload(agent, ledger):
 
 
 def test_a_multipart_boundary_does_not_count_and_a_files_bytes_do(agent, ledger):
-    def upload(content):
-        return agent.call("api/t", data={"title": "scan"}, files={"file": ("a.pdf", content)})
+    def upload(data):
+        return agent.call("api/t", data={"title": "scan"}, files={"file": ("a.pdf", data)})
 
     assert [replayed(upload(b"\x00\xff")) for _ in range(2)] == [False, True]
     assert upload(b"\x00\xfe").json()["fields"] == ["body.file.sha256"]

@@ -21,6 +21,8 @@ from gateway.model.fields import as_text, field
 from gateway.model.messages import Request
 from gateway.model.problems import Problem, invalid, shown
 from gateway.model.steps import Marks
+from gateway.store import repeated_keys
+from gateway.store.database import Database
 from gateway.tools import sql
 
 Result = TypeVar("Result")
@@ -53,6 +55,8 @@ async def understand(
         tool, limits = config.tools[tool_name], config.limits
         name, parameters = _match(tool, request)
         parsed = content.parse(request, parameters, limits.max_body_bytes, limits.max_nesting)
+        if parsed.ambiguity:
+            raise invalid(parsed.ambiguity)
         operation, terms = tool.operations.get(name or ""), tool.terms.get(name) or tool.terms[None]
         if isinstance(tool, HttpTool):
             bound_headers.refuse_acting_field(parsed, terms.binding.headers)
@@ -75,7 +79,7 @@ async def understand(
                 bound_headers.digests(request, terms),
             )
             if terms.probe is not None:
-                probes.request(terms.probe, parsed, "key")  # refuses what could not be looked up
+                probes.check(terms.probe, parsed)
         call = Call(identity, tool_name, name, request, parsed, terms, intent, trace_id)
         if marks is not None:
             call = as_step(call, marks)
@@ -84,6 +88,21 @@ async def understand(
         return call
 
     return await _aside_if_large(request, work)
+
+
+async def under_stored_key(database: Database, call: Call) -> Call:
+    """The call under the key that its effect has, where that is not the key that it gave."""
+    if call.intent is None or (key := keys.Key((call.intent.key,))).unrepeated is None:
+        return call
+    scope = (call.identity.caller, call.tool)
+    async with database.transaction() as tx:
+        stored = await repeated_keys.as_stored(tx, key, *scope)
+    if stored == key:
+        return call
+    digest, alias = stored.digest(*scope), call.intent.key_digest
+    return replace(
+        call, intent=replace(call.intent, key=stored.text, key_digest=digest, alias=alias)
+    )
 
 
 def as_step(call: Call, marks: Marks) -> Call:

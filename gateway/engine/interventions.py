@@ -12,7 +12,7 @@ from gateway.model.change import Change
 from gateway.model.effect import Effect
 from gateway.model.interventions import Act, Resolution
 from gateway.model.problems import invalid
-from gateway.store import effects, scans, search
+from gateway.store import effects, repeated_keys, scans, search
 
 MAX_EVIDENCE_LENGTH = 500
 
@@ -33,6 +33,7 @@ async def cancel(
         office.check_tool(tool)
         await callers.known(tx, caller)
         key = lookups.key_of(office.config, tool, values, operation)
+        key = await repeated_keys.as_stored(tx, key, caller, tool)
         digest = key.digest(caller, tool)
         if operation is None and not await effects.by_key(tx, [digest]):
             key = _meant(office, tool, key)

@@ -66,7 +66,7 @@ class Call(Struct, frozen=True):
 
     def headers_unlike(self, effect: Effect) -> list[str]:
         """The headers outside the fingerprint in which it differs from the effect's request."""
-        if self.intent is None or effect.header_digests is None:
+        if self.intent is None or effect.header_digests is None or effect.fingerprint is None:
             return []
         ignored = self.terms.ignore_headers + effect.terms.ignore_headers
         return bound_headers.differing(effect.header_digests, self.intent.header_digests, ignored)

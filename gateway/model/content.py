@@ -10,9 +10,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from msgspec import Struct
+from msgspec.structs import replace
 from python_multipart.multipart import parse_options_header
 
-from gateway.model import exact_json, forms
+from gateway.model import ambiguity, exact_json, forms
 from gateway.model.messages import Headers, Request, header
 from gateway.model.problems import Code, Problem, invalid, shown
 
@@ -22,7 +23,7 @@ _JSON_CHARSET = re.compile(
     rb"utf-?(8|16|32)[a-z-]*|(us-)?ascii|iso-?8859-\d+|latin-?1|windows-125\d"
 )
 _LOOKS_LIKE_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{]")
-_FILES = ("application/octet-stream", "application/pdf", "audio/", "image/", "video/")
+_FILES = ("application/octet-stream", "application/pdf", "audio/", "image/", "video/", "text/csv")
 _EMPTY_SHA256 = hashlib.sha256().hexdigest()
 _METHOD_FIELD = re.compile(rb"(?:^|&)([%\w]{7,21})=")
 
@@ -41,6 +42,11 @@ class Content(Struct, frozen=True):
     kind: BodyKind
     body: Any  # None for BYTES
     body_sha256: str | None = None  # only for BYTES
+    ambiguity: str | None = None  # why a tool might read other fields than these
+
+    @property
+    def body_for_policy(self) -> Any:
+        return forms.with_texts(self.body) if self.kind is BodyKind.FORM else self.body
 
     @property
     def may_hide_fields(self) -> bool:
@@ -51,6 +57,45 @@ class Content(Struct, frozen=True):
 
 
 def parse(request: Request, path: dict[str, str], max_bytes: int, max_nesting: int) -> Content:
+    """An ambiguous request is read all the same, since it may be one that is already stored."""
+    content = _read(request, path, max_bytes, max_nesting)
+    try:
+        _check(request, content)
+    except Problem as problem:
+        return replace(content, ambiguity=problem.detail)
+    return content
+
+
+def _check(request: Request, content: Content) -> None:
+    if not (request.body or request.query):
+        return
+    declared = [value for name, value in request.headers if name == "content-type"]
+    for each in declared:
+        ambiguity.check_content_type(each)
+    media_type, options = _content_type(request.headers)
+    charset = forms.text(options.get(b"charset", b"utf-8"))
+    if request.query:  # Django decodes it by the body's charset
+        ambiguity.check_urlencoded(request.query.encode(), charset)
+    if content.kind is BodyKind.JSON and not charset.startswith("utf"):
+        ambiguity.check_charset(charset, [request.body])
+    if not request.body or media_type not in (_FORM, "multipart/form-data"):
+        return
+    if len(declared) > 1:
+        raise invalid("The form has two Content-Type headers, which some tools join. Send one.")
+    if header(request.headers, "content-encoding").lower() not in ("", "identity"):
+        raise invalid(
+            "Many tools would look for fields in a compressed form's own bytes. Send it "
+            "uncompressed."
+        )
+    if media_type != _FORM:
+        ambiguity.check_form_data(request.body, options[b"boundary"], charset)
+    elif content.kind is BodyKind.FORM:
+        ambiguity.check_urlencoded(request.body, charset)
+    else:
+        ambiguity.check_json_labelled_as_form(request.body)
+
+
+def _read(request: Request, path: dict[str, str], max_bytes: int, max_nesting: int) -> Content:
     query = forms.parse_urlencoded(request.query.encode(), max_nesting) if request.query else {}
     body = request.body
     if not body:

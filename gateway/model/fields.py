@@ -6,14 +6,18 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from gateway.model import exact_json
+from gateway.model import exact_json, forms
 from gateway.model.content import BodyKind, Content
+from gateway.model.problems import shown
 
 _SOURCES = ("body", "query", "path")
 _SELECTOR = re.compile(r"[^.\[\]\s]+(\.[^.\[\]]+|\[[^\[\]]+\])*")
 _STEP = re.compile(r"\[([^\[\]]+)\]|([^.\[\]]+)")
 # No sign, exponent or leading zero: tools read those in different ways.
 _DECIMAL_TEXT = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]{1,100})?")
+_INDEX = re.compile(r"[0-9]{1,3}")
+_AS_UNDERSCORE = str.maketrans(". [", "___")
+_DOT_OR_BRACKET = re.compile(r"[.\[\]]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,17 +34,37 @@ class Field:
             value = _child(value, step)
         return value
 
+    def ambiguity(self, content: Content) -> str | None:
+        """Why a tool might read another value than `value`, as a sentence with the fix."""
+        if content.ambiguity:
+            return content.ambiguity
+        # Many frameworks merge the query and the body into one set of parameters.
+        other = {"body": "query", "query": "body"}.get(self.source)
+        beside = other and getattr(content, other)
+        if rival := _rival(beside, self.steps[:1]) or _rival(beside, self.steps):
+            return f"The {other} has {shown(rival)} too. Send it only in the {self.source}."
+        if self.source == "query" and content.may_hide_fields:
+            return (
+                "The body could give it too, and cannot be read. Send JSON or a form, or declare "
+                "a file as application/octet-stream."
+            )
+        value = getattr(content, self.source)
+        is_form = self.source == "query" or (other is not None and content.kind is BodyKind.FORM)
+        for depth, step in enumerate(self.steps):
+            if rival := _rival(value, self.steps[depth:], besides=step):
+                return f"A tool could take {shown(rival)} for it. Send only one of them."
+            if is_form and depth and _follows_a_gap(value, step):
+                return "Its list has a gap before it. Number the items from 0."
+            value = _child(value, step)
+        if is_form and isinstance(value, str) and not forms.is_text(value):
+            return "It is not UTF-8. Send it as UTF-8 text."
+        return None
+
     def number(self, content: Content) -> exact_json.Number | None:
         """The value, if it is a number that no tool could read as another."""
-        value = getattr(content, self.source)
-        # Many frameworks merge the query and the body into one set of parameters.
-        rival = {"body": content.query, "query": content.body}.get(self.source)
-        if _spellings(rival, self.steps[0]) or (self.source == "query" and content.may_hide_fields):
+        if self.ambiguity(content):
             return None
-        for step in self.steps:
-            if _spellings(value, step) > 1:
-                return None
-            value = _child(value, step)
+        value = self.value(content)
         if self.source == "body" and content.kind is BodyKind.JSON:
             return value if type(value) in (int, Decimal) else None
         if isinstance(value, str) and _DECIMAL_TEXT.fullmatch(value):
@@ -97,13 +121,36 @@ def _is_index(step: str, items: list[Any]) -> bool:
     return step.isascii() and step.isdigit() and int(step) < len(items)
 
 
-def _spellings(members: Any, name: str) -> int:
-    """How many members a lenient tool could take for `name`, such as `Name` and `[name]`."""
+def _rival(members: Any, steps: tuple[str, ...], besides: str | None = None) -> str | None:
+    """A member that a lenient tool could take for the field, such as `Name` or `[name]`."""
     if not members or not isinstance(members, dict):
-        return 0
-    wanted = name.casefold()
-    return [
-        member.lstrip("[]").replace("]", "[").partition("[")[0].strip()
-        for member in map(str.casefold, members)
-        if wanted in member
-    ].count(wanted)
+        return None
+    wanted = [_loosely(step) for step in steps]
+    mark = max(wanted[0].split("_"), key=len)
+    for member in members:
+        if member == besides or mark not in member.casefold():
+            continue
+        name = member.partition("\0")[0].lstrip("[] ")
+        if _loosely(name) == wanted[0]:
+            return str(member)
+        # Tools nest names at brackets, where [] is any item of a list, and some at dots too.
+        nested = name.replace("]", "[").replace("[[", "[").split("[", len(wanted))
+        pairs = zip(map(_loosely, nested), wanted, strict=False)
+        if nested[0] and all(one in ("", other) for one, other in pairs):
+            return str(member)
+        if list(map(_loosely, _DOT_OR_BRACKET.split(name.rstrip("]"), len(wanted)))) == wanted:
+            return str(member)
+    return None
+
+
+def _loosely(name: str) -> str:
+    """Tools ignore case, padding and an index's zeros. PHP reads a dot, space or [ as _."""
+    name = name.strip().casefold().translate(_AS_UNDERSCORE)
+    return name.lstrip("0") or "0" if name.isdigit() else name
+
+
+def _follows_a_gap(members: Any, step: str) -> bool:
+    """qs closes the gaps in a list, so that `a[2]` beside only `a[0]` becomes `a[1]`."""
+    if not (isinstance(members, dict) and _INDEX.fullmatch(step)):
+        return False
+    return any(str(index) not in members for index in range(int(step)))

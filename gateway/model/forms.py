@@ -1,8 +1,12 @@
-"""Queries, URL-encoded forms and multipart bodies, read as nested fields."""
+"""Queries, URL-encoded forms and multipart bodies, read as nested fields.
+
+Stored fingerprints rest on this reading, so it stays lenient. `ambiguity` says what to refuse.
+"""
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote_from_bytes, unquote_to_bytes
 
@@ -21,6 +25,12 @@ _EXTENDS_ASCII = re.compile(rb"text/plain;charset=(us-ascii|iso-8859-\d+|windows
 _NOT_UTF8 = "\ufffd"
 
 Part = tuple[dict[bytes, bytes], bytearray]
+
+
+class Labelled(dict[str, Any]):
+    """The summary of a part that has headers of its own, but is no file. Tools read its text."""
+
+    text: str
 
 
 def text(raw: bytes) -> str:
@@ -47,11 +57,13 @@ def refuse_method_override(names: Iterable[str]) -> None:
 def parse_urlencoded(raw: bytes, max_nesting: int) -> dict[str, Any]:
     if raw.count(b"&") >= MAX_FIELDS:
         raise _too_many_fields()
-    pairs = (piece.replace(b"+", b" ").partition(b"=") for piece in raw.split(b"&") if piece)
-    return _nest(
-        ((text(unquote_to_bytes(name)), text(unquote_to_bytes(value))) for name, _, value in pairs),
-        max_nesting,
-    )
+    return _nest(((text(name), text(value)) for name, value in pairs(raw)), max_nesting)
+
+
+def pairs(raw: bytes) -> Iterator[tuple[bytes, bytes]]:
+    for piece in filter(None, raw.split(b"&")):
+        name, _, value = piece.replace(b"+", b" ").partition(b"=")
+        yield unquote_to_bytes(name), unquote_to_bytes(value)
 
 
 def parse_form_data(raw: bytes, boundary: bytes, max_nesting: int) -> dict[str, Any]:
@@ -63,18 +75,29 @@ def parse_parts(raw: bytes, boundary: bytes) -> list[dict[str, Any]]:
     return [_summary(headers, data) for headers, data in _split(raw, boundary)]
 
 
-def _nest(pairs: Iterable[tuple[str, Any]], max_nesting: int) -> dict[str, Any]:
+def steps(name: str) -> list[str]:
+    return name.replace("]", "").split("[") if _NESTED_NAME.fullmatch(name) else [name]
+
+
+def with_texts(value: Any) -> Any:
+    """A form with the text of each labelled part in place of its summary."""
+    if isinstance(value, Labelled):
+        return value.text
+    if isinstance(value, dict):
+        return {name: with_texts(member) for name, member in value.items()}
+    return list(map(with_texts, value)) if isinstance(value, list) else value
+
+
+def _nest(given: Iterable[tuple[str, Any]], max_nesting: int) -> dict[str, Any]:
     """`a[b]=1` becomes {"a": {"b": "1"}}; a field that repeats becomes a list."""
     flat: dict[str, list[Any]] = {}
-    for name, value in pairs:
+    for name, value in given:
         flat.setdefault(name, []).append(value)
     refuse_method_override(flat)
     fields: dict[str, Any] = {}
     branches = {id(fields)}
     for name, values in flat.items():
-        *parents, last = (
-            name.replace("]", "").split("[") if _NESTED_NAME.fullmatch(name) else [name]
-        )
+        *parents, last = steps(name)
         if len(parents) >= max_nesting:
             raise too_deep(max_nesting)
         branch = fields
@@ -84,9 +107,9 @@ def _nest(pairs: Iterable[tuple[str, Any]], max_nesting: int) -> dict[str, Any]:
                 branches.add(id(branch[parent]))
             branch = branch[parent]
             if id(branch) not in branches:
-                raise _value_and_members(name)
+                raise value_and_members(name)
         if last in branch:
-            raise _value_and_members(name)
+            raise value_and_members(name)
         branch[last] = values[0] if len(values) == 1 else values
     return fields
 
@@ -106,7 +129,13 @@ def _form_field(part: Part) -> tuple[str, Any]:
     if not headers and not options:
         return text(name), text(bytes(data))
     options_text = {text(option): text(value) for option, value in options.items()}
-    return text(name), options_text | _summary(headers, data)
+    summary = options_text | _summary(headers, data)
+    if not options:
+        with suppress(UnicodeDecodeError):
+            labelled = Labelled(summary)
+            labelled.text = data.decode()
+            return text(name), labelled
+    return text(name), summary
 
 
 def _summary(headers: dict[bytes, bytes], data: bytearray) -> dict[str, Any]:
@@ -151,7 +180,8 @@ def _split(raw: bytes, boundary: bytes) -> list[Part]:
             },
         ).write(raw)
     except FormParserError as error:
-        raise invalid(f"The multipart body is malformed: {error}.") from None
+        hint = "" if boundary + b"\r\n" in raw else " Each boundary and header ends with CR LF."
+        raise invalid(f"The multipart body is malformed: {error}.{hint}") from None
     if not ended:
         raise invalid("The multipart body stops before its closing boundary.")
     # Some readers go on past the closing boundary, and would find parts that policy never saw.
@@ -164,7 +194,7 @@ def _too_many_fields() -> Problem:
     return Problem(Code.TOO_LARGE, f"A form or query may have at most {MAX_FIELDS} fields.")
 
 
-def _value_and_members(name: str) -> Problem:
+def value_and_members(name: str) -> Problem:
     return invalid(
         f"The field {shown(name)} clashes with another: one gives a value where the other gives "
         "members. Send only one of them."

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from effect_client.repeats import unrepeated
 from gateway.model import exact_json
 from gateway.model.content import BodyKind, Content
 from gateway.model.fields import as_text, field
@@ -29,6 +30,12 @@ class Key(msgspec.Struct, frozen=True):
             return self.values[0]
         return f"{self.operation}:{exact_json.canonical(self.values).decode()}"
 
+    @property
+    def unrepeated(self) -> "Key | None":
+        """`7`, of the key `7, 7`."""
+        once = unrepeated(self.values[0])
+        return Key((once,)) if self.operation is None and once != self.values[0] else None
+
     def digest(self, caller: str, tool: str) -> bytes:
         """What effects are stored and found by. Changing this would make old retries new."""
         scope = ["effect-key/1", caller, tool, self.operation, self.values]
@@ -43,11 +50,16 @@ def from_header(values: Sequence[str]) -> Key:
             "This call has side effects, so it needs an Idempotency-Key header. Choose a key "
             "that names the intent and stays the same when you retry.",
         )
-    key = plain(_unquoted(_once(values[0])))
-    for other in values[1:]:
-        if plain(_unquoted(_once(other))) != key:
-            raise Problem(Code.KEY_INVALID, "The request has two different keys. Send one.")
+    # A header that was set twice arrives from many clients as `key, key`.
+    key, *others = (given(each if _QUOTED.fullmatch(each) else unrepeated(each)) for each in values)
+    if any(other != key for other in others):
+        raise Problem(Code.KEY_INVALID, "The request has two different keys. Send one.")
     return key
+
+
+def given(text: str) -> Key:
+    """A key that is named outside a header, quoted or bare."""
+    return plain(_unquoted(text))
 
 
 def plain(text: str) -> Key:
@@ -79,6 +91,12 @@ def from_fields(operation: str, selectors: Sequence[str], content: Content) -> K
                 f"The operation {operation} is identified by {selector}, which must be one "
                 f"string or number of at most {MAX_KEY_LENGTH} characters.",
             )
+        if why := field(selector).ambiguity(content):
+            raise Problem(
+                Code.KEY_INVALID,
+                f"The operation {operation} is identified by {selector}, which is ambiguous in "
+                f"this request. {why}",
+            )
         values.append(text)
     return Key(tuple(values), operation)
 
@@ -103,12 +121,6 @@ def upstream_key(gateway_name: str, key_digest: bytes, generation: int) -> str:
     scope = ["upstream-key/1", gateway_name, key_digest.hex(), generation]
     digest = hashlib.sha256(exact_json.canonical(scope)).digest()
     return str(uuid.UUID(bytes=digest[:16], version=4))
-
-
-def _once(value: str) -> str:
-    """A header that was set twice arrives from many clients as `key, key`."""
-    parts = set(value.split(", "))
-    return parts.pop() if len(parts) == 1 else value
 
 
 def _unquoted(value: str) -> str:

@@ -38,6 +38,18 @@ def named_fields(template: str) -> list[str]:
     return selectors
 
 
+def check(probe: Probe, content: Content) -> None:
+    """Refuse a call that could not be looked up, or not by the value that its tool will read."""
+    request(probe, content, "key")
+    texts = [probe.request] if probe.arguments is None else json.loads(probe.arguments).values()
+    for name in (n for text in texts if isinstance(text, str) for n in _PLACEHOLDER.findall(text)):
+        if name != _UPSTREAM_KEY and (why := field(name).ambiguity(content)):
+            raise invalid(
+                f"After a lost answer the gateway looks the effect up by {name}, which is "
+                f"ambiguous in this request. {why}"
+            )
+
+
 def request(probe: Probe, content: Content, upstream_key: str, headers: Headers = ()) -> Request:
     """The look-up for one effect. Its values stay values, whatever characters they hold."""
 

@@ -18,7 +18,7 @@ from gateway.model.problems import Code, Problem, invalid, shown
 from gateway.model.states import RESOLVED, State
 from gateway.receipts.lookalikes import Lookalikes
 from gateway.receipts.records import Belief, Row
-from gateway.store import authority, census, search
+from gateway.store import authority, census, repeated_keys, search
 from gateway.store.census import Brief, Scope
 from gateway.store.database import Database, Transaction
 
@@ -90,15 +90,19 @@ async def reconcile(
         )
     found: list[list[Brief]] = [[] for _ in rows]
     wanted = (
-        (at, key.digest(caller, row.tool))
+        (at, key, caller, row.tool)
         for at, row in enumerate(rows)
         for key in _keys(config, row)
         for caller in callers_of(row)
     )
     while lot := list(islice(wanted, _LOT)):
         async with database.transaction() as tx:
-            named_by = await _look_up(tx, {digest for _, digest in lot})
-        for at, digest in lot:
+            digests = [
+                (at, (await repeated_keys.as_stored(tx, key, caller, tool)).digest(caller, tool))
+                for at, key, caller, tool in lot
+            ]
+            named_by = await _look_up(tx, {digest for _, digest in digests})
+        for at, digest in digests:
             found[at] += named_by.get(digest, ())
 
     judged = [_judge(row, scope, each) for row, each in zip(rows, found, strict=True)]
@@ -190,7 +194,7 @@ def _keys(config: Config, row: Row) -> Iterator[Key]:
                 'in create_callback:["c-1","claim-9"].'
             )
         else:
-            yield keys.from_header(row.key)
+            yield keys.given(row.key[0])
     except Problem as problem:
         raise invalid(f"Line {row.line}: {problem.detail}") from None
 

@@ -92,9 +92,10 @@ class Proxy:
         if calls.is_large(request):
             await room.begin_parsing()
         keys = wire.values(scope, b"idempotency-key")
-        return await calls.understand(
+        call = await calls.understand(
             self._config, identity, tool, request, keys, wire.trace_id(scope), wire.marks(scope)
         )
+        return await calls.under_stored_key(self._replica.office.database, call)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send, reply: Reply) -> None:
         answer, rest, added = reply.answer, reply.rest, problems.about(reply.effect)

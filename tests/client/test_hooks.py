@@ -133,6 +133,15 @@ def test_concurrent_tasks_keep_their_own_keys(name, gateway, agent, ledger):
     assert first == again != second and len(ledger) == 2
 
 
+def test_a_repeated_key_that_is_given_to_stripes_sdk_is_its_own_key(plain, ledger, monkeypatch):
+    monkeypatch.setattr(stripe, "enable_telemetry", False)
+    headers = {"X-Test": ledger.name}
+    charges = stripe.StripeClient("unused", http_client=HTTPClient(plain)).v1.charges
+    for key in ("7", "7, 7", "7, 7"):
+        charges.create({"amount": 5}, {"idempotency_key": key, "headers": headers})
+    assert len(ledger) == 2
+
+
 def test_stripes_sdk_never_sends_its_random_key(plain, gateway, agent, ledger, monkeypatch):
     monkeypatch.setattr(stripe, "enable_telemetry", False)
     options, charge = {"headers": {"X-Test": ledger.name}}, {"amount": 5, "currency": "eur"}

@@ -130,6 +130,53 @@ def test_a_page_that_was_changed_on_its_way_is_refused(connect, tool, ledger, ag
         next(connect(tool.url).receipts(verifier_key=key))
 
 
+def emailed(agent, *orders):
+    for order in orders:
+        last = agent.call(f"api/orders/{order}/emails", None, {}).headers["effect-id"]
+    agent.get(f"/v1/effects/{last}/proof")
+
+
+def test_a_subject_is_proved_wherever_the_stream_begins(client, agent, key):
+    emailed(agent, "o-1", "Zoë")
+    receipts = list(client.receipts(verifier_key=key, tool="api"))
+    assert [each.details["subject"] for each in receipts] == ["o-1", "o-1", "Zoë", "Zoë"]
+    assert all(each.proved and each.details.keys() == {"key", "subject"} for each in receipts)
+    rest = client.receipts(receipts[0].cursor, verifier_key=key, tool="api")
+    assert [each.details for each in rest] == [each.details for each in receipts[1:]]
+    outcomes = client.receipts(verifier_key=key, type="succeeded")
+    assert [each.details["subject"] for each in outcomes] == ["o-1", "Zoë"]
+    assert "salt" not in json.dumps(agent.get("/v1/receipts"))
+
+
+@pytest.mark.parametrize("at", [-1, -2], ids=["outcome", "request"])
+@pytest.mark.parametrize("names", [["subject"], ["subject", "salt"]])
+def test_a_changed_subject_is_refused(connect, tool, ledger, agent, key, monkeypatch, at, names):
+    monkeypatch.setattr("effect_client.receipts._SIGNING_SECONDS", 0)
+    emailed(agent, "o-1", "o-2")
+
+    def forward(seen):
+        page = agent.request("GET", seen.target).json()
+        if "with_salts" in seen.target:
+            other = page["receipts"][-3]["details"]
+            page["receipts"][at]["details"] |= {name: other[name] for name in names}
+        return Say(200, json.dumps(page).encode())
+
+    ledger.answers_reads(forward)
+    with pytest.raises(Invalid, match=r"'subject' of receipt \d+ matches no digest"):
+        next(connect(tool.url).receipts(verifier_key=key))
+
+
+REPEATED = ["7", "7, 7", "7, 7, 7", '"7"', '"7", "7"', ", ", " 7"]
+
+
+def test_keys_that_a_header_could_confuse_are_distinct_effects(client, ledger):
+    first = {key: client.call("api", "POST", "/t", key=key).effect_id for key in REPEATED}
+    assert len(set(first.values())) == len(ledger) == len(REPEATED)
+    for key, effect_id in first.items():
+        assert client.call("api", "POST", "/t", key=key).effect_id == effect_id
+        assert client.lookup("api", key).id == effect_id
+
+
 def test_another_key_history_or_log_is_refused(client, agent, key):
     logged(agent, 1)
     first = until(lambda: next(client.receipts(verifier_key=key), None))

@@ -153,6 +153,55 @@ def promise_a_suspended_call_takes_its_answers(site):
     assert [entry["round"] for entry in site.mcp_ledger["rounds"]] == [0, 1, 2]
 
 
+CALLER = """
+import sys
+from effect_client import Client
+
+url, token, ledger, *keys = sys.argv[1:]
+with Client(url, token) as client:
+    for key in keys:
+        print(client.call("api", "POST", "/t", key=key, headers={"X-Test": ledger}).effect_id)
+"""
+
+
+def promise_a_repeated_key_stays_spent_under_the_key_that_it_was_taken_for(site):
+    agent, ledger = site.agent()
+
+    def call(*keys):
+        return site.python(CALLER, site.replicas[0].url, agent.token, ledger.name, *keys).split()
+
+    ledger.answers(Say(429), Say())
+    assert agent.call("api/t", "8, 8").headers["effect-state"] == "released"
+    [old] = call("7, 7")
+    yield
+    again, released, retried, *new = call("7, 7", "8, 8", "8, 8", "9", "9, 9")
+    assert (again, retried, len(set(new)), len(ledger)) == (old, released, 2, 5)
+    assert agent.post("/v1/effects/cancel", tool="api", key='"7, 7"')["id"] == old
+
+
+def promise_a_stored_request_that_is_now_refused_harms_nothing(site):
+    (agent, ledger), (limited, unpaid) = site.agent(), site.agent(approve_over={"body.amount": 0})
+    body = b"".join(
+        b'--b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n' % each
+        for each in ((b"amoun\\t", b"9999"), (b"amount", b"1"))
+    )
+    headers = {"Content-Type": "multipart/form-data; boundary=b"}
+    request = {"content": body + b"--b--\r\n", "headers": headers}
+    ledger.answers(Say(), ledger.gate(), Say())
+    done = agent.call("api/t", "done", **request).headers["effect-id"]
+    agent.begin("resend/t", "running", **request)
+    ledger.wait_for(2)
+    pending = limited.call("api/t", **request).headers["effect-id"]
+    yield
+    agent.wait_for("succeeded", "running")
+    assert problem(agent.call("api/t", "done", **request)) == (400, "request_invalid")
+    assert problem(agent.call("api/t", "done", {"amount": 1})) == (422, "payload_mismatch")
+    assert site.operator.get(f"/v1/effects/{done}")["state"] == "succeeded"
+    site.operator.post(f"/v1/effects/{pending}/approve")
+    limited.wait_for("released")
+    assert (len(ledger), len(unpaid)) == (3, 0)
+
+
 WORKER = """
 import sys, uuid
 from effect_client import Client

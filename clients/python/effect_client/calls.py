@@ -25,6 +25,7 @@ from effect_client.errors import (
 from effect_client.messages import Answer, Plan, Request, Silence
 from effect_client.problems import Next
 from effect_client.records import Effect
+from effect_client.repeats import unrepeated
 from effect_client.retries import Gateways, Heard, Then
 
 if TYPE_CHECKING:
@@ -197,6 +198,7 @@ def _look_up(gateways: Gateways, call: Progress, error: EffectError, seconds: fl
     """The request was refused before a look at its key, which an earlier one may have used."""
     if not (key := call.request.headers.get("idempotency-key")):
         return  # only the gateway could tell its business key
+    key = unrepeated(key)  # as the gateway read the header
     request = Request.encode("GET", "/v1/effects", {"tool": call.tool, "key": key, "own": "true"})
     try:
         found = (yield from gateways.ask(request, seconds))["effects"]

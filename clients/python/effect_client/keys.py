@@ -10,6 +10,7 @@ from uuid import UUID
 
 from effect_client import branches
 from effect_client.errors import KeyInvalid, NoStableKey
+from effect_client.repeats import unrepeated
 
 Part = str | int | UUID
 
@@ -90,8 +91,8 @@ def checked(key: Part) -> str:
 
 
 def spelled(key: str) -> str:
-    """As `Idempotency-Key` holds it. Bare, it would lose quotes or spaces at its ends."""
-    if key.startswith('"') or key != key.strip():
+    """As `Idempotency-Key` holds it. Bare, it would lose its quotes, outer spaces or repeats."""
+    if key.startswith('"') or key != key.strip() or key != unrepeated(key):
         return '"' + re.sub(r'(["\\])', r"\\\1", key) + '"'
     return key
 

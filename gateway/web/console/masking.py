@@ -194,7 +194,7 @@ class Masker:
             parsed = forms.parse_form_data(message.body, options.get(b"boundary", b""), nesting)
         except Problem:
             return None
-        document = json.dumps(parsed, ensure_ascii=False).encode()
+        document = json.dumps(forms.with_texts(parsed), ensure_ascii=False).encode()
         if b'"sha256": "' in document:
             self._shown.omissions.append("A file is shown by its size and digest, not its content.")
         return document

@@ -7,9 +7,11 @@ from typing import Any
 
 import stripe
 
+from effect_client import keys
 from effect_client.async_client import AsyncClient
 from effect_client.client import Client
 from effect_client.hooks.routes import Routed, Routes
+from effect_client.repeats import unrepeated
 
 Reply = tuple[Any, int, Mapping[str, str]]
 
@@ -74,10 +76,18 @@ class HTTPClient(stripe.HTTPClient):
 
     def _route(self, method: str, url: str, headers: Mapping[str, str], body: Any) -> Routed:
         kept = [
-            (name.encode(), value.encode())
+            (
+                name.encode(),
+                (_as_key(value) if name.lower() == "idempotency-key" else value).encode(),
+            )
             for name, value in headers.items()
             if not (name.lower() == "idempotency-key" and _RANDOM_KEY.fullmatch(value))
         ]
         return self._routes.route(
             method, url, kept, body.encode() if isinstance(body, str) else body or b""
         )
+
+
+def _as_key(value: str) -> str:
+    """The SDK sends `idempotency_key` bare and once, so `7, 7` is not `7` set twice."""
+    return value if value == unrepeated(value) else keys.spelled(value)

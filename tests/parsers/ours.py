@@ -1,0 +1,39 @@
+"""Reads requests, one line of JSON each, as the gateway does: this release or the last one."""
+
+import json
+import sys
+from contextlib import suppress
+
+from gateway.model import content, keys
+from gateway.model.effect import Binding
+from gateway.model.fields import field
+from gateway.model.fingerprint import bound
+from gateway.model.messages import Request
+from gateway.model.problems import Problem
+
+
+def read(given, selectors):
+    headers = (("content-type", given["type"]),)
+    request = Request("POST", "/", given["query"], headers, given["body"].encode("latin-1"))
+    try:
+        parsed = content.parse(request, {}, 2**24, 64)
+    except Problem:
+        return {"refused": True, "bound": None}
+    judged = {}
+    for selector in selectors:
+        with suppress(Problem):
+            [judged[selector]] = keys.from_fields("pay", [selector], parsed).values
+        if field(selector).number(parsed) is not None:
+            judged[selector] = field(selector).value(parsed)
+    return {
+        "refused": getattr(parsed, "ambiguity", None),
+        "bound": bound(request, parsed, Binding(1, ())),
+        "query": parsed.query,
+        "body": getattr(parsed, "body_for_policy", parsed.body),
+        "judged": judged,
+    }
+
+
+if __name__ == "__main__":
+    for line in sys.stdin:
+        print(json.dumps(read(json.loads(line), sys.argv[1:]), default=str))
