@@ -135,10 +135,12 @@ def test_a_conflict_is_acknowledged_only_by_someone_who_saw_it(deploy, tool, led
     assert "Resolved api.post" not in operator.read("/inbox")
 
 
-def test_a_revocation_names_what_it_could_not_stop(operator, agent, in_doubt):
+def test_a_revocation_names_what_it_could_not_stop(site, operator, agent, in_doubt):
     path = f"/grants/{agent.grant}/revoke"
     sent = operator.submit(path, operator.form(path), reason="Leaked")
     assert f"In doubt: {in_doubt}" in operator.get(sent.headers["location"]).text
+    assert "Its limits still bind" in operator.read("/grants", caller=agent.name)
+    site.grant(agent)
     assert agent.grant not in operator.read("/grants", caller=agent.name)
     assert agent.grant in operator.read("/grants", caller=agent.name, ended="yes")
 
