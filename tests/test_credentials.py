@@ -8,6 +8,7 @@ import sys
 import uuid
 import zlib
 
+import httpx
 import pytest
 
 from tests.over_mcp.support import Raw, text_of, verdict
@@ -141,6 +142,16 @@ def test_a_body_that_cannot_be_searched_is_not_passed_on(agent, ledger, coding, 
         assert problem(answer) == (410, "result_unavailable") and "Encoding" in answer.text
         assert answer.headers["effect-state"] == "succeeded"
     assert len(ledger) == 1
+
+
+def test_a_bomb_is_inflated_no_further_than_its_caller_reads(site, agent, ledger):
+    bomb = gzip.compress(gzip.compress(b"x" * 2**24) * 1024)  # 16 GiB
+    ledger.answers(Say(200, bomb, {"Content-Encoding": "gzip, gzip"}))
+    headers = {"Authorization": f"Bearer {agent.token}", "Idempotency-Key": "k"}
+    url = f"{site.replicas[0].url}/tools/api/t"
+    with httpx.stream("POST", url, headers=headers | {"X-Test": ledger.name}, timeout=60) as answer:
+        assert set(next(answer.iter_raw())) == set(b"x")
+    assert problem(agent.call("api/t")) == (410, "result_unavailable")
 
 
 def test_ranges_add_up_to_the_redacted_whole(agent, ledger):

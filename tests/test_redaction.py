@@ -23,6 +23,7 @@ WRITERS = [
 # These leave no character as it was.
 THOROUGH_WRITERS = [
     lambda text: "".join(f"\\u{ord(each):04X}" for each in text),
+    lambda text: "".join(f"\\x{byte:02x}" for byte in text.encode()),
     lambda text: "".join(f"%{byte:02x}" for byte in text.encode()),
     lambda text: "".join(f"&#{ord(each)};" for each in text),
     lambda text: "".join(f"&#x{ord(each):x};" for each in text),
@@ -102,6 +103,11 @@ def test_an_event_waits_only_while_it_could_begin_one():
     assert deltas.feed(chunk(" sk_live_"), False) == b""
     assert deltas.feed(chunk("…"), False) == chunk(" sk_live_") + chunk("…")
     assert not deltas.changed
+
+
+def test_half_a_character_does_not_hide_it():
+    passed = Deltas(Redactor([KEY]), True).feed(chunk(f"\ude00{KEY[:9]}") + chunk(KEY[9:]), True)
+    assert said(passed) == "\ufffd[redacted]"
 
 
 def test_lines_of_json_are_joined_too():

@@ -134,6 +134,10 @@ class BaseTool(AttemptSettings):
     max_requests: Count = 2048
     max_buffered_bytes: Count = 128 * MIB
 
+    @property
+    def credentials(self) -> Credentials:
+        return Credentials()
+
     @cached_property
     def routes(self) -> list[tuple[str, Route]]:
         """The operations, with a literal segment tried before a parameter in its place."""

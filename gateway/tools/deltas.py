@@ -7,7 +7,6 @@ of its places ends with the start of a credential. Events that held none pass by
 import re
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Self
@@ -20,15 +19,17 @@ from gateway.tools.escapes import ESCAPE_BYTES
 from gateway.tools.redaction import HINT_BYTES, Redactor
 
 _LINE_END = re.compile(rb"\n")
+# An event can end between the halves of a character, which msgspec refuses.
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]\w\w")
 _JSON_LINES = re.compile(r"application/(x-)?(ndjson|jsonl|jsonlines)")
 # A larger event is no piece of a word, and no more than this waits for a text to go on.
 _MAX_BYTES = 256 * 1024
-_MAX_PLACES = 1000
+_MAX_PLACES, _MAX_OPEN = 1000, 128
 
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
-_Place = tuple[str | int, ...]
+_Place = int  # the hash of a path, so that depth costs nothing
 
 
 @dataclass(slots=True)
@@ -99,8 +100,7 @@ class Deltas:
         self._count += 1
         self._waiting_bytes += len(raw)
         data = streams.data_of(raw) if self._framed else raw.rstrip(b"\r\n")
-        with suppress(ValueError, msgspec.DecodeError, RecursionError, ArithmeticError):
-            event.data = [_decode(data)]
+        event.data = _parsed(data) or _parsed(_SURROGATE.sub(rb"\\ufffd", data))
         if not (event.data and isinstance(event.data[0], dict | list | str)):
             event.data, event.is_json = [data.decode(errors="surrogateescape")], False
         if len(self._texts) > _MAX_PLACES + len(self._open):
@@ -151,7 +151,7 @@ class Deltas:
                 self.changed = part.event.changed = True
 
     def _release(self, last: bool) -> bytes:
-        if last or self._waiting_bytes > _MAX_BYTES:
+        if last or self._waiting_bytes > _MAX_BYTES or len(self._open) > _MAX_OPEN:
             for text in self._open.values():
                 text.passed += b"".join(each.text for each in text.waiting)
                 text.passed, text.waiting = text.passed[-self._redactor.reach :], []
@@ -171,16 +171,23 @@ class Deltas:
         return b"\n".join([*others, *(b"data: " + line for line in data.split(b"\n")), b"\n"])
 
 
+def _parsed(data: bytes) -> list[Any]:
+    try:
+        return [_decode(data)]
+    except (ValueError, msgspec.DecodeError, RecursionError, ArithmeticError):
+        return []
+
+
 def _strings(data: list[Any]) -> Iterator[tuple[_Place, Any, str | int]]:
     """Each with its place, and where it is kept. A model's choices come in any order."""
-    holders: list[tuple[_Place, Any]] = [((), data)]
+    holders: list[tuple[_Place, Any]] = [(0, data)]
     while holders:
         place, holder = holders.pop()
         for key, value in holder.items() if type(holder) is dict else enumerate(holder):
             if type(value) is str:
-                yield (*place, key), holder, key
+                yield hash((place, key)), holder, key
             elif type(value) is list:
-                holders.append(((*place, key), value))
+                holders.append((hash((place, key)), value))
             elif type(value) is dict:
                 index = value.get("index") if place and type(key) is int else None
-                holders.append(((*place, index if type(index) is int else key), value))
+                holders.append((hash((place, index if type(index) is int else key)), value))

@@ -21,14 +21,16 @@ _LETTERS = {"\b": "b", "\t": "t", "\n": "n", "\f": "f", "\r": "r"}
 _UNFINISHED = rf"(?:[\\%&][\w\\%&#;{{]{{0,{ESCAPE_BYTES}}}+)?\Z"
 _is_unfinished = re.compile(_UNFINISHED.encode()).match
 
-# Few encoders escape a letter or a digit. Each pattern starts with one byte, which is quick.
+# Few encoders escape a letter or a digit. Each pattern starts with fixed bytes, which is quick.
 _HEX = rb"(?:3\d|[46][1-9a-f]|[57][\da])"
 _NUMBER = rb"(?:x0*%b|0*(?:4[89]|5[0-7]|6[5-9]|[7-9]\d|1[0-2]\d))" % _HEX
-_AFTER_BACKSLASH = rb"(?:[ux]\{?0*(?:%b|25|5c)|[01][0-7][0-7])" % _HEX
+_AFTER_LETTER = rb"\{?0*(?:%b|25|5c)" % _HEX
+_AFTER_BACKSLASH = rb"(?:[ux]%b|[01][0-7][0-7])" % _AFTER_LETTER
 _ESCAPED_ALPHANUMERIC = [
-    (mark[0], re.compile(re.escape(mark) + rb"(?=[\duxUX])(?i:%b)" % rest).search)
-    for mark, rest in (
-        (b"\\", _AFTER_BACKSLASH),
+    (start, re.compile(re.escape(start) + b"(?i:%b)" % rest).search)
+    for start, rest in (
+        *((b"\\" + letter, _AFTER_LETTER) for letter in (b"u", b"U", b"x")),
+        *((b"\\" + digit, b"[0-7][0-7]") for digit in (b"0", b"1")),
         (b"%", rb"(?:25)*(?:%b|5c%b|23%b|u00)" % (_HEX, _AFTER_BACKSLASH, _NUMBER)),
         (b"#", _NUMBER + b"[;%]"),
     )
@@ -47,7 +49,7 @@ def unescaped(data: bytes) -> bytes:
 
     A text can only occur in `data` if its `anchor` is in `data` or in this.
     """
-    if not any(mark in data and search(data) for mark, search in _ESCAPED_ALPHANUMERIC):
+    if not any(start[0] in data and search(data) for start, search in _ESCAPED_ALPHANUMERIC):
         return b""
     layers = []
     for _ in range(_MAX_DEPTH):

@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from gateway.config.settings import Config
-from gateway.config.tools import RemoteTool
 from gateway.model.messages import Answer
 from gateway.tools import reader
 from gateway.tools.redaction import Redactor, Redactors
@@ -35,7 +34,7 @@ class Shown:
 
     async def answer(self, tool_name: str, stored: bytes) -> Answer:
         answer, tool = Answer.unpack(stored), self._config.tools.get(tool_name)
-        if not isinstance(tool, RemoteTool):
+        if tool is None:
             return answer
         if tool_name not in self._redactors:
             self._redactors[tool_name] = Redactors(tool.credentials)
