@@ -11,7 +11,7 @@ from gateway.authority.engines import Deferred, PolicyEngine
 from gateway.authority.wasm import WasmPolicy
 from gateway.config.policy import Policy
 from gateway.model import limits
-from gateway.model.call import Call
+from gateway.model.call import Call, Identity
 from gateway.model.decisions import Decision, Phase, Question, Rule, deny
 from gateway.model.messages import header
 from gateway.store import policies
@@ -113,6 +113,18 @@ class Judge:
             await self._engine.close()
 
 
+def revocation(standing: Standing, identity: Identity) -> Decision | None:
+    holder = standing.holders.get(identity.credential_id)
+    if holder is not None and holder.caller_revoked:
+        return deny(Rule.CALLER_REVOKED, f"The caller {identity.caller} is revoked.")
+    if holder is None or holder.credential_revoked:
+        return deny(
+            Rule.TOKEN_REVOKED,
+            "This token is revoked, or its subject is unlinked. Use the one that replaced it.",
+        )
+    return None
+
+
 class Hearing:
     """One transaction's view of authority, with the policy that it found active."""
 
@@ -185,14 +197,8 @@ class Hearing:
 
     def _refusal(self, question: Question) -> Decision | None:
         call = question.call
-        holder = self._standing.holders.get(call.identity.credential_id)
-        if holder is not None and holder.caller_revoked:
-            return deny(Rule.CALLER_REVOKED, f"The caller {call.identity.caller} is revoked.")
-        if holder is None or holder.credential_revoked:
-            return deny(
-                Rule.TOKEN_REVOKED,
-                "This token is revoked, or its subject is unlinked. Use the one that replaced it.",
-            )
+        if revoked := revocation(self._standing, call.identity):
+            return revoked
         if call.tool in self._standing.paused:
             return deny(Rule.TOOL_PAUSED, f"An operator has paused the tool {call.tool}.")
         return None

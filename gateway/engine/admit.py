@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from msgspec import Struct
 
@@ -62,6 +63,13 @@ class Admitter:
         return not self._draining() and self._dispatcher.count < self._config.limits.max_requests
 
     async def _run(self, asks: list[Ask], patient: bool) -> list[_Result | Problem]:
+        # A request that ends meanwhile must leave its room to its attempt.
+        with ExitStack() as rooms:
+            for ask in asks:
+                rooms.enter_context(ask.room)
+            return await self._decide(asks, patient)
+
+    async def _decide(self, asks: list[Ask], patient: bool) -> list[_Result | Problem]:
         owner, began = self._lease.owner, time.monotonic()
         credentials = {ask.call.identity.credential_id for ask in asks}
         credentials.update(filter(None, map(approver_credential, asks)))
@@ -111,5 +119,7 @@ class Admitter:
         assert ruling.effect is not None
         if time.monotonic() - ask.made_at >= self._config.server.database_timeout_seconds:
             began = float("-inf")  # its caller has been told 503, so the claim is given back
-        attempt = self._dispatcher.start(ask.call, ruling.effect, began, observed.behind(ask))
+        attempt = self._dispatcher.start(
+            ask.call, ask.room, ruling.effect, began, observed.behind(ask)
+        )
         return Admission(Verdict.STARTED, ruling.effect, attempt)

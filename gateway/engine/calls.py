@@ -9,11 +9,11 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from effect_client.keys import step_key
-from gateway.authority.judge import LARGE_BYTES
 from gateway.config.mcp import McpTool
 from gateway.config.settings import Config
 from gateway.config.tools import BaseTool, HttpTool, SqlTool
-from gateway.model import bound_headers, content, fingerprint, keys, mcp, paths, probes
+from gateway.engine.capacity import SMALL_BYTES
+from gateway.model import bound_headers, content, fingerprint, keys, mcp, memory, paths, probes
 from gateway.model.call import Call, Identity, Intent
 from gateway.model.content import Content
 from gateway.model.effect import Binding, Effect, Recovery, Terms
@@ -33,7 +33,8 @@ _READ_ATTEMPTS = 3
 _SHED = object()
 # A stored request was within the limits of its day, whatever they are now.
 _ANY_SIZE, _ANY_NESTING = 2**30, 200
-# One at a time, since parsing can take twenty times a body's size in memory.
+# What takes more memory than this to parse takes some milliseconds too, so it goes to a thread.
+_SLOW_BYTES = 512 * 1024
 _PARSER = ThreadPoolExecutor(1, "parser")
 
 
@@ -50,6 +51,8 @@ async def understand(
 ) -> Call:
     if marks is not None and not key_headers:
         key_headers = [step_key(marks.run_id, marks.step)]
+
+    size = memory.parsed_bytes(request)
 
     def work() -> Call:
         tool, limits = config.tools[tool_name], config.limits
@@ -80,14 +83,16 @@ async def understand(
             )
             if terms.probe is not None:
                 probes.check(terms.probe, parsed)
-        call = Call(identity, tool_name, name, request, parsed, terms, intent, trace_id)
+        call = Call(
+            identity, tool_name, name, request, parsed, terms, intent, trace_id, parsed_bytes=size
+        )
         if marks is not None:
             call = as_step(call, marks)
         if isinstance(tool, SqlTool):
             sql.bind(tool, call)
         return call
 
-    return await _aside_if_large(request, work)
+    return await aside(size, work)
 
 
 async def under_stored_key(database: Database, call: Call) -> Call:
@@ -120,11 +125,11 @@ def as_step(call: Call, marks: Marks) -> Call:
     return replace(call, terms=terms, intent=intent, marks=marks)
 
 
-async def recall(effect: Effect, stored: bytes) -> Call:
+async def recall(effect: Effect, request: Request) -> Call:
     """The call that an effect was accepted as, for when the gateway acts by itself."""
     assert effect.credential_id is not None and effect.fingerprint is not None
-    request = Request.unpack(stored)
-    parsed = await _aside_if_large(request, lambda: _reparse(request, effect.terms))
+    size = memory.parsed_bytes(request)
+    parsed = await aside(size, lambda: _reparse(request, effect.terms))
     return Call(
         Identity(effect.caller, effect.credential_id, effect.claims),
         effect.tool,
@@ -134,20 +139,21 @@ async def recall(effect: Effect, stored: bytes) -> Call:
         effect.terms,
         Intent(effect.key or "", effect.key_digest, effect.fingerprint, effect.subject),
         effect.trace_id,
+        parsed_bytes=size,
     )
 
 
 def shed(call: Call) -> Call:
-    """The call without a large body's parsed form, which can take thirty times its bytes."""
-    if call.content.body is None or not is_large(call.request):
+    """The call without its parsed form, which can take thirty times its bytes."""
+    if call.parsed_bytes <= SMALL_BYTES:
         return call
-    return replace(call, content=replace(call.content, body=_SHED))
+    return replace(call, content=replace(call.content, query={}, body=_SHED))
 
 
 async def restore(call: Call) -> Call:
     if call.content.body is not _SHED:
         return call
-    parsed = await _aside_if_large(call.request, lambda: _reparse(call.request, call.terms))
+    parsed = await aside(call.parsed_bytes, lambda: _reparse(call.request, call.terms))
     return replace(call, content=parsed)
 
 
@@ -157,18 +163,18 @@ def unbound_since(call: Call, binding: Binding) -> list[str]:
     return [name for name in binding.headers if bound_headers.is_listed(name, ignored)]
 
 
-def with_first_values(call: Call, names: list[str], stored: bytes) -> Call:
+def with_first_values(call: Call, names: list[str], first: Request) -> Call:
     """The call with these headers as its key's first request had them."""
-    first = [pair for pair in Request.unpack(stored).headers if pair[0] in names]
+    named = [pair for pair in first.headers if pair[0] in names]
     others = [pair for pair in call.request.headers if pair[0] not in names]
-    return replace(call, request=replace(call.request, headers=(*others, *first)))
+    return replace(call, request=replace(call.request, headers=(*others, *named)))
 
 
 async def rebind(call: Call, binding: Binding) -> Call:
     """The call as fingerprinted under the rules that its key was first bound by."""
     assert call.intent is not None
-    printed = await _aside_if_large(
-        call.request, lambda: fingerprint.fingerprint(call.request, call.content, binding)
+    printed = await aside(
+        call.parsed_bytes, lambda: fingerprint.fingerprint(call.request, call.content, binding)
     )
     terms = replace(call.terms, binding=binding)
     headers = bound_headers.digests(call.request, terms)
@@ -177,8 +183,8 @@ async def rebind(call: Call, binding: Binding) -> Call:
     )
 
 
-async def differences(call: Call, effect: Effect, stored: bytes) -> list[str]:
-    first, binding = Request.unpack(stored), effect.terms.binding
+async def differences(call: Call, effect: Effect, first: Request) -> list[str]:
+    binding = effect.terms.binding
 
     def work() -> list[str]:
         return fingerprint.differences(
@@ -186,7 +192,7 @@ async def differences(call: Call, effect: Effect, stored: bytes) -> list[str]:
             fingerprint.bound(call.request, call.content, binding),
         )
 
-    return await _aside_if_large(first if is_large(first) else call.request, work)
+    return await aside(call.parsed_bytes + memory.parsed_bytes(first), work)
 
 
 def _match(tool: BaseTool, request: Request) -> tuple[str | None, dict[str, str]]:
@@ -237,15 +243,7 @@ def _subject(selector: str, parsed: Content) -> str | None:
     )
 
 
-def is_large(request: Request) -> bool:
-    return request.size > LARGE_BYTES
-
-
-async def _aside_if_large(request: Request, work: Callable[[], Result]) -> Result:
-    return await aside(is_large(request), work)
-
-
-async def aside(is_slow: bool, work: Callable[[], Result]) -> Result:
-    if not is_slow:
+async def aside(parsed_bytes: int, work: Callable[[], Result]) -> Result:
+    if parsed_bytes <= _SLOW_BYTES:
         return work()
     return await asyncio.get_running_loop().run_in_executor(_PARSER, work)

@@ -1,97 +1,186 @@
-"""Bounds on requests in the process, in all and for each tool. Past them nothing is queued."""
+"""Bounds on the requests in a process and on their memory. Each caller has a share of each."""
 
-import asyncio
 from collections import Counter
 from typing import Self
-from weakref import WeakValueDictionary
 
 from gateway.config.settings import Config
+from gateway.config.values import MIB
+from gateway.engine import heap
+from gateway.engine.pool import BytePool, Holding, Pool
+from gateway.model.memory import Space
 from gateway.model.problems import Code, Problem
 
-# Up to this size only `max_requests` bounds a request, so large ones cannot shut it out.
-_SMALL_BYTES = 64 * 1024
-# Until a request has arrived whole it takes only from its caller's share, so a slow or revoked
-# caller cannot fill a tool's.
+API = "/v1"  # in place of a tool's name
+
+# Up to this size only `max_requests` bounds a body or an answer, so large ones cannot shut it out.
+SMALL_BYTES = 32 * 1024
+# Until a request has arrived whole it counts only against its own token, so a slow or revoked
+# one takes no place from others.
 _MAX_ARRIVING = 1024
-# One for each caller at most, so that its slow calls queue behind each other only.
-_PARSED_AT_ONCE = 3
+_API_BYTES = 32 * MIB
+_PARSED_BYTES = 32 * MIB
+# Or a tool that is always busy would never be found to hang.
+_MAX_DELAY_SECONDS = 600
+# After this much has passed through, since a failed call can leave its body as garbage.
+_SHRINK_BYTES = 32 * MIB
 
 
 class Capacity:
     def __init__(self, config: Config) -> None:
-        self.config = config
-        self.total = 0
-        self.arriving: Counter[str] = Counter()
-        self.requests: Counter[str] = Counter()
-        self.buffered: Counter[str] = Counter()
-        self.parsing = asyncio.Semaphore(_PARSED_AT_ONCE)
-        self.turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._limit = config.limits.max_requests
+        self.arriving: Counter[tuple[str, str]] = Counter()
+        self.all_requests = Pool(self._limit)
+        self.requests = {name: Pool(tool.max_requests) for name, tool in config.tools.items()}
+        limits = {name: tool.max_buffered_bytes for name, tool in config.tools.items()}
+        self.buffered = {
+            name: (BytePool(limit), min(SMALL_BYTES, limit // 2))
+            for name, limit in (limits | {API: _API_BYTES}).items()
+        }
+        self.parsed = BytePool(_PARSED_BYTES)
+        self._released_bytes = 0
 
-    def room(self, tool: str, caller: str) -> "Room":
-        return Room(self, tool, caller)
+    @property
+    def busy(self) -> bool:
+        return self.all_requests.free < self._limit
+
+    def room(self, tool: str, caller: str, credential_id: str = "") -> "Room":
+        """With no credential, it is for the gateway's own work on that caller's effect."""
+        return Room(self, tool, caller, credential_id)
+
+    def released(self, size: int) -> None:
+        self._released_bytes += size
+        if self._released_bytes > _SHRINK_BYTES:
+            self._released_bytes = 0
+            heap.shrink()
 
 
 class Room:
-    """One request's share, held for the length of a `with` block."""
+    """What one request holds, until the last `with` block that has entered it ends."""
 
-    __slots__ = ("_arrived", "_bytes", "_caller", "_capacity", "_parsing", "_tool")
-
-    def __init__(self, capacity: Capacity, tool: str, caller: str) -> None:
+    def __init__(self, capacity: Capacity, tool: str, caller: str, credential_id: str) -> None:
         self._capacity, self._tool, self._caller = capacity, tool, caller
-        self._bytes, self._arrived = 0, False
-        self._parsing: list[asyncio.Lock | asyncio.Semaphore] = []
+        self._pool, self._small_bytes = capacity.buffered[tool]
+        self._buffered, self._parsed = Holding(caller), Holding(caller)
+        self._users = self._body_bytes = 0
+        self._sender = (tool, credential_id) if credential_id else None
+        self._arrived = False
+        self.answer = AnswerSpace(self._pool, self._buffered, self._small_bytes)
 
     def __enter__(self) -> Self:
-        if self._capacity.arriving[self._caller] >= _MAX_ARRIVING:
-            raise _overloaded("This caller has too many requests on their way")
-        self._capacity.arriving[self._caller] += 1
+        if self._sender and not self._users:
+            if self._capacity.arriving[self._sender] >= _MAX_ARRIVING:
+                raise _overloaded("This caller has too many requests on their way")
+            self._capacity.arriving[self._sender] += 1
+        self._users += 1
         return self
 
     def __exit__(self, *exception: object) -> None:
-        capacity = self._capacity
-        self.end_parsing()
-        capacity.buffered[self._tool] -= self._bytes
+        self._users -= 1
+        if self._users:
+            return
+        self._end_arriving()
         if self._arrived:
-            capacity.total -= 1
-            capacity.requests[self._tool] -= 1
-        else:
-            capacity.arriving[self._caller] -= 1
+            self._arrived = False
+            self._capacity.all_requests.give_back(self._caller, 1)
+            self._capacity.requests[self._tool].give_back(self._caller, 1)
+        self.end_parsing()
+        if size := self._buffered.size:
+            self._pool.give_back(self._buffered, size)
+            self._capacity.released(size)
 
     def arrive(self) -> None:
-        capacity = self._capacity
-        if capacity.requests[self._tool] >= capacity.config.tools[self._tool].max_requests:
+        of_tool = self._capacity.requests[self._tool]
+        if not of_tool.take(self._caller, 1):
             raise _overloaded(f"The tool {self._tool} has too many calls waiting")
-        if capacity.total >= capacity.config.limits.max_requests:
+        if not self._capacity.all_requests.take(self._caller, 1):
+            of_tool.give_back(self._caller, 1)
             raise _overloaded("The gateway has too many calls waiting")
         self._arrived = True
-        capacity.arriving[self._caller] -= 1
-        capacity.total += 1
-        capacity.requests[self._tool] += 1
+        self._end_arriving()
 
-    def hold(self, size: int) -> None:
-        """Account for bytes in memory, or refuse them. A lone request always fits."""
-        capacity, own = self._capacity, self._bytes + size
-        others = capacity.buffered[self._tool] - self._bytes
-        limit = capacity.config.tools[self._tool].max_buffered_bytes
-        if own > min(_SMALL_BYTES, limit // 2) and others and others + own > limit:
-            raise _overloaded(f"The tool {self._tool} has too much data waiting")
-        self.count(size)
+    def hold_body(self, size: int) -> None:
+        """Account for the request's body, which has grown to this size, or refuse it."""
+        if size > max(self._small_bytes, self._body_bytes):
+            self._hold(size - self._body_bytes)
+            self._body_bytes = size
 
-    def count(self, size: int) -> None:
-        """Account for bytes that it is too late to refuse."""
-        self._capacity.buffered[self._tool] += size
-        self._bytes += size
+    def hold_answer(self, size: int) -> None:
+        """For an answer that can be had again, and so can be refused."""
+        if size > self._small_bytes:
+            self._hold(size)
 
-    async def begin_parsing(self) -> None:
-        """Few large bodies exist in their parsed form at once: from here until their admission."""
-        turn = self._capacity.turns.setdefault(self._caller, asyncio.Lock())
-        for place in (turn, self._capacity.parsing):
-            await place.acquire()
-            self._parsing.append(place)
+    def take(self, size: int) -> bool:
+        """For what can be left out, such as a notification."""
+        return self._pool.take(self._buffered, size)
+
+    def give_back(self, size: int) -> None:
+        self._pool.give_back(self._buffered, size)
+
+    async def begin_parsing(self, size: int) -> None:
+        """Wait until parsed requests may take this much more, until `end_parsing`."""
+        if size > SMALL_BYTES:
+            await self._capacity.parsed.wait_for(self._parsed, size)
+
+    @property
+    def is_parsing(self) -> bool:
+        return self._parsed.size > 0
 
     def end_parsing(self) -> None:
-        while self._parsing:
-            self._parsing.pop().release()
+        if self._parsed.size:
+            self._capacity.parsed.give_back(self._parsed, self._parsed.size)
+
+    @property
+    def stalled_seconds(self) -> float:
+        """A clock that runs while some answer of this tool waits for room."""
+        return self._pool.stalled_seconds
+
+    def _hold(self, size: int) -> None:
+        if not self.take(size):
+            named = "The gateway" if self._tool == API else f"The tool {self._tool}"
+            raise _overloaded(f"{named} has too much data waiting")
+
+    def _end_arriving(self) -> None:
+        if sender := self._sender:
+            self._sender = None
+            self._capacity.arriving[sender] -= 1
+            if not self._capacity.arriving[sender]:
+                del self._capacity.arriving[sender]
+
+
+class AnswerSpace(Space):
+    """A tool's answer cannot be refused, so it is read later, and that time is not the tool's.
+
+    Nor is the time that others wait before it begins: a server may be stuck writing their answers.
+    """
+
+    def __init__(self, pool: BytePool, holding: Holding, small_bytes: int) -> None:
+        self._pool, self._holding, self._small_bytes = pool, holding, small_bytes
+        self._size, self._delay_seconds, self._waits = 0, 0.0, False
+        self._since: float | None = pool.stalled_seconds
+
+    @property
+    def delay_seconds(self) -> float:
+        if self._since is None:
+            return self._delay_seconds
+        stalled = self._pool.stalled_seconds - self._since
+        return self._delay_seconds + (stalled if self._waits else min(stalled, _MAX_DELAY_SECONDS))
+
+    async def grow_to(self, size: int) -> None:
+        if size <= max(self._small_bytes, self._size):
+            return
+        if self._since is None:
+            self._since = self._pool.stalled_seconds
+        self._waits = True
+        try:
+            await self._pool.wait_for(self._holding, size - self._size)
+            self._size = size
+        finally:
+            self._delay_seconds, self._since, self._waits = self.delay_seconds, None, False
+
+    def clear(self) -> None:
+        if self._size:
+            self._pool.give_back(self._holding, self._size)
+            self._size = 0
 
 
 def _overloaded(cause: str) -> Problem:

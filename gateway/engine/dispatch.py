@@ -4,13 +4,16 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.authority.judge import Judge
 from gateway.engine import calls, observed, transact
+from gateway.engine.capacity import Room
 from gateway.engine.lease import Lease
 from gateway.engine.settle import Settler
 from gateway.engine.ticketing import Ticketing
@@ -58,6 +61,7 @@ class Dispatcher:
         self._lease, self._settler, self._max_answer_bytes = lease, settler, max_answer_bytes
         self._ticketing = ticketing
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._sending: dict[Room, tuple[Effect, float]] = {}
         self._doubts: set[asyncio.Task[None]] = set()
 
     @property
@@ -68,13 +72,30 @@ class Dispatcher:
     def count(self) -> int:
         return len(self._tasks)
 
-    def start(self, call: Call, claimed: Effect, began: float, asker: Activity | None) -> Attempt:
+    def start(
+        self, call: Call, room: Room, claimed: Effect, began: float, asker: Activity | None
+    ) -> Attempt:
         """`began` is before the claim's transaction, so our deadline is never after the row's."""
         if claimed.terms.recovery is not Recovery.TRANSACTION:
             call = calls.shed(call)
-        return _spawn(
-            self._tasks, self._carry(call, claimed, began + claimed.terms.timeout_seconds, asker)
-        )
+            room.end_parsing()
+        deadline = began + claimed.terms.timeout_seconds
+        attempt = _spawn(self._tasks, self._carry(call, room.__enter__(), claimed, deadline, asker))
+        attempt.add_done_callback(room.__exit__)
+        return attempt
+
+    async def postpone(self) -> None:
+        """Move the deadlines of attempts that the gateway itself holds up, or recovery would
+        take them for lost. It allows a lease's time past a deadline."""
+        now = time.monotonic()
+        late = [
+            _postponed(claimed, room)
+            for room, (claimed, deadline) in self._sending.items()
+            if now > deadline and room.answer.delay_seconds
+        ]
+        if late:
+            async with self._database.transaction() as tx:
+                await effects.postpone(tx, late)
 
     def disown(self, claimed: Effect) -> None:
         """Give back a claim whose commit has no known outcome. Nothing was sent for it."""
@@ -87,7 +108,16 @@ class Dispatcher:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _carry(
-        self, call: Call, claimed: Effect, deadline: float, asker: Activity | None
+        self, call: Call, room: Room, claimed: Effect, deadline: float, asker: Activity | None
+    ) -> Settled:
+        self._sending[room] = claimed, deadline
+        try:
+            return await self._send_and_settle(call, room, claimed, deadline, asker)
+        finally:
+            self._sending.pop(room, None)
+
+    async def _send_and_settle(
+        self, call: Call, room: Room, claimed: Effect, deadline: float, asker: Activity | None
     ) -> Settled:
         watch = observed.Carrying(claimed, asker)
         call = watch.traced(call)
@@ -101,11 +131,8 @@ class Dispatcher:
             elif deadline - time.monotonic() < claimed.terms.timeout_seconds / 2:
                 sent = Sent(outcomes.NOT_SENT)
             elif not isinstance(carrier, SqlCarrier):
-                send: Callable[..., Awaitable[Sent]]
-                if isinstance(carrier, McpCarrier):
-                    send = (carrier := carrier.serving(call.peer)).send
-                else:
-                    send = partial(carrier.send, tap=call.tap)
+                carrier = carrier.serving(call, room.answer)
+                send: Callable[..., Awaitable[Sent]] = carrier.send
                 if claimed.terms.recovery is Recovery.RECEIVER:
                     send = partial(self._ticketing.send, carrier)
                 sent = await send(
@@ -123,7 +150,7 @@ class Dispatcher:
             state = State.RELEASED if is_sql else State.IN_DOUBT
             sent = Sent(Outcome(state, Grounds.GATEWAY_ERROR, note="The gateway met an error."))
         watch.sent(sent.outcome)
-        effect = await self._settler.settle(claimed, sent.outcome)
+        effect = await self._settler.settle(_postponed(claimed, room), sent.outcome)
         outcome = outcomes.weigh(effect, claimed, sent.outcome)
         watch.settled(effect, outcome)
         if "unpermitted" in outcome.facts:
@@ -160,6 +187,13 @@ def abandon(attempt: Attempt) -> None:
             rest.close()
 
     attempt.add_done_callback(close)
+
+
+def _postponed(claimed: Effect, room: Room) -> Effect:
+    """A probe's "not found" counts from the deadline, so the row must have the true one."""
+    if not (seconds := room.answer.delay_seconds) or claimed.deadline is None:
+        return claimed
+    return replace(claimed, deadline=claimed.deadline + timedelta(seconds=seconds))
 
 
 def _spawn(tasks: set[asyncio.Task[Any]], work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:

@@ -80,11 +80,11 @@ class McpDesk:
         call = calls.shed(replace(call, peer=peer))
         reply = await self._performer.perform(call, room)
         # The question is read outside any admission, so a continuation is admitted twice.
-        if reply.replayed and (resuming := await self._resuming(call, reply)):
+        if reply.replayed and (resuming := await self._resuming(call, reply, room)):
             return await self._performer.perform(resuming, room)
         return reply
 
-    async def _resuming(self, call: Call, replay: Reply) -> Call | None:
+    async def _resuming(self, call: Call, replay: Reply, room: Room) -> Call | None:
         """The next round, if the call answers the question that it has just been replayed."""
         effect, envelope = replay.effect, Envelope.of(call.request)
         if effect is None or envelope is None or effect.state is not State.SUSPENDED:
@@ -92,13 +92,21 @@ class McpDesk:
         question = mcp.response_in(replay.answer.body)
         if not (question and envelope.answers(mcp.as_asked(question.result or {}, effect))):
             return None
-        stored = await self._payloads.read(effect.id, effect.request_revision)
+        stored = await self._payloads.request(effect, room)
         if stored is None:
             return None
         # With the first round's arguments: those were approved, ignored fields and all.
-        request = replace(call.request, body=Request.unpack(stored).body)
-        first = await calls.recall(effect, request.pack())
-        return replace(call, request=request, content=first.content, resumes=effect.attempt)
+        request = replace(call.request, body=stored.body)
+        first = await calls.recall(effect, request)
+        return calls.shed(
+            replace(
+                call,
+                request=request,
+                content=first.content,
+                parsed_bytes=first.parsed_bytes,
+                resumes=effect.attempt,
+            )
+        )
 
     async def callable(self, identity: Identity, tool: str, listed: list[Members]) -> list[Members]:
         """Of the server's tools, those that policy shows to this caller."""

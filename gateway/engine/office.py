@@ -5,8 +5,9 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 from gateway.config.settings import Config
 from gateway.model import receipts
@@ -14,7 +15,7 @@ from gateway.model.call import Identity, Role
 from gateway.model.interventions import Act
 from gateway.model.problems import Code, Problem, shown
 from gateway.store import authority, effects
-from gateway.store.database import Contended, Database, Lock, Transaction
+from gateway.store.database import Contended, Database, DatabaseAway, Lock, Transaction
 
 OPERATORS = frozenset({Role.OPERATOR})
 APPROVERS = frozenset({Role.APPROVER, Role.OPERATOR})
@@ -25,18 +26,37 @@ ANYONE = frozenset(Role)
 # While a change waits for the lock, every admission waits behind it. So at first it waits only
 # a little longer than the slowest decision can take.
 _MARGIN_SECONDS, _LONGEST_WAIT_SECONDS, _PATIENCE_SECONDS = 0.5, 5.0, 60.0
+CONNECTIONS = 4  # of a replica, for all of this
 
 
 @dataclass(frozen=True, slots=True)
 class Office:
     config: Config
     database: Database
+    _turns: WeakValueDictionary[str, asyncio.Semaphore] = field(
+        default_factory=WeakValueDictionary, init=False
+    )
+
+    @asynccontextmanager
+    async def _turn(self, identity: Identity | None) -> AsyncIterator[None]:
+        """One caller's flood queues here, and leaves a connection to the others."""
+        name = identity.caller if identity else ""
+        turns = self._turns.setdefault(name, asyncio.Semaphore(CONNECTIONS - 1))
+        try:
+            async with asyncio.timeout(self.config.server.database_timeout_seconds):
+                await turns.acquire()
+        except TimeoutError:
+            raise DatabaseAway("No connection to the database came free in time.") from None
+        try:
+            yield
+        finally:
+            turns.release()
 
     @asynccontextmanager
     async def reading(
         self, identity: Identity | None, roles: Collection[Role]
     ) -> AsyncIterator[tuple[Transaction, Role]]:
-        async with self.database.transaction(by_index=False) as tx:
+        async with self._turn(identity), self.database.transaction(by_index=False) as tx:
             role = await role_of(tx, identity, roles)
             # An agent acts on what it is told. Staff must still see while the standby is away.
             if role is Role.AGENT:
@@ -45,7 +65,7 @@ class Office:
 
     async def require(self, identity: Identity | None, roles: Collection[Role]) -> None:
         """Refuse whoever is revoked, or has none of these roles."""
-        async with self.database.transaction() as tx:
+        async with self._turn(identity), self.database.transaction() as tx:
             await role_of(tx, identity, roles)
 
     @asynccontextmanager
@@ -53,7 +73,7 @@ class Office:
         self, act: Act, roles: Collection[Role]
     ) -> AsyncIterator[tuple[Transaction, Role]]:
         """A transaction that cannot commit after its actor's revocation has returned."""
-        async with self.database.transaction(Lock.SHARED) as tx:
+        async with self._turn(act.identity), self.database.transaction(Lock.SHARED) as tx:
             role = await role_of(tx, act.identity, roles)
             tx.vouch()  # an act that is repeated changes nothing, and is a promise all the same
             yield tx, role

@@ -1,7 +1,11 @@
-"""Reading stored requests and answers, always outside the authority lock."""
+"""Reading stored requests and answers, within a room and always outside the authority lock."""
 
 import asyncio
 
+from gateway.engine.capacity import Room
+from gateway.model import memory
+from gateway.model.effect import Effect
+from gateway.model.messages import Answer, Request
 from gateway.store import effects
 from gateway.store.batcher import Batcher
 from gateway.store.database import Database
@@ -13,23 +17,47 @@ _Place = tuple[str, int | None]
 
 
 class Payloads:
+    """Its methods give None where nothing was stored, or it has been erased."""
+
     def __init__(self, database: Database, timeout_seconds: float) -> None:
         self._database = database
-        self._small: Batcher[_Place, bytes | None] = Batcher(
+        self._small: Batcher[_Place, bytes | int | None] = Batcher(
             self._read_small, timeout_seconds=timeout_seconds
         )
         self._large = asyncio.Semaphore(2)
 
-    async def read(self, effect_id: str, revision: int | None) -> bytes | None:
-        """None where nothing was stored, or it has been erased."""
-        if revision is None:
+    async def request(self, effect: Effect, room: Room) -> Request | None:
+        """It waits for room to parse that request too, which lasts until `end_parsing`."""
+        place = (effect.id, effect.request_revision)
+        stored = await self._small.submit(place) if place[1] is not None else None
+        if isinstance(stored, int):
+            await room.begin_parsing(stored)
+            stored = await self._read_large(place)
+        if stored is None:
             return None
-        message = await self._small.submit((effect_id, revision))
-        if message != b"":
-            return message
-        async with self._large, self._database.transaction() as tx:
-            return (await effects.payloads(tx, [(effect_id, revision)]))[0]
+        request = Request.unpack(stored)
+        del stored
+        await room.begin_parsing(memory.parsed_bytes(request))
+        return request
 
-    async def _read_small(self, places: list[_Place]) -> list[bytes | None]:
+    async def answer(self, effect: Effect, room: Room) -> Answer | None:
+        """Raises the problem where there is no room for it."""
+        place = (effect.id, effect.answer_revision)
+        stored = await self._small.submit(place) if place[1] is not None else None
+        if stored is not None:
+            room.hold_answer(stored if isinstance(stored, int) else len(stored))
+        if isinstance(stored, int):
+            stored = await self._read_large(place)
+        return Answer.unpack(stored) if stored else None
+
+    async def _read_large(self, place: _Place) -> bytes | None:
+        async with self._large, self._database.transaction() as tx:
+            return (await effects.payloads(tx, [place]))[0]
+
+    async def _read_small(self, places: list[_Place]) -> list[bytes | int | None]:
+        """In place of a large message, its size."""
         async with self._database.transaction(planned_once=True) as tx:
-            return await effects.payloads(tx, places, _BATCHED_BYTES)
+            found = await effects.payloads(tx, places, _BATCHED_BYTES)
+            large = [place for place, each in zip(places, found, strict=True) if each == b""]
+            sizes = iter(await effects.payload_sizes(tx, large) if large else ())
+        return [next(sizes) if each == b"" else each for each in found]

@@ -1,5 +1,6 @@
 """One call from its caller's side: admit, then carry out, attach or replay."""
 
+import asyncio
 import time
 from collections.abc import Callable, Mapping
 
@@ -21,7 +22,10 @@ from gateway.tools.http import HttpCarrier
 from gateway.tools.mcp.carrier import McpCarrier
 from gateway.tools.redaction import WITHHELD
 from gateway.tools.replies import Rest
+from gateway.tools.sql import SqlCarrier
 from gateway.tools.stored import replayed
+
+_LOOK_AGAIN_SECONDS = 0.1
 
 
 class Reply(Struct, frozen=True):
@@ -52,99 +56,102 @@ class Performer:
         self._settings, self._carriers, self._admitter = settings, carriers, admitter
         self._watcher, self._payloads, self._closing = watcher, payloads, closing
 
-    async def perform(self, call: Call, room: Room | None = None) -> Reply:
+    async def perform(self, call: Call, room: Room) -> Reply:
         attach_until: float | None = None
         while True:
             # After any wait the call is admitted again, so it gets a result only if it still may.
+            if not room.is_parsing:
+                await room.begin_parsing(call.parsed_bytes)
             call = await calls.restore(call)
-            admission = await self._admitter.admit(Ask(call, waited=attach_until is not None))
-            if room is not None:
-                room.end_parsing()
+            admission = await self._admitter.admit(Ask(call, room, waited=attach_until is not None))
             effect = admission.effect
             if admission.verdict is Verdict.READ:
-                if isinstance(self._carriers[call.tool], HttpCarrier):
-                    call = calls.shed(call)
-                return await self._read(call)
+                call = self._shed(call, room)
+                return await self._read(call, room)
             if effect is None:
                 continue  # its row changed under the admission
             if admission.verdict is Verdict.REBIND:
-                call = await self._rebound(call, effect)
+                call = await self._rebound(call, effect, room)
                 continue
             if admission.verdict in (Verdict.MISMATCH, Verdict.DIVERGED):
-                fields = await self._differences(call, effect)
+                fields = await self._differences(call, effect, room)
                 if admission.verdict is Verdict.DIVERGED:
                     raise refusals.diverged(call, effect, fields)
                 raise refusals.mismatch(call, effect, fields)
-            call = calls.shed(call)
+            call = self._shed(call, room)
             if admission.attempt is not None:
-                settled = await self._outcome(admission.attempt, effect)
+                settled = await self._outcome(admission.attempt, effect, room)
                 if reply := _first_hand(settled, effect):
-                    if room is not None:
-                        room.count(len(reply.answer.body))
+                    if effect.terms.recovery is Recovery.TRANSACTION and reply.rest is None:
+                        room.hold_answer(len(reply.answer.body))  # refused, it can be replayed
                     return reply
                 effect = settled.effect
+                del settled, admission
+                room.answer.clear()
                 if effect.state not in (State.RUNNING, State.IN_DOUBT):
                     continue
 
+            call = calls.shed(call)
+            room.end_parsing()
             attach_until = attach_until or time.monotonic() + self._settings.attach_seconds
             patience = attach_until - time.monotonic()
             if not (_is_moving(effect) and patience > 0 and not self._closing()):
                 return await self._second_hand(effect, room)
             await self._watcher.wait(effect, patience)
 
-    async def _rebound(self, call: Call, effect: Effect) -> Call:
+    def _shed(self, call: Call, room: Room) -> Call:
+        """Only a statement needs the parsed request once it is admitted."""
+        if isinstance(self._carriers[call.tool], SqlCarrier):
+            return call
+        room.end_parsing()
+        return calls.shed(call)
+
+    async def _rebound(self, call: Call, effect: Effect, room: Room) -> Call:
         names = calls.unbound_since(call, effect.terms.binding)
-        if names and (first := await self._payloads.read(effect.id, effect.request_revision)):
+        if names and (first := await self._payloads.request(effect, room)):
             call = calls.with_first_values(call, names, first)
         return await calls.rebind(call, effect.terms.binding)
 
-    async def _differences(self, call: Call, effect: Effect) -> list[str]:
+    async def _differences(self, call: Call, effect: Effect, room: Room) -> list[str]:
         assert call.intent is not None
         fields = []
         if effect.fingerprint != call.intent.fingerprint:
-            first = await self._payloads.read(effect.id, effect.request_revision)
+            first = await self._payloads.request(effect, room)
             if first is None:
                 return []  # to name only the headers would suggest that all else is equal
             fields = await calls.differences(call, effect, first)
         return fields + [f"headers.{name}" for name in call.headers_unlike(effect)]
 
-    async def _read(self, call: Call) -> Reply:
+    async def _read(self, call: Call, room: Room) -> Reply:
         carrier = self._carriers[call.tool]
         if isinstance(carrier, HttpCarrier):
             seconds = call.terms.timeout_seconds
             return Reply(*await carrier.read(call.request, seconds), read_seconds=seconds)
-        return Reply(await carrier.read(call))
+        answer = await carrier.read(call)
+        if isinstance(carrier, SqlCarrier):
+            room.hold_answer(len(answer.body))
+        return Reply(answer)
 
-    async def _outcome(self, attempt: Attempt, claimed: Effect) -> Settled:
+    async def _outcome(self, attempt: Attempt, claimed: Effect, room: Room) -> Settled:
         """Wait for our own attempt, without the power to cancel it."""
         patience = claimed.terms.timeout_seconds + self._settings.database_timeout_seconds
-        loop = attempt.get_loop()
-        over = loop.create_future()
-
-        def end(_: object = None) -> None:
-            if not over.done():
-                over.set_result(None)
-
-        timer = loop.call_later(patience, end)
-        attempt.add_done_callback(end)
+        give_up = time.monotonic() + patience
         try:
-            await over
+            while not attempt.done() and patience > 0:
+                await asyncio.wait([attempt], timeout=max(patience, _LOOK_AGAIN_SECONDS))
+                patience = give_up + room.answer.delay_seconds - time.monotonic()
         finally:
-            timer.cancel()
             if not attempt.done():
                 dispatch.abandon(attempt)
         if not attempt.done() or attempt.cancelled() or attempt.exception():
             raise refusals.unrecorded(claimed)
         return attempt.result()
 
-    async def _second_hand(self, effect: Effect, room: Room | None) -> Reply:
+    async def _second_hand(self, effect: Effect, room: Room) -> Reply:
         """Answer from the record."""
-        stored = None
+        answer, rest = None, None
         if effect.state in REPLAYED or effect.state is State.IN_DOUBT:
-            stored = await self._payloads.read(effect.id, effect.answer_revision)
-        if room is not None and stored:
-            room.hold(len(stored))
-        answer, rest = Answer.unpack(stored) if stored else None, None
+            answer = await self._payloads.answer(effect, room)
         carrier = self._carriers.get(effect.tool)
         if answer and isinstance(carrier, HttpCarrier | McpCarrier):
             redactor = carrier.redactors.of(effect.state in (State.SUCCEEDED, State.SUSPENDED))

@@ -7,6 +7,7 @@ from gateway.authority.judge import Judge
 from gateway.config.settings import Config
 from gateway.config.tools import RemoteTool
 from gateway.engine import calls, transact
+from gateway.engine.capacity import API, Capacity, Room
 from gateway.engine.lanes import Lanes
 from gateway.engine.payloads import Payloads
 from gateway.engine.rulings import Ask
@@ -31,9 +32,10 @@ class Permitter:
         database: Database,
         judge: Judge,
         payloads: Payloads,
+        capacity: Capacity,
     ) -> None:
         self._config, self._gateway_name, self._database = config, gateway_name, database
-        self._judge, self._payloads = judge, payloads
+        self._judge, self._payloads, self._capacity = judge, payloads, capacity
         seconds = config.server.database_timeout_seconds
         self._claims: Batcher[str, tuple[Ticket, Effect]] = Batcher(
             self._read_claims, timeout_seconds=seconds
@@ -42,11 +44,12 @@ class Permitter:
 
     async def permit(self, token: str) -> Effect:
         """Returns once the permit is durable. Raises the problem where there is none."""
-        return await self._lanes.submit(await self._understand(token))
-
-    async def _understand(self, token: str) -> Ask:
         ticket, claimed = await self._claims.submit(token)
-        stored = await self._payloads.read(claimed.id, claimed.request_revision)
+        with self._capacity.room(API, claimed.caller) as room:
+            return await self._lanes.submit(await self._understand(ticket, claimed, room))
+
+    async def _understand(self, ticket: Ticket, claimed: Effect, room: Room) -> Ask:
+        stored = await self._payloads.request(claimed, room)
         tool = self._config.tools.get(claimed.tool)
         if stored is None or not isinstance(tool, RemoteTool):
             raise Problem(Code.CONFLICT, "This replica lacks the effect's request or its tool.")
@@ -59,7 +62,7 @@ class Permitter:
         )
         if ticket != expected or claimed.terms.recovery is not Recovery.RECEIVER:
             raise Problem(Code.UNAUTHENTICATED, "The ticket is not that of the admitted request.")
-        return Ask(call, claimed)
+        return Ask(call, room, claimed)
 
     async def _read_claims(self, tokens: list[str]) -> list[tuple[Ticket, Effect] | Problem]:
         async with self._database.transaction() as tx:

@@ -7,18 +7,18 @@ from datetime import datetime
 
 from gateway.engine import calls, dispatch, observed
 from gateway.engine.admit import Admitter
+from gateway.engine.capacity import Capacity, Room
 from gateway.engine.dispatch import Carrier
 from gateway.engine.lease import Lease
 from gateway.engine.payloads import Payloads
 from gateway.engine.rulings import Ask
 from gateway.engine.ticketing import Ticketing
 from gateway.model import approvals, claims, outcomes, probes, schedule
-from gateway.model.call import Call
 from gateway.model.change import Change
 from gateway.model.decisions import Rule
 from gateway.model.effect import Effect, Recovery
 from gateway.model.errors import GatewayError
-from gateway.model.messages import Answer
+from gateway.model.messages import Answer, Request
 from gateway.model.outcomes import Outcome
 from gateway.model.problems import Problem
 from gateway.model.receipts import Type
@@ -47,11 +47,12 @@ class Recoverer:
         admitter: Admitter,
         payloads: Payloads,
         ticketing: Ticketing,
+        capacity: Capacity,
         lease_seconds: float,
     ) -> None:
         self._carriers, self._database, self._lease = carriers, database, lease
         self._admitter, self._payloads, self._lease_seconds = admitter, payloads, lease_seconds
-        self._ticketing = ticketing
+        self._ticketing, self._capacity = ticketing, capacity
         self._working: dict[str, dict[asyncio.Task[None], tuple[str, int]]] = {
             tool: {} for tool in carriers
         }
@@ -112,16 +113,8 @@ class Recoverer:
             if effect.state is State.IN_DOUBT and effect.terms.recovery is Recovery.RECEIVER:
                 await self._fence(effect, now)
                 return
-            stored = await self._payloads.read(effect.id, effect.request_revision)
-            if stored is None:
-                async with self._database.transaction() as tx:
-                    await observed.recover(tx, [claims.stand_down(effect, tx.now)])
-                return
-            call = await calls.recall(effect, stored)
-            if effect.state is State.IN_DOUBT and effect.terms.recovery is Recovery.PROBE:
-                await self._probe(effect, call, now)
-            else:
-                await self._attempt(effect, call)
+            with self._capacity.room(effect.tool, effect.caller) as room:
+                await self._resume(effect, room, now)
         except (DatabaseAway, Contended) as error:
             log.debug("effect %s is not recovered yet: %s", effect.id, error)
         except Exception as error:
@@ -131,15 +124,30 @@ class Recoverer:
                     "effect %s cannot be recovered: %s", effect.id, error, exc_info=unforeseen
                 )
 
+    async def _resume(self, effect: Effect, room: Room, now: datetime) -> None:
+        request = await self._payloads.request(effect, room)
+        if request is None:
+            async with self._database.transaction() as tx:
+                await observed.recover(tx, [claims.stand_down(effect, tx.now)])
+        elif effect.state is State.IN_DOUBT and effect.terms.recovery is Recovery.PROBE:
+            request = probes.of_attempt(await calls.recall(effect, request), effect)
+            room.end_parsing()
+            await self._probe(effect, request, room, now)
+        else:
+            await self._attempt(effect, request, room)
+
     def _has_moved(self, effect: Effect) -> bool:
         """Another address may be another system, which knows nothing of earlier attempts."""
         carrier = self._carriers[effect.tool]
         latest = None if isinstance(carrier, SqlCarrier) else carrier.tool.terms[None].destination
         return effect.terms.destination != latest
 
-    async def _attempt(self, effect: Effect, call: Call) -> None:
+    async def _attempt(self, effect: Effect, request: Request, room: Room) -> None:
         try:
-            admission = await self._admitter.admit(Ask(call, effect))
+            room.hold_body(len(request.body))
+            admission = await self._admitter.admit(
+                Ask(await calls.recall(effect, request), room, effect)
+            )
         except Problem:
             async with self._database.transaction() as tx:
                 await _put_off(tx, effect)
@@ -148,14 +156,18 @@ class Recoverer:
             dispatch.abandon(admission.attempt)
             await asyncio.wait([admission.attempt])
 
-    async def _probe(self, effect: Effect, call: Call, asked_after: datetime) -> None:
+    async def _probe(
+        self, effect: Effect, request: Request, room: Room, asked_after: datetime
+    ) -> None:
         carrier, probe = self._carriers[effect.tool], effect.terms.probe
         assert probe is not None
-        answer, request = None, probes.of_attempt(call, effect)
+        answer, seconds = None, effect.terms.timeout_seconds
         if isinstance(carrier, HttpCarrier):
-            answer = await carrier.look_up(request, effect.terms.timeout_seconds)
+            answer = await carrier.serving(None, room.answer).look_up(request, seconds)
         elif isinstance(carrier, McpCarrier):
-            answer = await carrier.look_up(effect.caller, request, effect.terms.timeout_seconds)
+            answer = await carrier.serving(None, room.answer).look_up(
+                effect.caller, request, seconds
+            )
         found = await asyncio.to_thread(probes.found, probe, answer) if answer else None
         if answer is not None and found is None:
             log.warning(

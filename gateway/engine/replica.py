@@ -10,10 +10,11 @@ from gateway.authority.judge import Judge
 from gateway.config.mcp import McpTool
 from gateway.config.settings import Config
 from gateway.config.tools import HttpTool
-from gateway.engine import room_check, workers
+from gateway.engine import office, room_check, workers
 from gateway.engine.admit import Admitter
 from gateway.engine.attach import Watcher
 from gateway.engine.capacity import Capacity
+from gateway.engine.credentials import CredentialCheck
 from gateway.engine.dispatch import Carrier, Dispatcher
 from gateway.engine.identify import Identifier
 from gateway.engine.lease import RENEWALS_PER_LEASE, Lease
@@ -42,7 +43,6 @@ log = logging.getLogger(__name__)
 # Pools connect on demand. The request path's batches are few, so it rarely uses more than three.
 _REQUEST_CONNECTIONS = 12
 _BACKGROUND_CONNECTIONS = 3
-_API_CONNECTIONS = 4
 _SCAN_SECONDS = 0.2
 
 
@@ -58,7 +58,7 @@ class Replica:
         # Waiting for the authority lock can use up a pool, so recovery and the API have their own.
         database = Database(endpoint, _REQUEST_CONNECTIONS, endpoint.deadline_seconds)
         background = Database(endpoint, _BACKGROUND_CONNECTIONS, endpoint.deadline_seconds)
-        self.office = Office(config, Database(endpoint, _API_CONNECTIONS))
+        self.office = Office(config, Database(endpoint, office.CONNECTIONS))
         self.scribe = Scribe(self.office, endpoint)
         self._databases = [database, background, self.office.database, *self.scribe.databases]
         self._carriers: dict[str, Carrier] = {}
@@ -80,10 +80,13 @@ class Replica:
         self.identifier = Identifier(
             database, server.database_timeout_seconds, config.oidc.values()
         )
+        self.credentials = CredentialCheck(database, self._lease, server.database_timeout_seconds)
         self._watcher = Watcher(database)
         payloads = Payloads(database, server.database_timeout_seconds)
         self.ticketing = Ticketing(gateway_name, TicketSigner(config, background))
-        self.permitter = Permitter(config, gateway_name, database, self.judge, payloads)
+        self.permitter = Permitter(
+            config, gateway_name, database, self.judge, payloads, self.capacity
+        )
         self._dispatcher = Dispatcher(
             self._carriers,
             database,
@@ -121,6 +124,7 @@ class Replica:
             self._admitter,
             payloads,
             self.ticketing,
+            self.capacity,
             server.lease_seconds,
         )
         self.room = room_check.RoomCheck(background, self._databases)
@@ -153,7 +157,7 @@ class Replica:
 
     @property
     def _working(self) -> bool:
-        return self._admitter.busy or self._dispatcher.busy or self.capacity.total > 0
+        return self._admitter.busy or self._dispatcher.busy or self.capacity.busy
 
     async def _recover_once(self) -> bool:
         return not self.draining and await self._recoverer.run_once()
@@ -181,6 +185,9 @@ class Replica:
                 ),
                 workers.repeat(
                     "retention", self._retention.run_once, self._retention.interval_seconds
+                ),
+                workers.repeat(
+                    "postponing", self._dispatcher.postpone, lease_seconds / RENEWALS_PER_LEASE
                 ),
                 workers.repeat("counting refusals", self._retention.count_refusals, 1),
                 workers.repeat("taking calls", self.room.run_once, room_check.INTERVAL_SECONDS),

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from msgspec import Struct, field
 
+from gateway.engine.capacity import Room
 from gateway.model import approvals, claims, decisions, receipts, schedule
 from gateway.model.call import Call
 from gateway.model.change import Change
@@ -18,6 +19,7 @@ from gateway.model.states import State
 
 class Ask(Struct, frozen=True):
     call: Call
+    room: Room
     stored: Effect | None = None  # set where the gateway acts by itself, on this revision
     waited: bool = False  # the caller has been attached, and this is no new request
     made_at: float = field(default_factory=time.monotonic)

@@ -36,6 +36,7 @@ _MAX_PAUSE_SECONDS = 0.5
 _MAX_REFUSED_PAUSE_SECONDS = 5
 # Time for a person to act. Refused outcomes are not kept for ever, since each takes a call's room.
 _REFUSED_SECONDS = 900
+_LARGE_BYTES = 1024 * 1024  # such answers queue apart, so that the others do not wait for them
 _SEARCHED_BYTES = 1024 * 1024
 _PLAIN_ID = re.compile(r"[\w.:/-]{1,100}", re.ASCII)
 
@@ -47,7 +48,8 @@ class _Made(msgspec.Struct):
 class Settler:
     def __init__(self, database: Database, watcher: Watcher) -> None:
         self._database, self._watcher = database, watcher
-        self._batcher: Batcher[_Report, Effect] = Batcher(self._run, size=_size)
+        self._small: Batcher[_Report, Effect] = Batcher(self._run, size=_size)
+        self._large: Batcher[_Report, Effect] = Batcher(self._run, size=_size)
         self._alone = asyncio.Lock()  # refused outcomes take one connection between them
 
     async def settle(self, claimed: Effect, outcome: Outcome) -> Effect:
@@ -65,7 +67,10 @@ class Settler:
         while True:
             try:
                 if refused_at is None:
-                    return await self._batcher.submit((claimed, outcome))
+                    batcher = (
+                        self._large if _size((claimed, outcome)) > _LARGE_BYTES else self._small
+                    )
+                    return await batcher.submit((claimed, outcome))
                 async with self._alone:
                     return await self._insist(claimed, outcome)
             except GatewayError as error:

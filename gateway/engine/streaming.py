@@ -19,10 +19,10 @@ class Cut(ConnectionError):
 class _Feed:
     """One attempt's pieces, on their way to one caller. The attempt never waits for that caller."""
 
-    def __init__(self, max_bytes: int, room: Room) -> None:
+    def __init__(self, max_bytes: int) -> None:
         self.head: Answer | None = None
         self.news = asyncio.Event()
-        self._max_bytes, self._room = max_bytes, room
+        self._max_bytes = max_bytes
         self._unsent = bytearray()
         self._passed = 0
         self._open = True
@@ -35,8 +35,6 @@ class _Feed:
         if piece.headers != self.head.headers or len(self._unsent) > self._max_bytes:
             self.close()
         else:
-            # The attempt keeps what has passed, up to the limit, in order to store it.
-            self._room.count(max(0, min(len(piece.body), self._max_bytes - self._passed)))
             self._unsent += piece.body
             self._passed += len(piece.body)
         self.news.set()
@@ -68,7 +66,7 @@ class _Feed:
 
 async def perform(performer: Performer, call: Call, room: Room, max_bytes: int) -> Reply:
     """As `Performer.perform`, but it returns as soon as its own attempt has a piece to show."""
-    feed, seconds = _Feed(max_bytes, room), call.terms.timeout_seconds
+    feed, seconds = _Feed(max_bytes), call.terms.timeout_seconds
     performing = asyncio.create_task(performer.perform(replace(call, tap=feed), room))
     del call  # so that the engine can let go of its parsed body
 

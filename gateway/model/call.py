@@ -51,6 +51,7 @@ class Call(Struct, frozen=True):
     peer: Peer | None = None  # the MCP client that waits for it
     resumes: int | None = None  # the attempt whose question it answers
     marks: Marks | None = None  # set for a step of a run
+    parsed_bytes: int = 0  # what `content` may take in memory
 
     @property
     def is_read(self) -> bool:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from python_multipart.multipart import parse_options_header
 
-from gateway.model import ambiguity, exact_json, forms
+from gateway.model import ambiguity, exact_json, forms, memory
 from gateway.model.messages import Headers, Request, header
 from gateway.model.problems import Code, Problem, invalid, shown
 
@@ -116,6 +116,7 @@ def _read(request: Request, path: dict[str, str], max_bytes: int, max_nesting: i
             raise invalid(
                 f"JSON in the charset {shown(forms.text(charset))} is refused. Use UTF-8."
             )
+        memory.refuse_too_many_values(body, max_bytes)
         kind, value = BodyKind.JSON, exact_json.parse(body, max_nesting)
         forms.refuse_method_override(value if isinstance(value, dict) else ())
     elif media_type == _FORM and not _LOOKS_LIKE_JSON.match(body):

@@ -14,6 +14,7 @@ from msgspec import Raw, Struct
 from gateway.model import jsonrpc
 from gateway.model.effect import Effect
 from gateway.model.jsonrpc import Members, Message
+from gateway.model.memory import UNLIMITED, Space
 from gateway.model.messages import JSON_HEADERS, Answer, Headers, Request, header
 
 SESSION_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
@@ -91,6 +92,7 @@ class Peer(Struct, frozen=True):
     request_id: jsonrpc.Id | None = None
     # Given what the server says before its response. False where that cannot reach the client.
     hear: Callable[[Message], bool] = lambda message: False
+    space: Space = UNLIMITED  # for the server's answer
 
 
 def is_stateless(version: str) -> bool:

@@ -21,8 +21,8 @@ from gateway.store import metered
 
 # Searches are composed from their filters, so their number has no small bound.
 _MAX_PREPARED = 200
-# libpq's buffer never shrinks, so a connection that has read a longer row is not kept.
-_MAX_KEPT_BYTES = 1024 * 1024
+# libpq's buffers never shrink, so a connection that has carried a longer message is not kept.
+_MAX_KEPT_BYTES = 3 * 1024 * 1024
 _UNUSABLE = (TransactionStatus.ACTIVE, TransactionStatus.UNKNOWN)
 
 # What DISCARD ALL does. This can run inside a transaction, so a pooler cannot switch sessions
@@ -48,7 +48,7 @@ class Connection:
         self._max_prepared = _MAX_PREPARED if prepare else 0
         self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
         self._ran_untrusted = False
-        self._longest_row_bytes = 0
+        self._longest_message_bytes = 0
         self._warnings = warnings = list[str]()
 
         def note(notice: Diagnostic) -> None:
@@ -99,6 +99,9 @@ class Connection:
         self._libpq.set_single_row_mode()
         await self._result(max_row_bytes, take)
 
+    def carried(self, size: int) -> None:
+        self._longest_message_bytes = max(self._longest_message_bytes, size)
+
     def rows(self, result: PGresult) -> list[tuple[Any, ...]]:
         return load(result, self._values)
 
@@ -124,7 +127,7 @@ class Connection:
         elif status in (TransactionStatus.INERROR, TransactionStatus.INTRANS):
             await self.script("ROLLBACK")
         is_idle = self._libpq.transaction_status == TransactionStatus.IDLE
-        return is_idle and self._longest_row_bytes <= _MAX_KEPT_BYTES
+        return is_idle and self._longest_message_bytes <= _MAX_KEPT_BYTES
 
     async def _result(
         self, max_row_bytes: int | None = None, take: Callable[[PGresult], None] | None = None
@@ -162,7 +165,7 @@ class Connection:
                 raise TooLong
             await self._wait()
             received += metered.consume_piece(self._libpq)
-        self._longest_row_bytes = max(self._longest_row_bytes, received)
+        self.carried(received)
 
     async def _wait(self, or_write: bool = False) -> None:
         loop, socket = asyncio.get_running_loop(), self._libpq.socket

@@ -102,9 +102,26 @@ _BY_ID = f"SELECT {AS_JSON}::text FROM effect_gateway.effects e WHERE id = $1::u
 
 _REVISIONS = "SELECT id::text, revision FROM effect_gateway.effects WHERE id = ANY($1::uuid[])"
 
+# No revision and no receipt: the state is unchanged. A locked row waits for the next time.
+_POSTPONE = """
+WITH late AS (
+    SELECT id, late.deadline
+    FROM json_to_recordset($1::json) AS late (id uuid, attempt integer, deadline timestamptz)
+    JOIN effect_gateway.effects e USING (id, attempt)
+    WHERE state = 'running' FOR NO KEY UPDATE OF e SKIP LOCKED
+)
+UPDATE effect_gateway.effects e SET deadline = late.deadline FROM late WHERE e.id = late.id
+"""
+
 _PAYLOADS = """
 SELECT (SELECT CASE WHEN octet_length(message) <= $2 THEN message ELSE '' END
         FROM effect_gateway.payloads
+        WHERE effect_id = (wanted->>0)::uuid AND revision = (wanted->>1)::integer)
+FROM json_array_elements($1::json) AS wanted
+"""
+
+_PAYLOAD_SIZES = """
+SELECT (SELECT octet_length(message) FROM effect_gateway.payloads
         WHERE effect_id = (wanted->>0)::uuid AND revision = (wanted->>1)::integer)
 FROM json_array_elements($1::json) AS wanted
 """
@@ -167,6 +184,7 @@ async def write(
         ByteArray([change.payload for change in unique]),
         _encode([*(change.receipt for change in unique), *receipts]).decode(),
     )
+    tx.connection.carried(sum(len(change.payload or b"") for change in unique))
     tx.has_written = True  # also by a change that did not take hold, since that locks its row
     ids = set(written.split())
     totals: dict[str, Decimal] = {}
@@ -178,6 +196,12 @@ async def write(
     return [
         change.after.id in ids and first[change.after.key_digest] is change for change in changes
     ]
+
+
+async def postpone(tx: Transaction, running: Sequence[Effect]) -> None:
+    """Store the deadlines of these attempts."""
+    rows = [{"id": each.id, "attempt": each.attempt, "deadline": each.deadline} for each in running]
+    await tx.rows(_POSTPONE, _encode(rows).decode())
 
 
 async def by_key(tx: Transaction, key_digests: Sequence[bytes]) -> dict[bytes, Effect]:
@@ -200,9 +224,16 @@ async def payloads(
     rows = await tx.rows(_PAYLOADS, _encode(wanted).decode(), max_bytes, binary=True)
     found: list[bytes | None] = []
     for (effect_id, revision), (message,) in zip(wanted, rows, strict=True):
+        tx.connection.carried(len(message or b""))
         unread = message is None or (not message and max_bytes < _ANY_SIZE)
         if not (unread or messages.is_readable(message)):
             salvage.report("effect", effect_id, f"payload of revision {revision}")
             message = None
         found.append(message)
     return found
+
+
+async def payload_sizes(
+    tx: Transaction, wanted: Sequence[tuple[str, int | None]]
+) -> list[int | None]:
+    return [size for (size,) in await tx.rows(_PAYLOAD_SIZES, _encode(wanted).decode())]

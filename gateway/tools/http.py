@@ -1,16 +1,20 @@
 """Calling an HTTP tool, and reading what its answer proves."""
 
 import asyncio
+import copy
 import logging
 import time
 from collections.abc import Callable
+from typing import Self
 
 import aiohttp
 from msgspec.structs import replace
 
 from effect_client.tickets import MARK_HEADER
 from gateway.config.tools import HttpTool
+from gateway.model.call import Call
 from gateway.model.effect import Effect
+from gateway.model.memory import UNLIMITED, Space
 from gateway.model.messages import Answer, Headers, Request, Tap, header
 from gateway.model.outcomes import NOT_SENT, Outcome
 from gateway.model.problems import Code, Problem
@@ -35,17 +39,20 @@ class HttpCarrier:
         self._line = transport.Line(tool)
         self.redactors = Redactors(tool.credentials)
         self._states = _states(tool)
+        self._tap: Tap | None = None
+        self._space = UNLIMITED
 
     async def close(self) -> None:
         await self._line.close()
 
+    def serving(self, call: Call | None, space: Space) -> Self:
+        """The same carrier, for one call."""
+        bound = copy.copy(self)
+        bound._tap, bound._space = call.tap if call else None, space
+        return bound
+
     async def send(
-        self,
-        request: Request,
-        effect: Effect,
-        deadline: float,
-        may_send: Callable[[], bool],
-        tap: Tap | None = None,
+        self, request: Request, effect: Effect, deadline: float, may_send: Callable[[], bool]
     ) -> Sent:
         """Make one attempt, which ends by `deadline` on the monotonic clock."""
         assert effect.upstream_key is not None
@@ -53,7 +60,7 @@ class HttpCarrier:
         passage = transport.Passage(lambda: time.monotonic() < deadline and may_send())
         reader = None
         try:
-            async with transport.until(deadline):
+            async with transport.until(deadline, self._space):
                 response = await self._line.open(request, added, passage)
                 state = self._states.get(response.head.code, State.IN_DOUBT)
                 redactor = self.redactors.of(state is State.SUCCEEDED)
@@ -62,9 +69,9 @@ class HttpCarrier:
                 )
                 reader = Reader.of(response, redactor, decode=has_events)
                 if has_events:
-                    answer, rest = await self._receive_events(reader, effect, tap)
+                    answer, rest = await self._receive_events(reader, effect)
                 else:
-                    answer, rest = await reader.receive(self._max_answer_bytes)
+                    answer, rest = await reader.receive(self._max_answer_bytes, self._space)
         except transport.Withheld:
             return Sent(NOT_SENT)
         except transport.FAULTS as error:
@@ -112,10 +119,10 @@ class HttpCarrier:
     async def look_up(self, request: Request, timeout_seconds: float) -> Answer | None:
         passage = transport.Passage()
         try:
-            async with asyncio.timeout(timeout_seconds):
+            async with transport.until(time.monotonic() + timeout_seconds, self._space):
                 response = await self._line.open(request, (_PLAIN,), passage)
                 reader = Reader.of(response, self.redactors.of(response.head.code == 200))
-                answer, rest = await reader.receive(self._max_answer_bytes)
+                answer, rest = await reader.receive(self._max_answer_bytes, self._space)
         except transport.FAULTS as error:
             lost(self._name, error, passage)
             return None
@@ -151,20 +158,19 @@ class HttpCarrier:
             head += (("content-length", declared),)
         return Answer(status, head, b"", whole=False), Rest(reader.pieces(), reader.close)
 
-    async def _receive_events(
-        self, reader: Reader, effect: Effect, tap: Tap | None
-    ) -> tuple[Answer, Rest | None]:
+    async def _receive_events(self, reader: Reader, effect: Effect) -> tuple[Answer, Rest | None]:
         """A stream is read to its end, whatever its size, and counts only if that end came."""
         events, size, max_bytes = streams.Events(self.tool.profile), 0, self._max_answer_bytes
         marks = {"effect-id": effect.id, "effect-state": effect.state}
         marked = (*reader.headers, *marks.items(), ("effect-attempt", str(effect.attempt)))
-        if reader.decodes:  # though that was not asked for
-            tap = None
+        tap = None if reader.decodes else self._tap  # though no coding was asked for
         try:
             while chunk := await reader.read():
                 if size <= max_bytes:
-                    reader.kept.append(chunk)
+                    reader.kept.write(chunk)
                 size += len(chunk)
+                # A caller that does not read leaves a second copy waiting.
+                await self._space.grow_to(2 * min(size, max_bytes))
                 if (piece := events.feed(chunk)) and tap:
                     tap(Answer(reader.status, marked, piece, whole=False))
                 if len(events.held) > max_bytes or (reader.decodes and size > max_bytes):

@@ -1,10 +1,12 @@
 """Reading a tool's answer over HTTP. Every byte of a body passes through `Reader`."""
 
 import asyncio
+import io
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Self
 
+from gateway.model.memory import UNLIMITED, Space
 from gateway.model.messages import Answer, Headers, header
 from gateway.tools import codings, headers, redaction, transport
 from gateway.tools.codings import Undecodable
@@ -49,7 +51,8 @@ class Reader:
         self._unread = deque([head.body] if head.body else ())  # as it came
         self._decoded: Iterator[bytes] = iter(())
         self._drained = self._ended = False
-        self.kept: list[bytes] = []
+        self.kept = io.BytesIO()  # which gives its bytes up without a copy
+        self._declared_bytes = 0
 
     @classmethod
     def of(
@@ -63,7 +66,11 @@ class Reader:
         head = Answer(response.head.code, headers.for_caller(response.head.raw_headers), b"")
         transfer = ",".join(response.head.headers.getall("transfer-encoding", ()))
         source, close = response.body.readany, response.close
-        return cls(head, source, close, redactor, transfer=transfer, decode=decode, padded=padded)
+        reader = cls(head, source, close, redactor, transfer=transfer, decode=decode, padded=padded)
+        declared = response.head.headers.get("content-length", "")
+        if declared.isdecimal() and not response.body.is_eof():
+            reader._declared_bytes = int(declared)
+        return reader
 
     @property
     def decodes(self) -> bool:
@@ -90,7 +97,7 @@ class Reader:
         return redaction.marked(given) if self._changed else given
 
     def seen(self, whole: bool = False) -> Answer:
-        return Answer(self.status, self.headers, b"".join(self.kept), whole)
+        return Answer(self.status, self.headers, self.kept.getvalue(), whole)
 
     async def read(self) -> bytes:
         """The next piece of the body, or nothing at its end. Raises `transport.FAULTS`."""
@@ -108,16 +115,18 @@ class Reader:
         while piece := await self.read():
             yield piece
 
-    async def receive(self, max_bytes: int) -> tuple[Answer, Rest | None]:
+    async def receive(self, max_bytes: int, space: Space = UNLIMITED) -> tuple[Answer, Rest | None]:
         """Read into `kept` until the body ends or passes `max_bytes`. The rest can close it."""
         size = 0
         try:
-            if self._codings and (coded := await self._harmless_gzip(max_bytes)):
+            await space.grow_to(min(self._declared_bytes, max_bytes))
+            if self._codings and (coded := await self._harmless_gzip(max_bytes, space)):
                 self.close()
                 return Answer(self.status, self._headers, coded), None
             while size <= max_bytes and (piece := await self.read()):
-                self.kept.append(piece)
+                self.kept.write(piece)
                 size += len(piece)
+                await space.grow_to(size)
         except Undecodable:
             # Its status still says what happened.
             self.close()
@@ -154,7 +163,7 @@ class Reader:
             coded = await self._next()
             self._decoded, self._drained = self._decode(coded), not coded
 
-    async def _harmless_gzip(self, max_bytes: int) -> bytes | None:
+    async def _harmless_gzip(self, max_bytes: int, space: Space) -> bytes | None:
         """The whole body as it came, since it may be too large to store in any other form."""
         if self._codings != ["gzip"] or codings.named(self._transfer) or self._must_decode:
             return None
@@ -162,6 +171,7 @@ class Reader:
         while size <= max_bytes and (piece := await self._source()):
             self._unread.append(piece)
             size += len(piece)
+            await space.grow_to(size)
         if size > max_bytes:
             return None
         coded = b"".join(self._unread)

@@ -19,12 +19,15 @@ from yarl import URL
 
 from gateway.config import tls
 from gateway.config.tools import RemoteTool
+from gateway.model.memory import UNLIMITED, Space
 from gateway.model.messages import Headers, Request
 from gateway.model.paths import READ_METHODS
+from gateway.tools import small_reads
 
 FAULTS = (aiohttp.ClientError, HttpProcessingError, OSError)
 
 _WAKING_SECONDS = 1
+_LOOK_AGAIN_SECONDS = 0.1
 _SMALL_BYTES = 16 * 1024
 _MAX_HEADER_BYTES = 64 * 1024
 _NO_TIMEOUT = aiohttp.ClientTimeout()
@@ -90,6 +93,7 @@ class Line:
                 skip_payload=request.method == "HEAD",
                 read_until_eof=True,
                 auto_decompress=False,
+                read_bufsize=small_reads.READ_BYTES // 2,  # it pauses past twice this
                 max_field_size=_MAX_HEADER_BYTES,
             )
             if not passage.may_send():
@@ -111,6 +115,7 @@ class Line:
             protocol, transport = connection.protocol, connection.transport
             # What a tool said unasked, such as a 408 on an idle connection, is no answer to us.
             if protocol is not None and transport is not None and not protocol.should_close:
+                small_reads.limit(transport)
                 return connection, protocol, transport
             _drop(connection)
             # Only a connection from the pool can hold a parsed answer, and the pool runs out.
@@ -147,13 +152,13 @@ def _drop(connection: Connection) -> None:
 
 
 class until:
-    """A timeout at a deadline on the monotonic clock.
+    """A timeout at a deadline on the monotonic clock, which the waits for `space` put off.
 
     A process that was frozen past it first reads what has arrived meanwhile.
     """
 
-    def __init__(self, deadline: float) -> None:
-        self._deadline, self._timeout = deadline, asyncio.timeout(None)
+    def __init__(self, deadline: float, space: Space = UNLIMITED) -> None:
+        self._deadline, self._space, self._timeout = deadline, space, asyncio.timeout(None)
 
     async def __aenter__(self) -> None:
         await self._timeout.__aenter__()
@@ -165,5 +170,9 @@ class until:
         await self._timeout.__aexit__(*exception)
 
     def _expire(self) -> None:
-        overslept = min(time.monotonic() - self._deadline, _WAKING_SECONDS)
-        self._timeout.reschedule(asyncio.get_running_loop().time() + overslept)
+        loop = asyncio.get_running_loop()
+        left = self._deadline + self._space.delay_seconds - time.monotonic()
+        if left > 0 and self._space.delay_seconds:
+            self._timer = loop.call_later(max(left, _LOOK_AGAIN_SECONDS), self._expire)
+        else:
+            self._timeout.reschedule(loop.time() + min(-left, _WAKING_SECONDS))

@@ -35,8 +35,13 @@ _NOT_SOON = (Code.APPROVAL_PENDING, Code.BUDGET_EXHAUSTED)
 
 def from_error(error: Exception) -> Problem:
     """Whatever went wrong, the safe advice is the same key again."""
-    if isinstance(error, Problem):
-        return error
+    problem = error if isinstance(error, Problem) else _unavailable(error)
+    # Their frames hold the request, and often the error too, which no reference count would free.
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return problem
+
+
+def _unavailable(error: Exception) -> Problem:
     if type(error) is StatementRefused or not isinstance(error, StoreError):
         if is_news(type(error), str(error)[:200]):
             if isinstance(error, GatewayError):

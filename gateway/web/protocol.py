@@ -10,6 +10,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from gateway.config.settings import Limits
 from gateway.model.problems import Code, Problem, invalid
+from gateway.tools import small_reads
 from gateway.web import one_write, problems, wire
 
 # Closing with input unread resets the connection, and the client would lose our answer.
@@ -29,6 +30,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        small_reads.limit(transport)
         self._watch()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -94,6 +96,9 @@ class LimitedProtocol(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._idle_bytes = 0
         super().on_body(body)
+        # Until it is asked for, there may be no room for it.
+        if len(self.cycle.body) > small_reads.READ_BYTES and not self.cycle.response_complete:
+            self.flow.pause_reading()
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():

@@ -6,10 +6,11 @@ from functools import partial
 from starlette.types import Receive, Scope, Send
 
 from gateway.engine import calls, streaming
-from gateway.engine.capacity import Room
+from gateway.engine.capacity import SMALL_BYTES, Room
 from gateway.engine.office import ANYONE
 from gateway.engine.perform import Reply
 from gateway.engine.replica import Replica
+from gateway.model import memory
 from gateway.model.call import Call, Identity
 from gateway.model.messages import Headers, Request
 from gateway.model.paths import METHODS
@@ -49,7 +50,9 @@ class Proxy:
                     self._replica.office.check_tool(name)
                 if name in self._replica.mcp.carriers:
                     raise Problem(Code.NOT_FOUND, f"{name} is an MCP server. It is at /mcp/{name}.")
-                with self._replica.capacity.room(name, identity.caller) as room:
+                with self._replica.capacity.room(
+                    name, identity.caller, identity.credential_id
+                ) as room:
                     # No name holds the call, so that the engine can let go of its parsed body.
                     perform = self._stream if streams.is_model(profile) else self._perform
                     reply = await perform(
@@ -58,7 +61,12 @@ class Proxy:
                     )
                     answering = True
                     served.answered(_result(reply), reply.answer.status)
-                    await self._answer(scope, receive, send, reply)
+                    room.end_parsing()
+                    sending = self._answer(scope, receive, send, reply)
+                    if len(reply.answer.body) > SMALL_BYTES:
+                        seconds = self._config.limits.request_seconds
+                        sending = wire.giving_way(sending, room, seconds)
+                    await sending
             except Exception as error:
                 if answering:
                     raise
@@ -84,13 +92,13 @@ class Proxy:
             raise invalid(f"The method {scope['method']} is not one of {', '.join(METHODS)}.")
         limits = self._config.limits
         passed = headers.for_tool(scope["headers"], self._config.tools[tool], token)
+        check = partial(self._replica.credentials.require, identity, tool)
         body = await wire.read_body(
-            scope, receive, limits.max_body_bytes, limits.request_seconds, room.hold
+            scope, receive, limits.max_body_bytes, limits.request_seconds, room.hold_body, check
         )
         room.arrive()
         request = Request(scope["method"], path, scope["query_string"].decode(), passed, body)
-        if calls.is_large(request):
-            await room.begin_parsing()
+        await room.begin_parsing(memory.parsed_bytes(request))
         keys = wire.values(scope, b"idempotency-key")
         call = await calls.understand(
             self._config, identity, tool, request, keys, wire.trace_id(scope), wire.marks(scope)

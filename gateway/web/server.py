@@ -1,7 +1,6 @@
 """Running replicas behind a socket, until a signal drains them."""
 
 import asyncio
-import ctypes
 import gc
 import logging
 import resource
@@ -17,7 +16,7 @@ from fastapi import FastAPI
 
 from gateway.config.settings import Config
 from gateway.config.values import address
-from gateway.engine import replica
+from gateway.engine import heap, replica
 from gateway.engine.gauges import Gauges
 from gateway.model.errors import GatewayError
 from gateway.store.database import Endpoint
@@ -32,7 +31,6 @@ log = logging.getLogger(__name__)
 _KEEPALIVE_SECONDS = 75
 _BACKLOG = 4096
 _ACCEPTS_IN_A_TURN = 32
-_M_ARENA_MAX = -8  # of glibc's malloc.h
 
 
 class _Server(uvicorn.Server):
@@ -99,7 +97,8 @@ def run(config: Config, endpoint: Endpoint, listener: socket.socket) -> None:
     secure = Certificate(settings).context if settings.tls_cert_file else None
     metrics.allocate(config.tools, 1 + settings.workers)
     api = app.routes()  # before any fork, so that workers share its memory
-    _spare_memory()
+    heap.tune()
+    heap.shrink()
 
     def announce() -> None:
         log.info("listening on %s://%s", "https" if secure else "http", listen)
@@ -193,17 +192,8 @@ def _tune() -> None:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536) if most > 0 else 65536, most))
     # Collecting what was made at start-up, over and over, triples the slowest answers.
-    gc.collect()
+    heap.shrink()
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
-    _spare_memory()  # compiling the policy has freed 7 MB
     # A thread that parses a large body must hand the interpreter back promptly.
     sys.setswitchinterval(0.0005)
-
-
-def _spare_memory() -> None:
-    """glibc keeps what is freed, in a heap for each thread. Only it has `malloc_trim`."""
-    with suppress(AttributeError):
-        libc = ctypes.CDLL(None)
-        libc.malloc_trim(0)
-        libc.mallopt(_M_ARENA_MAX, 2)

@@ -1,13 +1,17 @@
 """Reading a request from ASGI within its limits, and writing an answer to it."""
 
 import asyncio
+import io
 import logging
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
+from gateway.engine.capacity import SMALL_BYTES, Room
 from gateway.model import steps
 from gateway.model.messages import Answer, Headers
 from gateway.model.problems import Code, Problem, invalid
@@ -67,8 +71,10 @@ async def read_body(
     max_bytes: int,
     timeout_seconds: float,
     hold: Callable[[int], None] = lambda size: None,
+    check: Callable[[], Awaitable[None]] | None = None,
 ) -> bytes:
-    """`hold` is told of bytes as they arrive, and may refuse them."""
+    """`hold` is told the body's size as soon as that is known, and `check` is called before a
+    large body is read. Either may refuse it."""
     if ARRIVED in scope:  # as most bodies have, with their head: there is no wait to time
         if (message := await receive())["type"] != "http.request":
             raise too_slow(timeout_seconds)
@@ -77,23 +83,24 @@ async def read_body(
         hold(len(body))
         return body
     declared = int(next(iter(values(scope, b"content-length")), 0))
-    if declared > max_bytes:
-        raise _too_large(max_bytes)
-    chunks, size, began = [], 0, time.monotonic()
-    try:
+    received, more, began = io.BytesIO(), True, time.monotonic()
+    with suppress(TimeoutError):
         async with asyncio.timeout(timeout_seconds):
-            while (message := await receive())["type"] == "http.request":
-                chunks.append(message["body"])
-                size += len(chunks[-1])
-                if size > max_bytes:
+            while True:
+                if (expected := max(declared, received.tell())) > max_bytes:
                     raise _too_large(max_bytes)
-                hold(len(chunks[-1]))
-                if not message["more_body"]:
+                if check is not None and expected > SMALL_BYTES:
+                    await check()
+                    check = None
+                hold(expected)
+                if not more:
                     if served := activity.current.get():
                         served.aside_seconds += time.monotonic() - began
-                    return b"".join(chunks)
-    except TimeoutError:
-        pass
+                    return received.getvalue()
+                if (message := await receive())["type"] != "http.request":
+                    break
+                received.write(message["body"])
+                more = message["more_body"]
     raise too_slow(timeout_seconds)
 
 
@@ -110,6 +117,20 @@ async def send_whole(send: Send, answer: Answer, added: Headers = ()) -> None:
         added = (*added, ("content-length", str(len(answer.body))))
     whole = Answer(answer.status, answer.headers + added, b"" if bodiless else answer.body)
     await send({"type": WHOLE, "answer": whole})
+
+
+async def giving_way(sending: Coroutine[Any, Any, None], room: Room, seconds: float) -> None:
+    """Cut off a client that is still reading when other answers have waited this long for room."""
+    task, began = asyncio.create_task(sending), room.stalled_seconds
+    try:
+        while not task.done() and (left := began + seconds - room.stalled_seconds) > 0:
+            await asyncio.wait([task], timeout=max(left, 0.1))
+    finally:
+        task.cancel()
+    if task.done():
+        task.result()
+    else:
+        log.warning("a client read its answer too slowly while others waited, and was cut off")
 
 
 async def send_stream(

@@ -83,7 +83,8 @@ class _Trial:
     async def with_permit(self, call: Call) -> Findings:
         claim = "The sample request commits, with a permit"
         try:
-            reply = await self._replica.performer.perform(call)
+            with self._replica.capacity.room(call.tool, call.identity.caller) as room:
+                reply = await self._replica.performer.perform(call, room)
         except Problem as problem:
             yield Finding(False, claim, problem.detail)
             return

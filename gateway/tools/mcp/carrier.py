@@ -1,6 +1,5 @@
 """Carrying a call to an MCP server: in its client's session, or alone where no client waits."""
 
-import asyncio
 import copy
 import time
 from collections.abc import AsyncIterator, Callable
@@ -18,6 +17,7 @@ from gateway.model.call import Call
 from gateway.model.effect import Effect
 from gateway.model.jsonrpc import Members, Message
 from gateway.model.mcp import Envelope, Peer
+from gateway.model.memory import UNLIMITED, Space
 from gateway.model.messages import JSON_HEADERS, Answer, Headers, Request, header
 from gateway.model.outcomes import NOT_SENT, Outcome
 from gateway.model.problems import Code, Problem
@@ -45,6 +45,7 @@ class McpCarrier:
         self.redactors = Redactors(tool.credentials)
         max_message_bytes = _UNSTORED_FACTOR * max_answer_bytes
         self._peer: Peer | None = None
+        self._space = UNLIMITED
         self.link: Link
         # Each takes long to import.
         if tool.command:
@@ -59,10 +60,10 @@ class McpCarrier:
     async def close(self) -> None:
         await self.link.close()
 
-    def serving(self, peer: Peer | None) -> Self:
-        """The same carrier, for the call of a client that is waiting."""
+    def serving(self, call: Call | None, space: Space) -> Self:
+        """The same carrier, for one call."""
         bound = copy.copy(self)
-        bound._peer = peer
+        bound._peer, bound._space = call.peer if call else None, space
         return bound
 
     async def send(
@@ -76,7 +77,7 @@ class McpCarrier:
         added = ((self.tool.key_header, effect.upstream_key), ("effect-id", effect.id))
         passage = Passage(lambda: time.monotonic() < deadline and may_send())
         try:
-            async with transport.until(deadline):
+            async with transport.until(deadline, self._space):
                 heard = await self._call(effect.caller, request, passage, marks, added)
         except transport.Withheld:
             return Sent(NOT_SENT)
@@ -113,7 +114,8 @@ class McpCarrier:
 
     async def relay(self, request: Message, peer: Peer, passed: Headers, seconds: float) -> Answer:
         """A request that is no effect. A session that the server opens is in the headers."""
-        async with self.reaching(None if request.method == "subscriptions/listen" else seconds):
+        endless = request.method == "subscriptions/listen"
+        async with self.reaching(None if endless else seconds, peer.space):
             heard = await self.link.ask(request, peer, Passage(), passed)
         answer = readings.answer(heard)
         result = heard.result
@@ -122,10 +124,14 @@ class McpCarrier:
         return replace(answer, headers=(*answer.headers, ("mcp-session-id", heard.session or "")))
 
     @asynccontextmanager
-    async def reaching(self, seconds: float | None) -> AsyncIterator[None]:
+    async def reaching(
+        self, seconds: float | None, space: Space = UNLIMITED
+    ) -> AsyncIterator[None]:
         """For what can simply be tried again."""
         try:
-            async with asyncio.timeout(seconds):
+            async with (
+                transport.until(time.monotonic() + seconds, space) if seconds else nullcontext()
+            ):
                 yield
         except transport.FAULTS as error:
             connected = not isinstance(error, ClientConnectorError | Unusable)
@@ -135,7 +141,7 @@ class McpCarrier:
     async def look_up(self, caller: str, request: Request, seconds: float) -> Answer | None:
         passage = Passage()
         try:
-            async with asyncio.timeout(seconds):
+            async with transport.until(time.monotonic() + seconds, self._space):
                 heard = await self._call(caller, request, passage, {})
         except transport.FAULTS as error:
             lost(self._name, error, passage)
@@ -176,7 +182,8 @@ class McpCarrier:
         async with nullcontext(self._peer) if self._peer else alone as peer:
             params = (envelope or Envelope(mcp.CALL, "", {})).params_of(request)
             message = jsonrpc.request(link.new_id(), mcp.CALL, _fitted(params, peer, marks))
-            return await self.link.ask(message, peer, passage, (*_passed(request.headers), *added))
+            passed = (*_passed(request.headers), *added)
+            return await self.link.ask(message, replace(peer, space=self._space), passage, passed)
 
 
 def _fitted(params: Members, peer: Peer, marks: dict[str, str]) -> Members:

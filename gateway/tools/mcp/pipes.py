@@ -38,10 +38,11 @@ class Pipes:
         self._input.write(line + b"\n")
         await self._input.drain()
 
-    async def read(self, lines: "Lines") -> None:
-        """Until the server closes its output."""
+    async def read(self, lines: "Lines", pause: asyncio.Lock) -> None:
+        """Until the server closes its output. Nothing is read while another holds `pause`."""
         while piece := await self._output.read(_PIECE_BYTES):
-            lines.feed(piece)
+            async with pause:
+                lines.feed(piece)
             await asyncio.sleep(0)  # a read of what is buffered does not wait
 
 

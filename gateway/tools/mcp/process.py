@@ -34,6 +34,7 @@ class _Waiting(Struct):
     response: asyncio.Future[Heard | None]  # None where it is too large
     # Our names for the request and its progress, each with the client's. Clients' may collide.
     names: dict[bytes, bytes]
+    size: int = 0  # of the response
 
 
 class Process:
@@ -59,6 +60,7 @@ class Process:
         self._fault = "it ended while starting; its own messages are in the gateway's log"
         self._max_bytes, self._redactors = max_message_bytes, redactors
         self._pipes: pipes.Pipes
+        self._pause = asyncio.Lock()
         self.task = asyncio.create_task(self._run(greeting))
 
     @property
@@ -95,6 +97,8 @@ class Process:
             heard = waiting.response.result()
             if heard is None or heard.response is None:
                 raise link.too_large(self._max_bytes)
+            async with self._pause:
+                await peer.space.grow_to(waiting.size)
             return replace(heard, response=replace(heard.response, id=request.id))
         except asyncio.CancelledError:
             if request.method != mcp.CALL:  # a tool is never stopped halfway
@@ -162,7 +166,9 @@ class Process:
 
     async def _read(self) -> None:
         try:
-            await self._pipes.read(pipes.Lines(self._max_bytes, self._route, self._pass_over))
+            await self._pipes.read(
+                pipes.Lines(self._max_bytes, self._route, self._pass_over), self._pause
+            )
             log.warning("the process of tool %s has ended", self._name)
         finally:
             self.stop()
@@ -189,6 +195,7 @@ class Process:
         if message.is_response:
             waiting = self._waiting.get(message.id) if isinstance(message.id, str) else None
             if waiting is not None and not waiting.response.done():
+                waiting.size = len(line)
                 waiting.response.set_result(Heard(200, message, redacted=redacted))
             return
         calling = [waiting.peer for waiting in reversed(self._waiting.values())]

@@ -17,6 +17,7 @@ from gateway.config.mcp import McpTool
 from gateway.model import jsonrpc, mcp
 from gateway.model.jsonrpc import Message
 from gateway.model.mcp import Peer, Session
+from gateway.model.memory import Space
 from gateway.model.messages import Headers
 from gateway.store.database import StoreError
 from gateway.store.mailbox import Mailbox
@@ -24,7 +25,7 @@ from gateway.tools.mcp import link
 from gateway.tools.mcp.link import Heard
 from gateway.tools.mcp.process import Process
 from gateway.tools.redaction import Redactors
-from gateway.tools.transport import Passage, Unusable
+from gateway.tools.transport import Passage, Unusable, until
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class StdioLink:
             try:
                 heard = await process.ask(request, peer, passage)
             except asyncio.CancelledError:
-                self._examine(process)
+                self._examine(process, peer.space)
                 raise
         if request.method == "server/discover" and heard.result is None and not process.users:
             process.stop()  # its client will now ask for a session
@@ -173,14 +174,14 @@ class StdioLink:
         response = jsonrpc.from_server(answer) if answer else None
         return replace(response, id=request.id) if response else None
 
-    def _examine(self, process: Process) -> None:
+    def _examine(self, process: Process, space: Space) -> None:
         """After a request that got no response: a process that answers nothing is replaced."""
 
         async def take_pulse() -> None:
             ping = jsonrpc.request(0, "ping")
             # A server with one thread says nothing while its tool runs.
             try:
-                async with asyncio.timeout(self._longest_seconds + _PULSE_SECONDS):
+                async with until(time.monotonic() + self._longest_seconds + _PULSE_SECONDS, space):
                     await process.ask(ping, Peer("", Session("")), Passage())
             except TimeoutError:
                 log.warning("the process of tool %s answers nothing, and is ended", self._name)

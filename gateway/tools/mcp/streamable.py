@@ -15,6 +15,7 @@ from gateway.config.mcp import McpTool
 from gateway.model import jsonrpc, mcp
 from gateway.model.jsonrpc import Message
 from gateway.model.mcp import Peer, Session
+from gateway.model.memory import UNLIMITED, Space
 from gateway.model.messages import JSON_HEADERS, Headers, Request
 from gateway.model.outcomes import EVIDENCE_BYTES
 from gateway.tools import transport
@@ -53,7 +54,7 @@ class StreamableLink:
     ) -> Heard:
         response = await self._open("POST", peer, request, passage, headers)
         if not _streams(response):
-            return await self._whole(response, request)
+            return await self._whole(response, request, peer.space)
         session, stream = self._session(response), _Stream()
         while (found := await self._follow(response, peer, stream, request)) is None:
             # A server may close a stream on purpose, for its client to come back to.
@@ -124,9 +125,11 @@ class StreamableLink:
         request = Request(method, "", "", headers, message.encode() if message else b"")
         return await self._line.open(request, tuple(added), passage or Passage())
 
-    async def _whole(self, response: transport.Response, request: Message | None = None) -> Heard:
+    async def _whole(
+        self, response: transport.Response, request: Message | None = None, space: Space = UNLIMITED
+    ) -> Heard:
         session = self._session(response)
-        answer, rest = await _reader(response).receive(self._max_bytes)
+        answer, rest = await _reader(response).receive(self._max_bytes, space)
         if rest is not None:
             rest.close()
             raise link.too_large(self._max_bytes)
@@ -158,21 +161,33 @@ class StreamableLink:
         request: Message | None = None,
     ) -> Heard | None:
         """Pass events on until the response to `request`. None where the stream ends first."""
+        size = 0
+
+        async def pieces() -> AsyncIterator[bytes]:
+            nonlocal size
+            async for piece in _reader(response).pieces():
+                size += len(piece)
+                await peer.space.grow_to(min(size, self._max_bytes))
+                yield piece
+
         try:
-            async with aclosing(aiter(self._events(response))) as events:
+            async with aclosing(aiter(self._events(pieces()))) as events:
                 async for event in events:
                     if event.id.isascii() and event.id.isprintable():
                         stream.last_id = event.id
                     if event.retry is not None:
                         stream.pause_seconds = min(max(event.retry, 50), 60_000) / 1000
                     message, redacted = link.hear(event.data.encode(), self._redactors.successes)
-                    if message is None or event.event != "message":
-                        continue
-                    if _answers(message, request):
+                    if event.event != "message":
+                        message = None
+                    if message and _answers(message, request):
                         self._tidy(_read_to_the_end(response))
                         return Heard(200, message, redacted=redacted)
-                    if message.method and not peer.hear(message) and message.is_request:
+                    if message and message.method and not peer.hear(message) and message.is_request:
                         await self.tell(link.in_the_clients_absence(message), peer)
+                    del event, message
+                    size = 0
+                    peer.space.clear()
         except httpx2.SSEError:
             response.close()
             raise link.too_large(self._max_bytes) from None
@@ -187,11 +202,11 @@ class StreamableLink:
         response.close()
         return None
 
-    def _events(self, response: transport.Response) -> Any:
+    def _events(self, pieces: AsyncIterator[bytes]) -> Any:
         parsed = httpx2.Response(
             200,
             headers={"content-type": _EVENTS},
-            content=_reader(response).pieces(),
+            content=pieces,
             request=httpx2.Request("GET", "/"),
         )
         return httpx2.EventSource(parsed, self._max_bytes)

@@ -9,6 +9,7 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field
 
 from effect_client.problems import Code, Next
+from gateway.engine.capacity import API
 from gateway.engine.office import Office
 from gateway.engine.replica import Replica
 from gateway.model import exact_json
@@ -68,11 +69,13 @@ class _Route(APIRoute):
         async def guarded(request: Request) -> Response:
             replica = replica_of(request)
             token = wire.bearer_token(request.scope)
-            request.state.identity = await replica.identifier.identify(token)
-            if self.body_field is not None:
-                raw = await read_body(request, _MAX_JSON_BYTES)
-                request = _Parsed(request, raw, replica.config.limits.max_nesting)
-            return await handle(request)
+            identity = request.state.identity = await replica.identifier.identify(token)
+            with replica.capacity.room(API, identity.caller, identity.credential_id) as room:
+                request.state.hold = room.hold_body
+                if self.body_field is not None:
+                    raw = await read_body(request, _MAX_JSON_BYTES)
+                    request = _Parsed(request, raw, replica.config.limits.max_nesting)
+                return await handle(request)
 
         return guarded
 
@@ -100,7 +103,8 @@ def replica_of(request: Request) -> Replica:
 async def read_body(request: Request, max_bytes: int) -> bytes:
     """For a route that takes a file."""
     seconds = replica_of(request).config.limits.request_seconds
-    return await wire.read_body(request.scope, request.receive, max_bytes, seconds)
+    hold = getattr(request.state, "hold", lambda size: None)
+    return await wire.read_body(request.scope, request.receive, max_bytes, seconds, hold)
 
 
 def problem_response(error: Exception) -> Response:

@@ -7,6 +7,7 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
+from gateway.engine.capacity import SMALL_BYTES, Room
 from gateway.model.messages import Answer
 from gateway.web import wire
 
@@ -29,7 +30,8 @@ class Outlet:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._receive, self._send = receive, send
         self.may_stream = "text/event-stream" in ",".join(wire.values(scope, b"accept")).lower()
-        self._unread: deque[bytes] = deque()
+        self.room: Room | None = None
+        self._unread: deque[tuple[bytes, Room | None]] = deque()  # each with what counts it
         self._unread_bytes = 0
         self._stirred = asyncio.Event()
         self._streaming = self._gone = False
@@ -61,8 +63,7 @@ class Outlet:
         try:
             while not self._gone:
                 if self._unread:
-                    self._unread_bytes -= len(self._unread[0])
-                    await self._write(self._unread.popleft(), more=True)
+                    await self._write_unread()
                 elif working.done():
                     return working.result()
                 else:
@@ -95,10 +96,20 @@ class Outlet:
     def _queue(self, event: bytes) -> bool:
         if self._gone or not self.may_stream or self._unread_bytes > _MAX_UNREAD_BYTES:
             return False
-        self._unread.append(event)
+        room = self.room if self._unread_bytes + len(event) > SMALL_BYTES else None
+        if room is not None and not room.take(len(event)):
+            return False
+        self._unread.append((event, room))
         self._unread_bytes += len(event)
         self._stirred.set()
         return True
+
+    async def _write_unread(self) -> None:
+        event, room = self._unread.popleft()
+        await self._write(event, more=True)
+        self._unread_bytes -= len(event)
+        if room is not None:
+            room.give_back(len(event))
 
     async def _write(self, event: bytes, more: bool) -> None:
         if not self._streaming:

@@ -3,17 +3,17 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
-from gateway.authority.judge import LARGE_BYTES
 from gateway.engine import calls
-from gateway.engine.capacity import Room
+from gateway.engine.capacity import SMALL_BYTES, Room
 from gateway.engine.office import ANYONE
 from gateway.engine.replica import Replica
-from gateway.model import jsonrpc, mcp
+from gateway.model import jsonrpc, mcp, memory
 from gateway.model.call import Identity
 from gateway.model.jsonrpc import Malformed, Members, Message
 from gateway.model.mcp import Peer, Session
@@ -37,6 +37,7 @@ _LISTS = {
 _OFFERS = ("elicitation", "sampling")
 _NOT_ALLOWED = Answer(405, (("allow", "POST"),), b"")
 _DRAIN_POLL_SECONDS = 0.5
+_COPIES = 3  # of a request: as it came, as it is stored, and as it is sent
 
 
 class McpProxy:
@@ -54,9 +55,15 @@ class McpProxy:
                 await replica.office.require(identity, ANYONE)
                 replica.office.check_tool(name)
                 raise Problem(Code.NOT_FOUND, f"{name} is no MCP server. It is at /tools/{name}.")
-            with replica.capacity.room(name, identity.caller) as room:
+            with replica.capacity.room(name, identity.caller, identity.credential_id) as room:
                 exchange = _Exchange(replica, scope, identity, name, token, room, outlet, asker)
-                await outlet.finish(await exchange.answer(receive))
+                outlet.room = room
+                answer = await exchange.answer(receive)
+                room.end_parsing()
+                sending = outlet.finish(answer)
+                if len(answer.body) > SMALL_BYTES:
+                    sending = wire.giving_way(sending, room, replica.config.limits.request_seconds)
+                await sending
         except Exception as error:
             problem = problems.from_error(error)
             if exchange is None or not exchange.counted:
@@ -113,11 +120,18 @@ class _Exchange:
     async def _read(self, receive: Receive) -> Message:
         limits = self._replica.config.limits
         body = await wire.read_body(
-            self._scope, receive, limits.max_body_bytes, limits.request_seconds, self._room.hold
+            self._scope,
+            receive,
+            limits.max_body_bytes,
+            limits.request_seconds,
+            lambda size: self._room.hold_body(_COPIES * size),
+            partial(self._replica.credentials.require, self._identity, self._tool),
         )
-        if large := len(body) > LARGE_BYTES:
-            await self._room.begin_parsing()
-        message = await calls.aside(large, lambda: jsonrpc.from_client(body, limits.max_nesting))
+        size = memory.text_bytes(body)
+        await self._room.begin_parsing(size)
+        message = await calls.aside(
+            size, lambda: jsonrpc.from_client(body, limits.max_body_bytes, limits.max_nesting)
+        )
         self._asker.id, self._asker.method = message.id, message.method
         if message.method not in (mcp.CALL, *inbound.READING):
             self._room.end_parsing()
@@ -138,7 +152,7 @@ class _Exchange:
         elif session is None or mcp.is_stateless(version):
             session = Session(version)
         asked = message.id if message and isinstance(message.id, jsonrpc.Id) else None
-        return Peer(caller, session, asked, await self._hearing(message))
+        return Peer(caller, session, asked, await self._hearing(message), self._room.answer)
 
     async def _hearing(self, message: Message | None) -> Callable[[Message], bool]:
         seal = await self._desk.sessions.sealer(self._identity.caller, self._tool)
