@@ -201,6 +201,10 @@ class Hearing:
             return revoked
         if call.tool in self._standing.paused:
             return deny(Rule.TOOL_PAUSED, f"An operator has paused the tool {call.tool}.")
+        for grants in self._offer(question).deciding:
+            if damaged := next((grant for grant in grants if grant.unreadable), None):
+                reason = f"Grant {damaged.id} is damaged in the database. Ask an operator."
+                return deny(Rule.POLICY_UNAVAILABLE, reason)
         return None
 
     def _held_to_grants(self, question: Question, decision: Decision) -> Decision:

@@ -79,6 +79,7 @@ def list_grants(caller: str | None = None, as_json: AsJson = False) -> None:
             f"budget {each.field}={each.limit:f}/{each.window} ({each.used:f} used)"
             for each in grant.budgets
         ]
+        limits += [f"{name} unreadable" for name in grant.unreadable]
         state = "live" if grant.live else "revoked" if grant.revoked_at else "expired"
         if grant.still_binds:
             state += ", still binds"

@@ -45,6 +45,7 @@ class EffectView(BaseModel):
     step: str | None
     created_at: Time
     updated_at: Time
+    unreadable: list[str] = Field(description="Damaged columns, for which stand-ins are shown.")
 
     @classmethod
     def of(cls, effect: Effect, **more: Any) -> Self:
@@ -151,6 +152,7 @@ class GrantView(BaseModel):
     created_at: Time
     expires_at: Time | None
     revoked_at: Time | None
+    unreadable: list[str] = Field(description="Damaged columns, for which stand-ins are shown.")
 
 
 class NewGrant(GrantView):

@@ -40,6 +40,7 @@ class Grant(Struct, frozen=True):
     approve_over: dict[str, Decimal] = {}
     budgets: tuple[Budget, ...] = ()
     lifted_at: datetime | None = None  # it has ended, and its limits bind nothing any more
+    unreadable: tuple[str, ...] = ()  # not stored: the columns that hold stand-ins
 
     @property
     def pattern(self) -> str:
@@ -47,7 +48,8 @@ class Grant(Struct, frozen=True):
 
     @property
     def is_limited(self) -> bool:
-        return bool(self.max or self.approve_over or self.budgets)
+        unknown = {"max", "approve_over", "budgets"}.intersection(self.unreadable)
+        return bool(self.max or self.approve_over or self.budgets or unknown)
 
     @property
     def ends_at(self) -> datetime | None:

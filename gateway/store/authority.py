@@ -10,6 +10,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from gateway.model.call import Identity, Role
 from gateway.model.grants import Caller, Grant
+from gateway.store import grant_rows
 from gateway.store.byte_array import ByteArray
 from gateway.store.database import Transaction
 from gateway.store.schema import callers, credentials, gateway, grants, operation_keys, paused_tools
@@ -125,12 +126,12 @@ async def find_grants(
         query = query.where(grants.c.caller == caller)
     if grant_id is not None:
         query = query.where(grants.c.id == grant_id)
-    return msgspec.convert(await tx.run(query), list[Grant])
+    return await grant_rows.selected(tx, query)
 
 
 async def unlifted_grants(tx: Transaction, names: Collection[str]) -> list[Grant]:
     """These callers' live grants, and the ended ones whose limits may still bind."""
-    return msgspec.json.decode(await tx.value(_UNLIFTED, " ".join(names)), type=list[Grant])
+    return grant_rows.decode(await tx.value(_UNLIFTED, " ".join(names)))
 
 
 async def callers_with_grants_to_lift(tx: Transaction, limit: int) -> list[str]:
@@ -142,7 +143,7 @@ async def grants_in_any_schema(tx: Transaction) -> list[Grant]:
     """Of callers that are not revoked, oldest first. It works before `migrate`, too."""
     if not await tx.value("SELECT to_regclass('effect_gateway.grants') IS NOT NULL"):
         return []
-    return msgspec.json.decode(await tx.value(_ALL_GRANTS), type=list[Grant])
+    return grant_rows.decode(await tx.value(_ALL_GRANTS))
 
 
 async def lift_grants(tx: Transaction, ids: Collection[str]) -> None:
@@ -154,6 +155,7 @@ async def add_grant(tx: Transaction, grant: Grant) -> None:
         name: Jsonb(msgspec.to_builtins(getattr(grant, name)))
         for name in ("max", "approve_over", "budgets")
     }
+    del values["unreadable"]
     await tx.run(insert(grants).values(values))
 
 

@@ -4,6 +4,7 @@ import msgspec
 from sqlalchemy import func, or_, select, text, tuple_
 
 from gateway.model.grants import Caller, Grant
+from gateway.store import grant_rows
 from gateway.store.database import Transaction
 from gateway.store.schema import callers, grants
 
@@ -38,4 +39,4 @@ async def of_grants(
         seen = grants.alias()
         cursor = select(seen.c.created_at, seen.c.id).where(seen.c.id == before)
         query = query.where(tuple_(grants.c.created_at, grants.c.id) < cursor.scalar_subquery())
-    return msgspec.convert(await tx.run(query), list[Grant])
+    return await grant_rows.selected(tx, query)

@@ -9,7 +9,7 @@ from gateway.model import patterns
 from gateway.model.call import Role
 from gateway.model.effect import Effect
 from gateway.model.grants import Grant
-from gateway.store import effects
+from gateway.store import effects, grant_rows
 from gateway.store.byte_array import ByteArray
 from gateway.store.database import Transaction
 
@@ -32,6 +32,7 @@ class Standing(Struct, frozen=True):
     effects: list[Effect]
 
 
+# Grants and effects come as strings of JSON, so that a damaged one cannot fail the whole read.
 _READ = f"""
 SELECT json_build_object(
     'owner_live', EXISTS (
@@ -47,13 +48,13 @@ SELECT json_build_object(
                 'caller_revoked', revoked_at IS NOT NULL,
                 'credential_revoked', credential.revoked_at IS NOT NULL,
                 'grants', (
-                    SELECT coalesce(json_agg(g ORDER BY created_at, id), '[]')
+                    SELECT coalesce(json_agg(g ORDER BY created_at, id), '[]')::text
                     FROM effect_gateway.grants g
                     WHERE caller = credential.caller AND lifted_at IS NULL AND revoked_at IS NULL
                       AND coalesce(expires_at, 'infinity') > $2
                 ),
                 'ended', (
-                    SELECT coalesce(json_agg(g), '[]') FROM (
+                    SELECT coalesce(json_agg(g), '[]')::text FROM (
                         -- Of several that expired and are not yet lifted, only the last can bind.
                         SELECT DISTINCT ON (action) * FROM effect_gateway.grants
                         WHERE caller = credential.caller AND lifted_at IS NULL
@@ -70,12 +71,11 @@ SELECT json_build_object(
         WHERE id = ANY(string_to_array($3, ' '))
     ),
     'effects', (
-        SELECT {effects.AS_JSON} FROM effect_gateway.effects e WHERE key_digest = ANY($4)
+        SELECT {effects.AS_JSON}::text FROM effect_gateway.effects e
+        WHERE key_digest = ANY($4)
     )
 )::text
 """
-
-_decode = msgspec.json.Decoder(Standing).decode
 
 
 async def read(
@@ -89,4 +89,17 @@ async def read(
     """`actions` are those whose calls will be held to the grants' limits."""
     keys = ByteArray(list(key_digests))
     stems = "*".join({stem for action in actions for stem in patterns.stems(action)})
-    return _decode(await tx.value(_READ, owner, tx.now, " ".join(credential_ids), keys, stems))
+    row = await tx.value(_READ, owner, tx.now, " ".join(credential_ids), keys, stems)
+    found = msgspec.json.decode(row)
+    holders = {
+        credential_id: Holder(
+            Role(each["role"]),
+            each["caller_revoked"],
+            each["credential_revoked"],
+            grant_rows.decode(each["grants"]),
+            grant_rows.decode(each["ended"]),
+        )
+        for credential_id, each in found["holders"].items()
+    }
+    paused, known = frozenset(found["paused"]), effects.decode(found["effects"])
+    return Standing(found["owner_live"], found["policy_digest"], paused, holders, known)
