@@ -74,7 +74,7 @@ def test_an_attached_duplicate_is_authorized_again_before_it_gets_the_result(
         ({"json": {"amount": 1, "Amount": 999}}, False),
         ({"json": {"amount": 1}, "params": {"amount": 999}}, False),
         ({"data": {"amount": ["1", "999"]}}, False),
-        ({"data": {"amount": "1", "[amount]": "999"}}, False),
+        ({"data": {"amount": "1", "AMOUNT[]": "999"}}, False),
         ({"files": {"amount": (None, "9", "text/plain; charset=ISO-8859-1", EIGHT_BIT)}}, True),
         ({"data": {"amount": "1e3"}}, False),
         ({"content": b'{"amount": 1}'}, False),
@@ -93,7 +93,7 @@ def test_a_limit_passes_only_a_number_that_every_tool_reads_alike(
         (b"", "", True),
         (b"\x89PNG", "image/png", True),
         (b"amount=999", "", False),
-        (b"[=&amount=999", "application/x-www-form-urlencoded", False),
+        (b'{"amount": 999}', "application/x-www-form-urlencoded", False),
     ],
 )
 def test_a_limit_on_the_query_fails_beside_a_body_that_could_override_it(

@@ -101,7 +101,7 @@ def _request(call: Call) -> dict[str, Any]:
         "params": content.path,
         "query": content.query,
         "media_type": content.media_type,
-        "body": content.body,
+        "body": content.body_for_policy,
         # Only bound headers: a retry could change any other without being noticed.
         "headers": bound_headers.of(request, call.terms),
     }

@@ -15,7 +15,7 @@ from gateway.model.effect import RUN_TOOL, Effect
 from gateway.model.keys import Key
 from gateway.model.messages import Request
 from gateway.model.problems import Code, Problem, invalid, shown
-from gateway.store import effects, search
+from gateway.store import effects, repeated_keys, search
 from gateway.store.database import Transaction
 from gateway.store.search import Filter
 from gateway.tools.stored import Shown
@@ -98,7 +98,7 @@ def key_of(config: Config, tool: str, values: Sequence[str], operation: str | No
     if operation is None:
         if len(values) != 1:
             raise invalid("Several key values make a business key: name its operation too.")
-        return keys.from_header(values)
+        return keys.given(values[0])
     known = config.tools[tool].operations.get(operation) if tool in config.tools else None
     if known is None:
         raise Problem(Code.NOT_FOUND, f"The tool has no operation {shown(operation)}.")
@@ -128,7 +128,7 @@ async def _digests(
         if operation is None and len(values) == 1:
             scoped += [(tool, listed) for listed in filter(None, [keys.from_text(values[0])])]
             with suppress(Problem):
-                scoped.append((tool, keys.from_header(values)))
+                scoped.append((tool, keys.given(values[0])))
             if any_operation and tool in config.tools:
                 operations = config.tools[tool].operations.items()
                 scoped += [
@@ -143,4 +143,8 @@ async def _digests(
         tool: [where.caller] if where.caller else await search.callers_of(tx, tool)
         for tool in dict(scoped)
     }
-    return [key.digest(caller, tool) for tool, key in scoped for caller in names[tool]]
+    return [
+        (await repeated_keys.as_stored(tx, key, caller, tool)).digest(caller, tool)
+        for tool, key in scoped
+        for caller in names[tool]
+    ]

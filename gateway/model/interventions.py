@@ -70,6 +70,7 @@ def cancel(
         caller=caller,
         tool=tool,
         key=key.text,
+        header_digests={},
         state=State.CANCELLED,
         terms=Terms(Binding(FINGERPRINT_VERSION)),
         created_at=now,

@@ -177,6 +177,17 @@ def test_keys_that_a_header_could_confuse_are_distinct_effects(client, ledger):
         assert client.lookup("api", key).id == effect_id
 
 
+def test_to_cancel_or_reconcile_a_repeated_key_leaves_the_shorter_one_alone(client, agent, ledger):
+    agent.post("/v1/effects/cancel", tool="api", key="7, 7")
+    agent.post("/v1/effects/cancel", tool="api", key="8")
+    for key in ("7", "8, 8"):
+        client.call("api", "POST", "/t", key=key)
+    assert (client.lookup("api", "7, 7").state, len(ledger)) == ("cancelled", 2)
+    record = "tool,key,state\n" + 'api,"8, 8",succeeded\n' + "api,7,succeeded\n"
+    counts = agent.request("POST", "/v1/reconcile", content=record).json()["counts"]
+    assert counts["agreed"] == 2
+
+
 def test_another_key_history_or_log_is_refused(client, agent, key):
     logged(agent, 1)
     first = until(lambda: next(client.receipts(verifier_key=key), None))

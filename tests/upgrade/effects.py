@@ -177,6 +177,7 @@ def promise_a_repeated_key_stays_spent_under_the_key_that_it_was_taken_for(site)
     again, released, retried, *new = call("7, 7", "8, 8", "8, 8", "9", "9, 9")
     assert (again, retried, len(set(new)), len(ledger)) == (old, released, 2, 5)
     assert agent.post("/v1/effects/cancel", tool="api", key='"7, 7"')["id"] == old
+    assert agent.effect('"7, 7"')["id"] == old
 
 
 def promise_a_stored_request_that_is_now_refused_harms_nothing(site):
