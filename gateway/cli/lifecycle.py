@@ -77,6 +77,10 @@ def check(
     elif request or data or header:
         raise typer.BadParameter("A sample request needs --tool.")
     common.print_table(("action", "match", "key", "recovery"), inspection.actions(config))
+    for name, each in config.tools.items():
+        for setting, certain in each.credentials.settings.items():
+            where = "every answer" if certain else "failures only; see `redact`"
+            say(f"tools.{name}.{setting} is redacted from {where}.")
     say(f"{common.config_path()} is valid.")
 
 
