@@ -363,20 +363,24 @@ def test_a_request_that_does_not_arrive_in_time_is_refused(cramped, ledger):
     assert (len(ledger), agent.effect()) == (0, None)
 
 
-def test_a_stuck_tool_fills_only_its_own_share(cramped, ledger):
-    agent, gate = cramped.caller(ledger), ledger.holds()
+def test_a_stuck_tool_and_a_busy_caller_fill_only_their_own_shares(cramped, ledger):
+    agent, second, third = (cramped.caller(ledger) for _ in range(3))
+    gate = ledger.holds()
     held = [agent.begin("api/t", "large", content=b"x" * 600)]
     ledger.wait_for(1)
     assert "too much data" in agent.call("api/t", content=b"x" * 600).json()["detail"]
-    held += [agent.begin("api/t", str(n)) for n in range(3)]
-    ledger.wait_for(4)
+    held += [agent.begin("api/t", str(n)) for n in range(2)]
+    ledger.wait_for(3)
     refused = agent.call("api/t")
     assert (problem(refused), refused.headers["retry-after"]) == ((503, "unavailable"), "1")
     assert agent.call("other/t", method="GET").status_code == 200
+    held.append(second.begin("api/t", content=b"x" * 600))
+    ledger.wait_for(4)
+    assert "The tool api has too many" in third.call("api/t").json()["detail"]
 
-    held += [agent.begin("other/t", str(n)) for n in range(2)]
+    held += [cramped.caller(ledger).begin("other/t") for _ in range(2)]
     ledger.wait_for(6)
-    assert "The gateway has too many" in agent.call("other/t").json()["detail"]
+    assert "The gateway has too many" in third.call("other/t").json()["detail"]
     gate.open()
     assert {call.result().status_code for call in held} == {201}
     assert until(lambda: agent.call("api/t").is_success)
