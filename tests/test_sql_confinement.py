@@ -251,7 +251,7 @@ def own_server(new_database):
             "create table lines (id integer references orders on delete set null); "
             "create trigger same before update on lines for each row "
             "execute function suppress_redundant_updates_trigger()",
-            "as their owner: lines",
+            "as their owner: public.lines",
         ),
     ],
 )

@@ -52,7 +52,7 @@ returning repeat('x', :length::int) as x
 """
 
 UNUSUAL = {
-    "DateStyle": "ISO, DMY",
+    "DateStyle": "SQL, DMY",
     "IntervalStyle": "sql_standard",
     "TimeZone": "Asia/Kolkata",
     "bytea_output": "escape",

@@ -192,7 +192,7 @@ WHERE oid IN ({OVER_OUR_TABLES}) AND relnamespace <> 'effect_gateway'::regnamesp
 # There it could put a function that our own statements would take for one of PostgreSQL's.
 _PLACES = f"""
 WITH {_SELVES}
-SELECT format('SCHEMA %%I', name) FROM selves, unnest(current_schemas(false)) name
+SELECT format('SCHEMA %%I', name) FROM selves, unnest(%(path)s::text[]) name
 WHERE has_schema_privilege(self, name, 'CREATE')
 UNION
 SELECT format('DATABASE %%I', current_database()) FROM selves
@@ -247,8 +247,9 @@ def ensure_confined(endpoint: Endpoint) -> None:
                 f"`effect-gateway migrate --tools-role {role}`. The role must get nothing in the "
                 "schema effect_gateway through another role."
             )
+        parameters = {"role": role, "path": _search_path(connection)}
         for query, way in _WAYS_ROUND.items():
-            if names := sorted(name for (name,) in connection.execute(query, {"role": role})):
+            if names := sorted(name for (name,) in connection.execute(query, parameters)):
                 through = way.format(", ".join(names))
                 raise GatewayError(
                     f"The role {role!r} could reach the gateway's records through {through}"
@@ -258,6 +259,14 @@ def ensure_confined(endpoint: Endpoint) -> None:
 async def take_in_hand(tx: Transaction, claimed: Effect) -> None:
     """Let a SQL tool's session settle this effect. As parameters, which no other session sees."""
     await tx.rows(_SHOW, claimed.id, (claimed.salt or b"").hex())
+
+
+def _search_path(connection: _Connection) -> list[str]:
+    """The schemas that a replica's statements search. This transaction has set that path aside."""
+    with connection.transaction(force_rollback=True):
+        connection.execute("SET LOCAL search_path TO DEFAULT")
+        [(schemas,)] = connection.execute("SELECT pg_catalog.current_schemas(false)")
+    return list(schemas)
 
 
 def _is_confined(connection: _Connection, role: str) -> bool:
