@@ -107,6 +107,8 @@ AMBIGUOUS = {
     "a name in brackets": (form(b"amount=1&[amount]=9999"), "'[amount]'"),
     "a list of that name": (form(b"amount=1&amount[]=9999"), "clashes"),
     "a field past the last that is read": (form(b"x=&" * 1000 + b"amount=1"), "first 1000"),
+    "a repeat past it": (form(b"x=&" * 999 + b"amount=9999&amount=1"), "first 1000"),
+    "text after a bracket": (form(b"amount=1&a[b0].c=1"), "'a[b0].c'"),
     "a form that begins as JSON": (form(b"{=&amount=9999"), "application/json"),
     "a compressed form": (
         form(gzip.compress(b"amount=1"), **{"Content-Encoding": "gzip"}),

@@ -7,6 +7,7 @@ tests/parsers holds whatever passes to Werkzeug, Django, busboy and qs.
 import base64
 import html
 import re
+from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -34,7 +35,7 @@ _PART_CHARSETS = (*_UTF8, "us-ascii", "iso-8859-1", "windows-1252")
 _OF_A_FILE = {"filename", "filename*", "size", "creation-date", "modification-date", "read-date"}
 
 # a, a[b], a[], and a[0].b as Spring and ASP.NET write it.
-_NAME = re.compile(r"(?![\s?\ufeff])[^\[\]\0]+(?:\[[^\[\]\0]*\]|(?<=[0-9]\])\.[^\[\]\0]+)*")
+_NAME = re.compile(r"(?![\s?\ufeff])[^\[\]\0]+(?:\[[0-9]+\]\.[^\[\]\0]+|\[[^\[\]\0]*\])*")
 _LIST_MARK = re.compile(r"\[\]|(?<=\])\.")
 # Parsers undo different escapes in a part's name, and some trim it.
 _ESCAPED_NAME = re.compile(r"[\\;=\t]|%[0-9A-Fa-f]{2}|\s$")
@@ -76,9 +77,11 @@ def check_urlencoded(raw: bytes, charset: str) -> None:
     check_charset(charset, (each for field in fields for each in field))
     _check_fields((name, value) for name, value in fields if name)
     early = sum(map(bool, pieces[:_FIELDS_READ]))
-    if late := {name for name, _ in fields[early:]} - {name for name, _ in fields[:early]}:
+    # A long list may go on: a tool that stops early reads only values that policy has seen.
+    seen = Counter(name for name, _ in fields[:early]) if len(fields) > early else Counter()
+    if late := [name for name, _ in fields[early:] if seen[name] < 2]:
         raise invalid(
-            f"The field {_quoted(min(late))} comes after the first {_FIELDS_READ}, where some "
+            f"The field {_quoted(late[0])} comes after the first {_FIELDS_READ}, where some "
             "tools stop reading. Send fewer fields, or send JSON."
         )
 
