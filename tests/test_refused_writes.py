@@ -123,3 +123,13 @@ def test_a_replica_is_not_ready_while_the_disk_is_full(deploy, tool, ledger):
     until(replica.ready)
     assert agent.call("api/t").status_code == 201
     assert deployment.sql("select key from effect_gateway.effects") == [("k",)]
+
+
+def test_an_operators_write_that_is_skipped_ends_with_an_error(deploy, tool, ledger):
+    deployment = deploy(TOOLS.format(url=tool.url))
+    agent = deployment.caller(ledger)
+    effect_id = agent.call("api/t").headers["effect-id"]
+    refuse(deployment, "effects", "true", "return null")
+    cancel = agent.request("POST", "/v1/effects/cancel", json={"tool": "api", "key": "unused"})
+    assert problem(cancel) == (503, "unavailable")
+    assert "ignored a write" in deployment.cli("effects", "erase", effect_id, status=1).stderr

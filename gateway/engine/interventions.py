@@ -13,6 +13,7 @@ from gateway.model.effect import Effect
 from gateway.model.interventions import Act, Resolution
 from gateway.model.problems import invalid
 from gateway.store import effects, repeated_keys, scans, search
+from gateway.store.database import StatementRefused, Transaction
 
 MAX_EVIDENCE_LENGTH = 500
 
@@ -44,7 +45,7 @@ async def cancel(
         while True:
             current = (await effects.by_key(tx, [digest])).get(digest)
             change = interventions.cancel(current, caller, tool, key, act, tx.now)
-            if change is None or await effects.write(tx, [change]) == [True]:
+            if change is None or await _write(tx, change):
                 break
         if change is not None and current is None and caller == own:
             await storage.charge(tx, office.config, change.after)
@@ -140,7 +141,7 @@ async def _change(
 ) -> EffectView:
     async with office.acting(act, roles) as (tx, role):
         first = current = await lookups.visible(tx, act.identity, role, effect_id)
-        while (change := make(current, tx.now)) and await effects.write(tx, [change]) != [True]:
+        while (change := make(current, tx.now)) and not await _write(tx, change):
             current = await lookups.visible(tx, act.identity, role, effect_id)
             if (current.attempt, current.request_revision) != (
                 first.attempt,
@@ -155,6 +156,17 @@ async def _change(
         if effect.erased:
             await scans.drop_payloads(tx, [effect.id])
     return EffectView.of(effect)
+
+
+async def _write(tx: Transaction, change: Change) -> bool:
+    """False where the row has changed since it was read."""
+    if await effects.write(tx, [change]) == [True]:
+        return True
+    # A trigger can skip a write with no error. Trying again would hold the lock for ever.
+    digest = change.after.key_digest
+    if (await effects.by_key(tx, [digest])).get(digest) == change.before:
+        raise StatementRefused("The database ignored a write to the effect's row.")
+    return False
 
 
 def _meant(office: Office, tool: str, unused: keys.Key) -> keys.Key:

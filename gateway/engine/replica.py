@@ -10,7 +10,7 @@ from gateway.authority.judge import Judge
 from gateway.config.mcp import McpTool
 from gateway.config.settings import Config
 from gateway.config.tools import HttpTool
-from gateway.engine import office, room_check, workers
+from gateway.engine import disk_check, office, workers
 from gateway.engine.admit import Admitter
 from gateway.engine.attach import Watcher
 from gateway.engine.capacity import Capacity
@@ -127,13 +127,13 @@ class Replica:
             self.capacity,
             server.lease_seconds,
         )
-        self.room = room_check.RoomCheck(background, self._databases)
+        self.disk = disk_check.DiskCheck(background, self._databases)
         self._retention = Retention(config, background)
         self.runs = Runs(self.office, background, self._watcher, self._lease)
 
     @property
     def ready(self) -> bool:
-        return self._lease.live and self.room.has_room and not self.draining
+        return self._lease.live and self.disk.has_space and not self.draining
 
     async def drain(self) -> None:
         """Take no new work, and let what is running finish and settle."""
@@ -190,7 +190,7 @@ class Replica:
                     "postponing", self._dispatcher.postpone, lease_seconds / RENEWALS_PER_LEASE
                 ),
                 workers.repeat("counting refusals", self._retention.count_refusals, 1),
-                workers.repeat("taking calls", self.room.run_once, room_check.INTERVAL_SECONDS),
+                workers.repeat("taking calls", self.disk.run_once, disk_check.INTERVAL_SECONDS),
                 *self.runs.loops(),
                 *self.scribe.loops(),
             ):

@@ -22,7 +22,7 @@ from gateway.store.database import (
     Contended,
     Database,
     DatabaseAway,
-    NoRoom,
+    DiskFull,
     StatementRefused,
     Transaction,
 )
@@ -79,7 +79,9 @@ class Settler:
                 elif refused_at is None:
                     refused_at = time.monotonic()
                     _log(claimed, outcome, f"is not recorded yet. {error}")
-                elif time.monotonic() - refused_at > _REFUSED_SECONDS and type(error) is not NoRoom:
+                elif (
+                    time.monotonic() - refused_at > _REFUSED_SECONDS and type(error) is not DiskFull
+                ):
                     _log(claimed, outcome, f"stays unrecorded, and is left to recovery. {error}")
                     raise
             await asyncio.sleep(pause)
@@ -137,7 +139,7 @@ async def _write(tx: Transaction, reports: list[_Report]) -> list[Effect]:
 
 def _is_refusal(error: GatewayError) -> bool:
     """As opposed to an outage or a busy row, which pass by themselves."""
-    return isinstance(error, NoRoom) or not isinstance(error, DatabaseAway | Contended)
+    return isinstance(error, DiskFull) or not isinstance(error, DatabaseAway | Contended)
 
 
 def _log(claimed: Effect, outcome: Outcome, what: str) -> None:

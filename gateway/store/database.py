@@ -49,10 +49,13 @@ _CONNECT = {
     "fallback_application_name": "effect-gateway",
 }
 # Our statements rest on these, whatever the server, the database or the role has set. They keep
-# their own time limits. 'ISO' leaves the order in which a SQL tool's dates are read.
-SETTINGS = {"statement_timeout": "0", "DateStyle": "ISO", "extra_float_digits": "1"}
-# Not for a SQL tool's statement, whose dates are those of its role.
-_IN_UTC = {"TimeZone": "UTC"}
+# their own time limits.
+SETTINGS = {
+    "statement_timeout": "0",
+    "DateStyle": "ISO",
+    "extra_float_digits": "1",
+    "TimeZone": "UTC",
+}
 # A plan cached while the tables were small must still use the indexes when they are large.
 _BY_INDEX = {"enable_seqscan": "off", "enable_bitmapscan": "off", "jit": "off"}
 # Planning a decision's statements costs more than running them.
@@ -82,7 +85,7 @@ class CommitUnknown(DatabaseAway):
     """The transaction may have committed."""
 
 
-class NoRoom(DatabaseAway):
+class DiskFull(DatabaseAway):
     """It answers, but lacks the disk or the memory. A smaller write may pass."""
 
 
@@ -168,7 +171,7 @@ class Transaction:
 
     async def lock(self, lock: Lock) -> None:
         """Take the authority lock late, once a SQL tool's own statement has run."""
-        settings = SETTINGS | _IN_UTC | _BY_INDEX | _PLANNED_ONCE
+        settings = SETTINGS | _BY_INDEX | _PLANNED_ONCE
         await self._enter(_entering(settings, lock, self._lock_seconds))
 
     def elapsed(self, since: datetime) -> float:
@@ -215,7 +218,7 @@ class Database:
         self._watchdogs: dict[Connection, asyncio.TimerHandle] = {}
         self.label = "effect-gateway"  # names our transactions, so that they can be ended
         self.endpoint = endpoint
-        self.lacks_room = False  # set by a failure, and cleared by whoever finds room again
+        self.is_full = False  # set by a failure, and cleared by whoever finds room again
         self._parameters = endpoint.parameters()
         self._slots = asyncio.Semaphore(size)
         self._idle: list[Connection] = []
@@ -235,9 +238,7 @@ class Database:
         `planned_once` suits only statements whose best plan is the same for any parameters.
         """
         patience = lock_seconds or self.endpoint.timeout_seconds
-        script = _beginning(
-            self.label, self.endpoint.confined, by_index, planned_once, lock, patience
-        )
+        script = _beginning(self.label, by_index, planned_once, lock, patience)
         await self._take_slot()
         connection, unproven = None, None
         try:
@@ -254,7 +255,7 @@ class Database:
                 tell()
         except psycopg.Error as error:
             fault = translated(error)
-            self.lacks_room |= isinstance(fault, NoRoom)
+            self.is_full |= isinstance(fault, DiskFull)
             raise fault from error
         finally:
             try:
@@ -360,7 +361,7 @@ def translated(error: psycopg.Error) -> StoreError:
     if state in ("55P03", "40P01", "40001"):
         return Contended(f"The database is busy: {message}.")
     if state in ("53100", "53200", "53400", "58030"):
-        return NoRoom(f"The database is not available: {message}.")
+        return DiskFull(f"The database is not available: {message}.")
     standby = state in ("0A000", "25006")
     if standby or state[:2] in ("08", "25", "28", "53", "57", "58"):
         return DatabaseAway(f"The database is not available: {message}.")
@@ -385,7 +386,6 @@ async def _commit(connection: Connection) -> None:
 @lru_cache(maxsize=256)
 def _beginning(
     label: str,
-    confined: bool,
     by_index: bool,
     planned_once: bool,
     lock: Lock | None,
@@ -393,7 +393,6 @@ def _beginning(
 ) -> str:
     settings = {
         **SETTINGS,
-        **({} if confined else _IN_UTC),
         "application_name": label,
         "idle_in_transaction_session_timeout": f"{IDLE_SECONDS}s",
         **(_BY_INDEX if by_index else {}),

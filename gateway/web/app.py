@@ -67,7 +67,7 @@ def routes() -> FastAPI:
             cause = "cannot write to its database"
             if replica.draining:
                 cause = "is shutting down"
-            elif not replica.room.has_room:
+            elif not replica.disk.has_space:
                 cause += ", which has no room"
             raise Problem(Code.UNAVAILABLE, f"This gateway {cause}.")
         return {"status": "ok"}

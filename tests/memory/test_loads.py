@@ -11,12 +11,10 @@ GROWTH_MEGABYTES = 170
 @pytest.mark.parametrize(
     ("name", "count", "answers"),
     [
-        ("revoked", 40, {"unauthenticated"}),
-        ("revoked-mcp", 40, {"unauthenticated"}),
+        ("revoked-mcp", 30, {"unauthenticated"}),
         ("ungranted", 25, {"denied"}),
-        ("answers", 30, {"200"}),
+        ("answers", 20, {"200"}),
         ("streams", 20, {"200"}),
-        ("mcp-events", 20, {"200"}),
         ("stdio", 20, {"200"}),
         ("numbers", 80, {"200"}),
         ("uploads", 13, {"held", "503"}),

@@ -81,7 +81,7 @@ def test_an_answer_waits_for_room_past_its_timeout_and_is_never_in_doubt(
     for each in deaf:
         each.close()
     assert len(waiting.result().content) == 9 * MIB
-    assert history(agent.effect()) == ["claimed", "succeeded"] and len(ledger) == 3
+    assert history(agent.effect()) == ["admitted", "succeeded"] and len(ledger) == 3
     assert replayed(until(lambda: (again := agent.call("api/t", "deaf 0")).is_success and again))
 
 
@@ -106,9 +106,9 @@ def test_one_callers_stalled_bodies_leave_the_api_to_others(gateway, sockets):
 
 
 def test_a_body_of_too_many_values_is_refused(agent, ledger):
-    body = b"[" + b"1," * 1_000_000 + b"1]"
+    body = b"[" + b"1," * 1_100_000 + b"1]"
     refused = agent.call("api/t", content=body, headers={"Content-Type": "application/json"})
-    assert problem(refused) == (413, "too_large") and "1000000 JSON values" in refused.text
+    assert problem(refused) == (413, "too_large") and "1048576 JSON values" in refused.text
     assert len(ledger) == 0
 
 

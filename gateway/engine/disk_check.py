@@ -22,23 +22,23 @@ INTERVAL_SECONDS = 1
 _TRIAL_BYTES = 64 * 1024  # more than what is left in a few pages
 
 
-class RoomCheck:
+class DiskCheck:
     def __init__(self, database: Database, watched: Sequence[Database]) -> None:
         self._database, self._watched = database, watched
 
     @property
-    def has_room(self) -> bool:
-        return not any(each.lacks_room for each in self._watched)
+    def has_space(self) -> bool:
+        return not any(each.is_full for each in self._watched)
 
     async def run_once(self) -> None:
-        if self.has_room:
+        if self.has_space:
             return
         try:
             await self._try_a_write()
         except StatementRefused as error:
             log.debug("the trial write was refused, but not for lack of room: %s", error)
         for each in self._watched:
-            each.lacks_room = False
+            each.is_full = False
 
     async def _try_a_write(self) -> None:
         async with self._database.transaction() as tx:
