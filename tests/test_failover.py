@@ -100,6 +100,9 @@ def test_nothing_rests_on_a_commit_that_the_standby_lacks(
     def look_up():
         return agent.request("GET", "/v1/effects", params={"key": "ours"})
 
+    def reconcile():
+        return agent.request("POST", "/v1/reconcile", content="tool,key,state\nledger,ours,done")
+
     def count(rows, server=primary):
         return server.sql(f"select count(*) from {rows}")[0][0]
 
@@ -122,9 +125,9 @@ def test_nothing_rests_on_a_commit_that_the_standby_lacks(
         threads.submit(act)
         cut_short(primary, lambda rows=rows: count(f"effect_gateway.{rows}"))
 
-    repeats = [threads.submit(act) for act in (pay, look_up, cancel, revoke, reject)]
+    repeats = [threads.submit(act) for act in (pay, look_up, reconcile, cancel, revoke, reject)]
     cut_short(primary, lambda: all(each.done() for each in repeats))
-    assert [each.result().status_code for each in repeats] == [503] * 5
+    assert [each.result().status_code for each in repeats] == [503] * 6
     assert deployment.operator.effect("ours")["state"] == "succeeded"
     assert primary.sql("select size from effect_gateway.log")[0][0] <= replicated
 

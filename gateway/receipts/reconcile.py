@@ -97,6 +97,7 @@ async def reconcile(
     )
     while lot := list(islice(wanted, _LOT)):
         async with database.transaction() as tx:
+            tx.vouch()  # a runtime corrects its own record by the verdict
             digests = [
                 (at, (await repeated_keys.as_stored(tx, key, caller, tool)).digest(caller, tool))
                 for at, key, caller, tool in lot

@@ -25,7 +25,7 @@ def rows(url, query, parameters=None):
 
 def add_tools_login(url):
     """It may use all that is, or comes to be, in the schema `public`. Returns its URL."""
-    rows(url, _TOOLS_LOGIN)
+    rows(make_conninfo(url, target_session_attrs="primary"), _TOOLS_LOGIN)
     return as_tools(url)
 
 
