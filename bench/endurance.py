@@ -93,7 +93,7 @@ def _watch(gateway, seconds):
     psutil.cpu_times_percent()  # the next call tells of the time since this one
     while not sizes or time.monotonic() < began + seconds:
         time.sleep(min(seconds / 2, 1))
-        scraped = Scrape(SimpleNamespace(url=gateway.address))
+        scraped = Scrape(SimpleNamespace(url=gateway.address), gateway.deployment.operator.token)
         if (lag := scraped("sequencer_lag_seconds")) is not None:
             lags.append(lag)
         sizes.append(process.memory_info())

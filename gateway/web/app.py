@@ -79,7 +79,7 @@ def routes() -> FastAPI:
 def build(api: FastAPI, replica: Replica, gauges: Gauges) -> ASGIApp:
     api.state.replica, tracing.actions = replica, _known_actions(replica.config)
     tools, servers = proxy.Proxy(replica), mcp_proxy.McpProxy(replica)
-    metrics = scrape.route(replica.config.telemetry, gauges)
+    metrics = scrape.route(replica, gauges)
 
     async def application(scope: Scope, receive: Receive, send: Send) -> None:
         handle: ASGIApp = api

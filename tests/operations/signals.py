@@ -89,8 +89,8 @@ def _facts(holder):
 
 
 class Scrape:
-    def __init__(self, replica, token=None):
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
+    def __init__(self, replica, token):
+        headers = {"Authorization": f"Bearer {token}"}
         response = http.get(f"{replica.url}/metrics", headers=headers)
         assert response.status_code == 200, response.text
         self.text = response.text

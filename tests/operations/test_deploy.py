@@ -231,7 +231,7 @@ def unknown(query, scrape):
 
 
 def test_alerts_and_the_dashboard_ask_only_for_what_a_gateway_emits(gateway):
-    scrape = Scrape(gateway.replicas[0])
+    scrape = Scrape(gateway.replicas[0], gateway.operator.token)
     variables = [each["query"] for each in DASHBOARD["templating"]["list"]]
     assert [name for query in queries() + variables for name in unknown(query, scrape)] == []
     planted = 'sum by (caller) (effect_gateway_calls_total{result="lost"} + effect_gateway_none)'

@@ -157,7 +157,7 @@ def test_the_gateway_has_all_that_it_needs(site, agent, ledger):
     operator.post(f"/v1/callers/{agent.name}/revoke")
     assert operator.get(f"/v1/effects/{lost}/proof")["receipt"]["type"] == "erased"
     assert operator.request("GET", "/v1/receipts/export").status_code == 200
-    until(lambda: Scrape(gateway.replicas[0])("sequencer_lag_seconds") == 0)
+    until(lambda: Scrape(gateway.replicas[0], operator.token)("sequencer_lag_seconds") == 0)
     assert "is held up" not in gateway.replicas[0].log
 
 

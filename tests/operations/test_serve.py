@@ -60,7 +60,10 @@ def test_workers_share_the_port_and_the_metrics_and_outlive_each_other(deploy, t
         assert agent.call("api/t", f"k{number}").status_code == 201
     served = "select pid from effect_gateway.effects, effect_gateway.owners o where owner = o.id"
     assert {pid for (pid,) in deployment.sql(served)} == {worker.pid for worker in workers}
-    assert {Scrape(parent)("effects_total", state="succeeded") for _ in range(6)} == {24}
+    assert {
+        Scrape(parent, deployment.operator.token)("effects_total", state="succeeded")
+        for _ in range(6)
+    } == {24}
     keys = "select count(*) from effect_gateway.log_keys, effect_gateway.ticket_keys"
     assert deployment.sql(keys) == [(1,)]
     # SO_REUSEPORT would let a second gateway take half of the calls.
@@ -76,8 +79,8 @@ def test_workers_share_the_port_and_the_metrics_and_outlive_each_other(deploy, t
     psutil.Process(victim).kill()
     until(lambda: "was killed by signal 9, and is started again" in parent.log)
     agent.wait_for("succeeded", "cut")
-    until(lambda: Scrape(parent)("replicas") == 2)
-    scrape = Scrape(parent)
+    until(lambda: Scrape(parent, deployment.operator.token)("replicas") == 2)
+    scrape = Scrape(parent, deployment.operator.token)
     assert (scrape("effects_total", state="succeeded"), scrape("worker_restarts_total")) == (25, 1)
 
     # As Ctrl-C or systemd signals them: all at once. That is one signal, not two.

@@ -13,7 +13,6 @@ import pytest
 
 from gateway.model.errors import GatewayError
 from gateway.telemetry import Served, logs, tracing
-from gateway.web.scrape import _is_local
 from tests.conftest import PAYMENTS
 from tests.operations.signals import Collector, Scrape, http, logged
 from tests.support.deployment import Deployment, problem, replayed
@@ -445,13 +444,12 @@ def test_with_no_variables_no_sdk_is_loaded_and_the_parent_is_passed_on(site, ga
     assert loaded == [False, True]
 
 
-def test_without_a_token_only_this_machine_reads_metrics(gateway):
-    assert Scrape(gateway.replicas[0])("database_up") == 1
-    relayed = http.get(f"{gateway.replicas[0].url}/metrics", headers={"X-Forwarded-For": "a"})
-    assert problem(relayed) == (401, "unauthenticated")
-    peers = ["::1", "::ffff:127.0.0.1", "192.0.2.1", "::ffff:192.0.2.1"]
-    local = [_is_local({"client": (peer, 1), "headers": []}) for peer in peers]
-    assert local == [True, True, False, False]
+def test_with_no_token_of_their_own_metrics_are_for_auditors(gateway):
+    replica = gateway.replicas[0]
+    assert Scrape(replica, gateway.caller(role="auditor").token)("database_up") == 1
+    assert problem(gateway.caller().request("GET", "/metrics")) == (403, "denied")
+    # As a proxy on this machine would send it.
+    assert problem(http.get(f"{replica.url}/metrics")) == (401, "unauthenticated")
 
 
 @pytest.mark.parametrize(
