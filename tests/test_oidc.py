@@ -160,6 +160,53 @@ def test_an_approved_effect_is_judged_by_the_claims_of_its_latest_retry(
         gateway.operator.post("/v1/policy/activate", version="default")
 
 
+def renewals(agent):
+    return history(agent.effect()).count("recovery_renewed")
+
+
+def test_an_older_token_does_not_put_back_a_withdrawn_claim(gateway, corp, ledger):
+    program("opa")
+    rego = """package effects
+    decision := {"allow": true, "approval_required": true} if "pay" in input.caller.claims.groups"""
+    agent, bearer = linked(gateway, corp, ledger)
+    older, newer = (
+        corp.token(f"{agent.name}@corp", groups=groups, iat=int(time.time()) - age)
+        for groups, age in ((["pay"], 60), ([], 30))
+    )
+    gateway.operator.post("/v1/policy/activate", files={"p.rego": rego})
+    try:
+        for token in (older, newer, older, newer, older):
+            bearer.token = token
+            effect_id = bearer.call("api/x").headers["effect-id"]
+        assert renewals(agent) == 1
+        gateway.operator.post(f"/v1/effects/{effect_id}/approve")
+        agent.wait_for("released")
+        assert len(ledger) == 0
+    finally:
+        gateway.operator.post("/v1/policy/activate", version="default")
+
+
+@pytest.mark.parametrize("other", ["of the same second", "a gateway token"])
+def test_tokens_that_take_turns_do_not_fill_the_log(gateway, corp, ledger, other):
+    agent, bearer = linked(gateway, corp, ledger, approve_over={"body.amount": 1})
+    now = int(time.time())
+    first, second, newer = (
+        corp.token(f"{agent.name}@corp", iat=now - age, jti=jti)
+        for age, jti in ((9, "a"), (9, "b"), (8, "c"))
+    )
+
+    def retry_with(*tokens):
+        for token in tokens:
+            bearer.token = token
+            assert problem(bearer.call("api/x", json={"amount": 2}))[1] == "approval_pending"
+        return renewals(agent)
+
+    turns = (first, agent.token if other == "a gateway token" else second)
+    written = retry_with(*turns * 30)
+    assert retry_with(*turns * 2) == written
+    assert retry_with(newer) == written + 1
+
+
 @pytest.fixture
 def issuer():
     with Issuer() as issuer:

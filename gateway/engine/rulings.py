@@ -7,7 +7,7 @@ from enum import Enum, auto
 from msgspec import Struct, field
 
 from gateway.engine.capacity import Room
-from gateway.model import approvals, claims, decisions, receipts, schedule
+from gateway.model import approvals, claims, decisions, receipts, schedule, token_order
 from gateway.model.call import Call
 from gateway.model.change import Change
 from gateway.model.decisions import Decision, Phase, Question, Rule, deny
@@ -128,7 +128,7 @@ def without_start(
         receipt = receipts.of_refusal(Type.PAYLOAD_MISMATCH, now, call, effect)
         return Ruling(Verdict.MISMATCH, effect, receipt=receipt)
     if _needs_renewal(ask, effect, now):
-        return _found(claims.renew(effect, call.identity, now))
+        return _found(claims.renew(effect, token_order.latest(call.identity, effect), now))
     return Ruling(Verdict.FOUND, effect)
 
 
@@ -159,7 +159,7 @@ def _brings_new_claims(ask: Ask, effect: Effect) -> bool:
         (effect.state in (State.PENDING, State.IN_DOUBT) or effect.restarts)
         and not (ask.waited or effect.erased)
         and effect.credential_id == identity.credential_id
-        and effect.claims != identity.claims
+        and token_order.replaces(identity, effect)
     )
 
 
@@ -186,13 +186,13 @@ def _needs_renewal(ask: Ask, effect: Effect, now: datetime) -> bool:
     """Whether this retry lets the gateway do what it otherwise could not."""
     new_credential = effect.credential_id != ask.call.identity.credential_id
     if effect.state is State.PENDING:
-        return (new_credential and not ask.waited) or _brings_new_claims(ask, effect)
+        return not ask.waited and token_order.replaces(ask.call.identity, effect)
     if effect.state is not State.IN_DOUBT or schedule.is_probed(effect):
         return False
     stopped = effect.due_at is None
     if ask.waited:  # or two waiters would renew in turn, each waking the other
         return stopped and new_credential and schedule.may_resend(effect, now)
-    changed = new_credential or effect.claims != ask.call.identity.claims
+    changed = token_order.replaces(ask.call.identity, effect)
     endless = effect.terms.recovery is Recovery.REPEAT
     return (changed or stopped) and (endless or schedule.may_resend(effect, now))
 
