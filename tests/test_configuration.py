@@ -148,3 +148,18 @@ def test_only_a_bare_colon_starts_a_parameter():
     parsed = statement("select :a::int, ':b', $$:c;$$, \":d\", x[1:n], :a -- :e;\n;")
     assert parsed.text == "select $1::int, ':b', $$:c;$$, \":d\", x[1:n], $2"
     assert parsed.parameters == ("a", "a")
+
+
+@pytest.mark.parametrize(
+    ("keys", "seconds"),
+    [
+        ("", 30),
+        ("timeout_seconds = 5", 30),
+        ("timeout_seconds = 300", 300),
+        ("timeout_seconds = 300\nsettle_seconds = 9", 9),
+    ],
+)
+def test_an_mcp_call_settles_no_sooner_than_its_questions_lapse(tmp_path, keys, seconds):
+    text = f"{MCP}{keys}\n[tools.s.operations.pay]\ntimeout_seconds = 1"
+    terms = loaded(tmp_path, text).tools["s"].terms
+    assert [each.settle_seconds for each in terms.values()] == [seconds] * 2

@@ -14,7 +14,7 @@ from gateway.config.credentials import Given
 from gateway.config.tools import Found, Operation, RecoverySettings, RemoteTool, Url
 from gateway.config.values import Count, File, Mistake, Seconds, Section, checked_by
 from gateway.model import mcp, probes
-from gateway.model.effect import Probe
+from gateway.model.effect import SETTLE_SECONDS, Probe
 from gateway.model.fields import field
 from gateway.model.paths import Route
 
@@ -147,7 +147,11 @@ class McpTool(RemoteTool):
         return tuple(dict.fromkeys(("mcp-*", *self.ignore_headers))) if self.url else ("*",)
 
     def _inherited(self, settings: type[Section], operation: Operation | None) -> dict[str, Any]:
-        return super()._inherited(settings, operation) | {"match": mcp.MATCH}
+        values = super()._inherited(settings, operation) | {"match": mcp.MATCH}
+        # A question on the session's own stream can be answered, and wake its tool, for this long.
+        if (self.timeout_seconds or 0) > SETTLE_SECONDS:
+            values.setdefault("settle_seconds", self.timeout_seconds)
+        return values
 
     @model_validator(mode="after")
     def _check_transport(self) -> Self:

@@ -9,6 +9,8 @@ from msgspec import Struct
 
 from gateway.model.states import Grounds, State
 
+SETTLE_SECONDS = 30
+
 
 class Recovery(StrEnum):
     NONE = "none"
@@ -50,7 +52,7 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     match: str | None = None
     recovery: Recovery = Recovery.NONE
     timeout_seconds: float = 30
-    settle_seconds: float = 30
+    settle_seconds: float = SETTLE_SECONDS
     dedup_window_seconds: float | None = None
     max_attempts: int = 20
     backoff_seconds: float = 0.5
