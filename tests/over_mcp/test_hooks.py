@@ -4,9 +4,10 @@ import asyncio
 from contextlib import asynccontextmanager, suppress
 
 import pytest
+from mcp import MCPError
 
 from effect_client import AsyncClient, EffectError, OutcomeUnknown, RunDiverged, keyed, verdicts
-from effect_client.hooks.mcp import Keys, call_meta
+from effect_client.hooks.mcp import Keys, call_meta, heed
 from tests.over_mcp.support import asynchronous, connect, consent, verdict
 from tests.support.programs import framework
 
@@ -161,6 +162,81 @@ async def test_a_run_does_not_go_past_a_call_in_doubt(site, caller, book, ref, h
             async with gateway.run(ref):
                 await (with_the_sdk if hook == "sdk" else with_agents)()
     assert len(book[ref]) == 1
+
+
+async def give_up_on(calling, book, ref):
+    """Cancel the work once the tool has its call, as a timeout would."""
+    task = asyncio.create_task(calling)
+    await asyncio.to_thread(book.wait_for, ref)
+    task.cancel()
+    await asyncio.wait([task])
+    book.release(ref)
+
+
+@pytest.mark.parametrize("asker", ["the same task", "a task of its own"])
+@asynchronous
+async def test_a_run_does_not_repeat_a_call_that_it_gave_up_on(site, caller, book, ref, asker):
+    async def create(**arguments):
+        heed(await client.call_tool("create", arguments, meta=call_meta("create", arguments)))
+
+    slow = {"ref": ref, "then": "wait"}
+    async with (
+        AsyncClient(site.replicas[0].url, caller.token) as gateway,
+        connect(site, caller, "json") as client,
+    ):
+        with pytest.raises(OutcomeUnknown):
+            async with gateway.run(ref):
+                await asyncio.gather(*(create(ref=f"{ref}-heard") for _ in range(2)))
+                refused = {"ref": f"{ref}-refused", "then": "error-32601"}
+                with pytest.raises(MCPError) as raised:
+                    await client.call_tool("create", refused, meta=call_meta("create", refused))
+                heed(raised.value)
+                await create(ref=f"{ref}-heard")
+                if asker == "the same task":
+                    calling = client.call_tool("create", slow, meta=call_meta("create", slow))
+                else:
+                    calling = create(**slow)
+                await give_up_on(calling, book, ref)
+                await create(ref=ref, note="once more")
+    assert (len(book[f"{ref}-heard"]), len(book[ref])) == (3, 1)
+
+
+@asynchronous
+async def test_openai_agents_does_not_repeat_a_call_that_was_given_up(site, caller, book, ref):
+    framework("agents")
+    from agents import Agent, RunConfig, Runner
+    from agents.mcp import MCPServerStreamableHttp
+    from agents.testing import ScriptedModel, assistant_message, function_call
+
+    from effect_client.openai_agents import mcp_failure, mcp_meta, mcp_result
+
+    def ask(*turns):
+        calls = [
+            [function_call("create", each, call_id=f"call_{n}{m}") for m, each in enumerate(turn)]
+            for n, turn in enumerate(turns)
+        ]
+        model = ScriptedModel([*calls, [assistant_message("Done.")]])
+        agent = Agent("a", model=model, mcp_servers=[server])
+        return Runner.run(agent, "Go.", run_config=RunConfig(tracing_disabled=True))
+
+    url, headers = address(site, caller)
+    heard = {"ref": f"{ref}-heard"}
+    async with (
+        AsyncClient(site.replicas[0].url, caller.token) as gateway,
+        MCPServerStreamableHttp(
+            {"url": url, "headers": headers},
+            client_session_timeout_seconds=60,
+            tool_meta_resolver=mcp_meta,
+            failure_error_function=mcp_failure,
+            custom_data_extractor=mcp_result,
+        ) as server,
+    ):
+        with pytest.raises(OutcomeUnknown):
+            async with gateway.run(ref):
+                await ask([heard, heard], [heard])
+                await give_up_on(ask([{"ref": ref, "then": "wait"}]), book, ref)
+                await ask([{"ref": ref, "note": "once more"}])
+    assert (len(book[heard["ref"]]), len(book[ref])) == (3, 1)
 
 
 class Crash(Exception):

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import asyncio
+
     from effect_client.journal import Journal
 
 
-def _strand() -> object:
+def strand() -> "asyncio.Task[object] | threading.Thread":
     import asyncio  # late, since every command of the gateway imports this package
 
     try:
@@ -26,12 +28,12 @@ class Branch:
 
     journal: "Journal"
     labels: tuple[str, ...] = ()
-    opener: object = field(default_factory=_strand)
+    opener: object = field(default_factory=strand)
 
     @property
     def in_order(self) -> bool:
         """Whether this is the task or thread that opened it, whose calls cannot race each other."""
-        return _strand() is self.opener
+        return strand() is self.opener
 
     def below(self, label: str) -> "Branch":
         return Branch(self.journal, (*self.labels, label))

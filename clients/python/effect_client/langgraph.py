@@ -31,7 +31,7 @@ async def mcp_interceptor(request: Any, handler: Callable[[Any], Awaitable[Any]]
     headers = await mcp.step_headers(lambda: _step(request.runtime), request.name, request.args)
     with mcp.awaiting():
         result = await handler(request.override(headers=(request.headers or {}) | headers))
-    mcp.heed(result)
+    mcp.stop_if_open(result)
     return result
 
 

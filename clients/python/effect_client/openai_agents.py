@@ -8,7 +8,7 @@ from agents.tool_context import ToolContext
 from effect_client import verdicts
 from effect_client.errors import NoStableKey
 from effect_client.guards import Function, argument, guard
-from effect_client.hooks import mcp
+from effect_client.hooks import mcp, unheard
 from effect_client.keys import Part, derive_key
 
 # A run has no id of its own, so the call's must be unique. Some providers only count: call_0.
@@ -27,6 +27,7 @@ def guarded(function: Function) -> Function:
 
 async def mcp_meta(call: Any) -> dict[str, Any]:
     """An MCP server's `tool_meta_resolver`."""
+    unheard.add(call.tool_name)
     headers = await mcp.step_headers(
         lambda: _step(call.run_context), call.tool_name, call.arguments
     )

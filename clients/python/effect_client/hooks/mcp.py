@@ -9,6 +9,7 @@ from typing import Any
 
 from effect_client import branches, journal, meta, verdicts
 from effect_client.errors import NoAnswer, NoStableKey, OutcomeUnknown, broken_off
+from effect_client.hooks import unheard
 from effect_client.keys import Part, keyed
 
 log = logging.getLogger("effect_client")
@@ -22,10 +23,20 @@ _OPEN = (verdicts.UNKNOWN, verdicts.UNFINISHED, verdicts.WAITING)
 
 def call_meta(name: str, arguments: Arguments = None) -> dict[str, Any]:
     """For `call_tool(name, arguments, meta=...)`. Empty outside `keyed` and outside a run."""
+    unheard.add(name)
     return as_meta(journal.marks("tools/call", name, content=_content(arguments)))
 
 
 def heed(result: Any) -> None:
+    """For the result of each call that has `call_meta`, or for the error that it raised."""
+    unheard.remove()
+    if isinstance(result, BaseException):
+        _stop_if_unanswered(result)
+    else:
+        stop_if_open(result)
+
+
+def stop_if_open(result: Any) -> None:
     """In a run, stop the attempt at a result that leaves its call's outcome open.
 
     To go on would let a model repeat the call, as a new step with a new key.
@@ -60,11 +71,15 @@ def awaiting() -> Iterator[None]:
         with cancellable():
             yield
     except Exception as error:
-        data = getattr(getattr(error, "error", None), "data", None)
-        marked = isinstance(data, Mapping) and meta.STATE in (data.get("_meta") or ())
-        if (branch := branches.current()) and not marked:
-            branch.journal.stop(NoAnswer(f"An MCP call got no result: {error}"))
+        _stop_if_unanswered(error)
         raise
+
+
+def _stop_if_unanswered(error: BaseException) -> None:
+    data = getattr(getattr(error, "error", None), "data", None)
+    marked = isinstance(data, Mapping) and meta.STATE in (data.get("_meta") or ())
+    if (branch := branches.current()) and not marked:
+        branch.journal.stop(NoAnswer(f"An MCP call got no result: {error}"))
 
 
 class Keys:
@@ -86,7 +101,7 @@ class Keys:
         marks = marks or as_meta(await _headers(name, arguments))
         with awaiting():
             result = await call_next(message.with_meta(marks))
-        heed(result)
+        stop_if_open(result)
         if result.get("resultType") == "input_required":
             self._unfinished[*call, result.get("requestState")] = marks
             if len(self._unfinished) > _MAX_UNFINISHED:

@@ -1,0 +1,57 @@
+"""A run's MCP calls whose results have not been shown to `heed`.
+
+Their hooks are not around the call, so they learn that it was given up only when it is made again.
+"""
+
+import asyncio
+import threading
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from effect_client import branches
+from effect_client.errors import NoAnswer
+from effect_client.journal import Journal
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Call:
+    tool: str
+    labels: tuple[str, ...]
+    asker: asyncio.Task[object] | threading.Thread
+
+    def is_given_up(self, later: "_Call") -> bool:
+        if self.asker is later.asker:
+            return self.labels == later.labels
+        if isinstance(self.asker, threading.Thread):
+            return not self.asker.is_alive()
+        return self.asker.done() or self.asker.cancelling() > 0
+
+
+_calls: WeakKeyDictionary[Journal, list[_Call]] = WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def add(tool: str) -> None:
+    """Stops the attempt where this call could be the repeat of one that was given up."""
+    if (branch := branches.current()) is None:
+        return
+    call = _Call(tool, branch.labels, branches.strand())
+    with _lock:
+        calls = _calls.setdefault(branch.journal, [])
+        if any(each.tool == tool and each.is_given_up(call) for each in calls):
+            raise branch.journal.stop(
+                NoAnswer(
+                    f"An earlier call to the MCP tool {tool} was given up, or its result was not "
+                    "shown to heed() or mcp_result(). This one was not sent: it could repeat it."
+                )
+            )
+        calls.append(call)
+
+
+def remove() -> None:
+    """The latest call of this task, or else of any, has its result."""
+    if branch := branches.current():
+        with _lock:
+            if calls := _calls.get(branch.journal):
+                own = [each for each in calls if each.asker is branches.strand()]
+                calls.remove((own or calls)[-1])
