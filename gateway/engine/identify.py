@@ -73,7 +73,7 @@ class Identifier:
                 f"{vouched.issuer} --subject SUBJECT`.",
             )
         linked[digest] = identity
-        return replace(identity, claims=vouched.claims)
+        return replace(identity, claims=vouched.claims, valid_until=vouched.valid_until)
 
     async def _by_digest(self, digest: bytes) -> Identity | None:
         identity = self._known.get(digest)

@@ -13,7 +13,7 @@ from gateway.engine.capacity import Room
 from gateway.engine.mcp_sessions import Sessions
 from gateway.engine.payloads import Payloads
 from gateway.engine.perform import Performer, Reply
-from gateway.model import content, decisions, jsonrpc, mcp
+from gateway.model import content, decisions, jsonrpc, mcp, memory
 from gateway.model.call import Call, Identity
 from gateway.model.decisions import Decision, Phase, Question
 from gateway.model.jsonrpc import Members
@@ -83,6 +83,14 @@ class McpDesk:
         if reply.replayed and (resuming := await self._resuming(call, reply, room)):
             return await self._performer.perform(resuming, room)
         return reply
+
+    async def authorize_read(
+        self, identity: Identity, tool: str, request: Request, room: Room
+    ) -> None:
+        """Raises the problem where this read would now be refused. Nothing is sent."""
+        await room.begin_parsing(memory.parsed_bytes(request))
+        call = await calls.understand(self._config, identity, tool, request, (), is_read=True)
+        await self._performer.authorize_read(calls.shed(call), room)
 
     async def _resuming(self, call: Call, replay: Reply, room: Room) -> Call | None:
         """The next round, if the call answers the question that it has just been replayed."""

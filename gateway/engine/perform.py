@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct
 
 from gateway.config.settings import Server
-from gateway.engine import calls, dispatch, refusals
+from gateway.engine import calls, dispatch, recheck, refusals
 from gateway.engine.admit import Admitter
 from gateway.engine.attach import Watcher
 from gateway.engine.capacity import Room
@@ -99,6 +99,9 @@ class Performer:
                 return await self._second_hand(effect, room)
             await self._watcher.wait(effect, patience)
 
+    async def authorize_read(self, call: Call, room: Room) -> None:
+        await recheck.require(self._admitter, call, room)
+
     def _shed(self, call: Call, room: Room) -> Call:
         """Only a statement needs the parsed request once it is admitted."""
         if isinstance(self._carriers[call.tool], SqlCarrier):
@@ -125,8 +128,12 @@ class Performer:
     async def _read(self, call: Call, room: Room) -> Reply:
         carrier = self._carriers[call.tool]
         if isinstance(carrier, HttpCarrier):
-            seconds = call.terms.timeout_seconds
-            return Reply(*await carrier.read(call.request, seconds), read_seconds=seconds)
+            seconds, began = call.terms.timeout_seconds, time.monotonic()
+            answer, rest = await carrier.read(call.request, seconds)
+            if rest is not None:
+                chunks = recheck.while_allowed(rest.chunks, self._admitter, call, room, began)
+                rest = Rest(chunks, rest.close)
+            return Reply(answer, rest, read_seconds=seconds)
         answer = await carrier.read(call)
         if isinstance(carrier, SqlCarrier):
             room.hold_answer(len(answer.body))

@@ -1,5 +1,6 @@
 """A call: a request that has been understood and waits to be admitted."""
 
+import time
 from enum import StrEnum
 
 from msgspec import Struct
@@ -9,6 +10,7 @@ from gateway.model.content import Content
 from gateway.model.effect import Effect, Terms
 from gateway.model.mcp import Peer
 from gateway.model.messages import Request, Tap
+from gateway.model.problems import Code, Problem
 from gateway.model.steps import Marks
 
 
@@ -25,6 +27,12 @@ class Identity(Struct, frozen=True):
     caller: str
     credential_id: str
     claims: bytes | None = None  # a JWT's, as JSON
+    valid_until: int | None = None  # a JWT's expiry with the issuer's leeway, in seconds since 1970
+
+    def check_expiry(self) -> None:
+        """For a stream, which can outlast the token that opened it."""
+        if self.valid_until is not None and time.time() >= self.valid_until:
+            raise Problem(Code.UNAUTHENTICATED, "This token has expired. Get a new one.")
 
 
 class Intent(Struct, frozen=True):

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.engine.capacity import SMALL_BYTES, Room
 from gateway.model import steps
+from gateway.model.errors import GatewayError
 from gateway.model.messages import Answer, Headers
 from gateway.model.problems import Code, Problem, invalid
 from gateway.model.steps import Marks
@@ -150,6 +151,10 @@ async def send_stream(
                 await send({"type": "http.response.body", "body": b""})
         except (*FAULTS, zlib.error) as error:
             log.warning("an answer broke off: %s", type(error).__name__)
+        except GatewayError as error:
+            log.warning(
+                "a read could not be authorized again, and was cut: %s", type(error).__name__
+            )
 
     async def hang_up() -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -185,6 +185,7 @@ async def _events(
         if replica_of(request).draining:
             return
         try:
+            request.state.identity.check_expiry()
             page = await reader.page(where, page.next, MAX_PAGE, page.head.origin)
         except GatewayError as error:
             yield b"event: problem\ndata: %s\n\n" % problems.answer(problems.from_error(error)).body

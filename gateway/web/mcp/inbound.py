@@ -36,6 +36,7 @@ READING = (
     "resources/unsubscribe",
 )
 LISTEN = "subscriptions/listen"
+UPDATED = "notifications/resources/updated"
 NOTIFYING = (
     "notifications/cancelled",
     "notifications/initialized",

@@ -8,6 +8,7 @@ from typing import Any
 from starlette.types import Receive, Scope, Send
 
 from gateway.engine.capacity import SMALL_BYTES, Room
+from gateway.engine.recheck import RECHECK_SECONDS
 from gateway.model.messages import Answer
 from gateway.web import wire
 
@@ -25,19 +26,22 @@ _PULSE_SECONDS = 15
 # What a client has not read, past which its notifications are dropped. Its tool never waits.
 _MAX_UNREAD_BYTES = 1024 * 1024
 
+Permit = Callable[[], Awaitable[bool]]
+
 
 class Outlet:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._receive, self._send = receive, send
         self.may_stream = "text/event-stream" in ",".join(wire.values(scope, b"accept")).lower()
         self.room: Room | None = None
-        self._unread: deque[tuple[bytes, Room | None]] = deque()  # each with what counts it
+        # Each with what counts it, and what must allow it.
+        self._unread: deque[tuple[bytes, Room | None, Permit | None]] = deque()
         self._unread_bytes = 0
         self._stirred = asyncio.Event()
         self._streaming = self._gone = False
 
-    def hear(self, message: bytes) -> bool:
-        return self._queue(_event(message))
+    def hear(self, message: bytes, permit: Permit | None = None) -> bool:
+        return self._queue(_event(message), permit)
 
     def open(self) -> None:
         """Begin the stream, though there is nothing to say yet."""
@@ -50,19 +54,22 @@ class Outlet:
     async def carry(
         self,
         work: Coroutine[Any, Any, Answer],
-        pulse: Callable[[], Awaitable[object]] | None = None,
+        recheck: Callable[[], Awaitable[object]] | None = None,
     ) -> Answer:
-        """Pass on what is heard during `work`. `pulse` is called now and then, and may raise.
+        """Pass on what is heard during `work`. `recheck` raises once that is no longer allowed.
 
         A client that hangs up cancels the work. An attempt belongs to the engine, and goes on.
         """
         working, watching = asyncio.create_task(work), asyncio.create_task(self._watch())
         working.add_done_callback(self._note_the_end)
         loop = asyncio.get_running_loop()
-        next_pulse = loop.time() + _PULSE_SECONDS
+        next_pulse, allowed_at = loop.time() + _PULSE_SECONDS, loop.time()
         try:
             while not self._gone:
                 if self._unread:
+                    if recheck is not None and (now := loop.time()) - allowed_at >= RECHECK_SECONDS:
+                        await recheck()
+                        allowed_at = now
                     await self._write_unread()
                 elif working.done():
                     return working.result()
@@ -73,8 +80,6 @@ class Outlet:
                     timer.cancel()
                 if loop.time() >= next_pulse:
                     next_pulse = loop.time() + _PULSE_SECONDS
-                    if pulse is not None:
-                        await pulse()
                     self.open()
             return Answer(503, (), b"")
         finally:
@@ -93,20 +98,21 @@ class Outlet:
         if not working.cancelled():
             working.exception()  # a client that has left will not look at it
 
-    def _queue(self, event: bytes) -> bool:
+    def _queue(self, event: bytes, permit: Permit | None = None) -> bool:
         if self._gone or not self.may_stream or self._unread_bytes > _MAX_UNREAD_BYTES:
             return False
         room = self.room if self._unread_bytes + len(event) > SMALL_BYTES else None
         if room is not None and not room.take(len(event)):
             return False
-        self._unread.append((event, room))
+        self._unread.append((event, room, permit))
         self._unread_bytes += len(event)
         self._stirred.set()
         return True
 
     async def _write_unread(self) -> None:
-        event, room = self._unread.popleft()
-        await self._write(event, more=True)
+        event, room, permit = self._unread.popleft()
+        if permit is None or await permit():
+            await self._write(event, more=True)
         self._unread_bytes -= len(event)
         if room is not None:
             room.give_back(len(event))

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -115,7 +115,7 @@ class _Exchange:
             return _NOT_ALLOWED
         if method == "DELETE":
             return _bare(await self._desk.sessions.end(self._carrier, self._tool, peer))
-        return await self._stream(self._listen(peer))
+        return await self._stream(self._listen(peer), self._recheck_credential)
 
     async def _read(self, receive: Receive) -> Message:
         limits = self._replica.config.limits
@@ -164,16 +164,37 @@ class _Exchange:
             if said.is_request:
                 # No later than the attempt's deadline. On a session's own stream there is none.
                 said = seal(said, (began if message else time.time()) + seconds)
+            if message is None and said.method == inbound.UPDATED:
+                uri = jsonrpc.member(said.params, "uri", str)
+                return self._outlet.hear(said.encode(), partial(self._may_subscribe, uri))
             return self._outlet.hear(said.encode())
 
         return hear
+
+    async def _may_subscribe(self, uri: str | None) -> bool:
+        """A session's own stream needs no grant, and a subscription may have outlasted its own."""
+        asked = jsonrpc.request(0, "resources/subscribe", {"uri": jsonrpc.raw(uri)})
+        try:
+            await self._authorize(asked)
+        except Problem as problem:
+            if problem.code is not Code.DENIED:
+                raise
+            return False
+        return True
+
+    async def _authorize(self, read: Message) -> None:
+        request = inbound.request(read, self._carrier.tool, self._asker.version, self._passed)
+        await self._desk.authorize_read(self._identity, self._tool, request, self._room)
 
     async def _request(self, message: Message, peer: Peer) -> Answer:
         method = message.method
         if method == inbound.LISTEN:
             watched = jsonrpc.inner(message.params, "notifications").get("resourceSubscriptions")
             reads = watched is not None and bytes(watched) not in (b"null", b"[]")
-            return await self._stream((self._perform if reads else self._relay)(message, peer))
+            if not reads:
+                return await self._stream(self._relay(message, peer), self._recheck_credential)
+            recheck = partial(self._authorize, message)
+            return await self._stream(self._perform(message, peer), recheck)
         if method == mcp.CALL or method in inbound.READING:
             return await self._outlet.carry(self._observed(message, peer))
         if method not in inbound.CONNECTING:
@@ -273,7 +294,9 @@ class _Exchange:
         async with self._carrier.reaching(None):
             return _bare((await self._carrier.link.listen(peer, self._outlet.open)).status)
 
-    async def _stream(self, work: Coroutine[Any, Any, Answer]) -> Answer:
+    async def _stream(
+        self, work: Coroutine[Any, Any, Answer], recheck: Callable[[], Awaitable[None]]
+    ) -> Answer:
         """One that has no end of its own. Its client opens another."""
 
         async def cut_when_draining() -> None:
@@ -283,9 +306,13 @@ class _Exchange:
 
         cutter = asyncio.create_task(cut_when_draining())
         try:
-            return await self._outlet.carry(work, self._check_credential)
+            return await self._outlet.carry(work, recheck)
         finally:
             cutter.cancel()
+
+    async def _recheck_credential(self) -> None:
+        self._identity.check_expiry()
+        await self._check_credential()
 
     async def _check_credential(self) -> None:
         await self._replica.office.require(self._identity, ANYONE)

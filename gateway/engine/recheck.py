@@ -1,0 +1,35 @@
+"""Authorizing a read again while its answer streams, since a stream may never end."""
+
+import time
+from collections.abc import AsyncIterator
+
+from gateway.engine import calls
+from gateway.engine.admit import Admitter
+from gateway.engine.capacity import Room
+from gateway.engine.rulings import Ask
+from gateway.model.call import Call
+
+# For this long a stream passes on what it hears under its last decision.
+RECHECK_SECONDS = 2
+
+
+async def require(admitter: Admitter, call: Call, room: Room) -> None:
+    """Raises the problem where this read would now be refused. Nothing is sent."""
+    assert call.intent is None
+    call.identity.check_expiry()
+    if not room.is_parsing:
+        await room.begin_parsing(call.parsed_bytes)
+    try:
+        await admitter.admit(Ask(await calls.restore(call), room))
+    finally:
+        room.end_parsing()
+
+
+async def while_allowed(
+    chunks: AsyncIterator[bytes], admitter: Admitter, call: Call, room: Room, allowed_at: float
+) -> AsyncIterator[bytes]:
+    async for chunk in chunks:
+        if (now := time.monotonic()) - allowed_at >= RECHECK_SECONDS:
+            await require(admitter, call, room)
+            allowed_at = now
+        yield chunk
