@@ -122,6 +122,8 @@ def test_time_never_goes_back_and_no_step_counts_as_time_passed(turns, host_step
         assert clock.time >= max(before, reading().database)
         elapsed = clock.elapsed(*(datetime.fromtimestamp(at, UTC) for at in (start, clock.time)))
         assert passed * (1 - SLEW) - 0.01 <= elapsed <= passed + 2
+        began = datetime.fromtimestamp(start, UTC)
+        assert clock.elapsed(began, clock.after(passed, began)) == pytest.approx(passed, abs=0.01)
 
 
 @given(st.lists(st.floats(0, 20), min_size=2, max_size=10))

@@ -36,7 +36,7 @@ class Capacity:
             name: (BytePool(limit), min(SMALL_BYTES, limit // 2))
             for name, limit in (limits | {API: _API_BYTES}).items()
         }
-        self.parsed = BytePool(_PARSED_BYTES)
+        self.parsed = BytePool(_PARSED_BYTES, all_for_one=False)
         self._released_bytes = 0
 
     @property
@@ -130,9 +130,12 @@ class Room:
             self._capacity.parsed.give_back(self._parsed, self._parsed.size)
 
     @property
-    def stalled_seconds(self) -> float:
-        """A clock that runs while some answer of this tool waits for room."""
-        return self._pool.stalled_seconds
+    def holds_bytes(self) -> bool:
+        return self._buffered.size > 0
+
+    @property
+    def is_in_the_way(self) -> bool:
+        return self._pool.is_in_the_way(self._buffered)
 
     def _hold(self, size: int) -> None:
         if not self.take(size):
@@ -155,7 +158,7 @@ class AnswerSpace(Space):
 
     def __init__(self, pool: BytePool, holding: Holding, small_bytes: int) -> None:
         self._pool, self._holding, self._small_bytes = pool, holding, small_bytes
-        self._size, self._delay_seconds, self._waits = 0, 0.0, False
+        self.size, self._delay_seconds, self._waits = 0, 0.0, False
         self._since: float | None = pool.stalled_seconds
 
     @property
@@ -166,21 +169,21 @@ class AnswerSpace(Space):
         return self._delay_seconds + (stalled if self._waits else min(stalled, _MAX_DELAY_SECONDS))
 
     async def grow_to(self, size: int) -> None:
-        if size <= max(self._small_bytes, self._size):
+        if size <= max(self._small_bytes, self.size):
             return
         if self._since is None:
             self._since = self._pool.stalled_seconds
         self._waits = True
         try:
-            await self._pool.wait_for(self._holding, size - self._size)
-            self._size = size
+            await self._pool.wait_for(self._holding, size - self.size)
+            self.size = size
         finally:
             self._delay_seconds, self._since, self._waits = self.delay_seconds, None, False
 
     def clear(self) -> None:
-        if self._size:
-            self._pool.give_back(self._holding, self._size)
-            self._size = 0
+        if self.size:
+            self._pool.give_back(self._holding, self.size)
+            self.size = 0
 
 
 def _overloaded(cause: str) -> Problem:

@@ -89,7 +89,7 @@ class Dispatcher:
         take them for lost. It allows a lease's time past a deadline."""
         now = time.monotonic()
         late = [
-            _postponed(claimed, room)
+            self._postponed(claimed, room)
             for room, (claimed, deadline) in self._sending.items()
             if now > deadline and room.answer.delay_seconds
         ]
@@ -150,12 +150,20 @@ class Dispatcher:
             state = State.RELEASED if is_sql else State.IN_DOUBT
             sent = Sent(Outcome(state, Grounds.GATEWAY_ERROR, note="The gateway met an error."))
         watch.sent(sent.outcome)
-        effect = await self._settler.settle(_postponed(claimed, room), sent.outcome)
+        effect = await self._settler.settle(self._postponed(claimed, room), sent.outcome)
         outcome = outcomes.weigh(effect, claimed, sent.outcome)
         watch.settled(effect, outcome)
         if "unpermitted" in outcome.facts:
             log.error("%s succeeded with no permit: that route is no receiver", claimed.action)
         return Settled(effect, outcome, sent.rest)
+
+    def _postponed(self, claimed: Effect, room: Room) -> Effect:
+        """A probe's "not found" counts from the deadline, so the row must have the true one."""
+        if not (seconds := room.answer.delay_seconds) or claimed.deadline is None:
+            return claimed
+        timeout = timedelta(seconds=claimed.terms.timeout_seconds)
+        start = self._database.endpoint.clock.after(seconds, claimed.deadline - timeout)
+        return replace(claimed, deadline=start + timeout)
 
     async def _give_back(self, claimed: Effect) -> None:
         # The commit may still be on its way, so one look is not enough.
@@ -187,13 +195,6 @@ def abandon(attempt: Attempt) -> None:
             rest.close()
 
     attempt.add_done_callback(close)
-
-
-def _postponed(claimed: Effect, room: Room) -> Effect:
-    """A probe's "not found" counts from the deadline, so the row must have the true one."""
-    if not (seconds := room.answer.delay_seconds) or claimed.deadline is None:
-        return claimed
-    return replace(claimed, deadline=claimed.deadline + timedelta(seconds=seconds))
 
 
 def _spawn(tasks: set[asyncio.Task[Any]], work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:

@@ -15,10 +15,10 @@ class Pool:
     def holds(self, caller: str) -> bool:
         return caller in self._held
 
-    def take(self, caller: str, size: int, own: int = 0) -> bool:
-        """`own` is what this request already has. A caller's only request may take all there is."""
+    def take(self, caller: str, size: int, own: int | None = 0) -> bool:
+        """A caller's only request may take all there is, if `own` says what it already has."""
         held, left = self._held.get(caller, 0), self.free - size
-        if left < 0 or (held > own and held + size > self._share * left):
+        if left < 0 or (held != own and held + size > self._share * left):
             return False
         self._held[caller], self.free = held + size, left
         return True
@@ -36,8 +36,8 @@ class BytePool:
     more could wait for each other for ever, and one that is larger than the limit would never fit.
     """
 
-    def __init__(self, limit: int) -> None:
-        self._pool = Pool(limit, share=1)
+    def __init__(self, limit: int, all_for_one: bool = True) -> None:
+        self._pool, self._all_for_one = Pool(limit, share=1), all_for_one
         self._exempt: Holding | None = None
         self._waiting: dict[str, deque[tuple[Holding, int, asyncio.Future[None]]]] = {}
         self._stalled_seconds = 0.0
@@ -48,6 +48,10 @@ class BytePool:
         """A clock that runs only while something waits."""
         since = self._stalled_since
         return self._stalled_seconds + (0 if since is None else time.monotonic() - since)
+
+    def is_in_the_way(self, holding: "Holding") -> bool:
+        """Other callers need only the exempt place to get on."""
+        return holding.caller in self._waiting or (holding is self._exempt and bool(self._waiting))
 
     def take(self, holding: "Holding", size: int) -> bool:
         if holding.caller in self._waiting and holding is not self._exempt:
@@ -79,7 +83,8 @@ class BytePool:
         self._wake()
 
     def _grant(self, holding: "Holding", size: int) -> bool:
-        if holding is not self._exempt and not self._pool.take(holding.caller, size, holding.size):
+        own = holding.size if self._all_for_one else None
+        if holding is not self._exempt and not self._pool.take(holding.caller, size, own):
             return False
         holding.size += size
         return True

@@ -103,6 +103,14 @@ class Clock:
                 seconds += min(end, high) - start
         return now - timedelta(seconds=seconds)
 
+    def after(self, seconds: float, since: datetime) -> datetime:
+        """The time by which `seconds` had surely passed."""
+        low = since.timestamp()
+        for start, end in self._skips:
+            if end > low and start < low + seconds:
+                seconds += end - max(start, low)
+        return since + timedelta(seconds=seconds)
+
     def _advance(self, reading: Reading, passed: float) -> float:
         expected, least = self.time + passed, self.time + passed * (1 - SLEW)
         behind = expected - reading.database

@@ -13,6 +13,8 @@ Value = TypeVar("Value")
 Members = dict[str, Raw]
 Id = int | str
 
+_MAX_ID_LENGTH = 4096
+
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
@@ -76,6 +78,8 @@ def from_client(body: bytes, max_bytes: int, max_nesting: int) -> Message:
         raise Malformed(
             PARSE_ERROR, "A message is UTF-8, and holds only whole characters."
         ) from None
+    if len(str(message.id)) > _MAX_ID_LENGTH:  # every answer repeats it, a refusal too
+        raise Malformed(INVALID_REQUEST, f"An id has at most {_MAX_ID_LENGTH} characters.")
     answers = message.result is not None or message.error is not None
     if not message.is_response and (message.method is None or answers or message.id is None):
         detail = "A message has one of method, result and error, and a request's id is not null."

@@ -1,7 +1,7 @@
 """Writing a small answer with one system call, which wakes its client once.
 
-uvicorn writes the head and the body apart. It still sends whatever is not the plain case: a large
-answer, one to HEAD, one with an unusual header, and any on a closing or congested connection.
+uvicorn writes the head and the body apart. It still sends whatever is not the plain case: an
+answer to HEAD, one with an unusual header, and any on a closing or congested connection.
 """
 
 import re
@@ -36,7 +36,7 @@ def _write(cycle: RequestResponseCycle, answer: Answer) -> bool:
     status, headers, body = answer.status, answer.headers, answer.body
     if cycle.response_started or cycle.disconnected or cycle.flow.write_paused:
         return False
-    if not cycle.keep_alive or cycle.scope["method"] == "HEAD" or len(body) > wire.PIECE_BYTES:
+    if not cycle.keep_alive or cycle.scope["method"] == "HEAD":
         return False
     lines = "".join([f"{name}: {value}\r\n" for name, value in headers])
     if lines.count("\n") != len(headers) or not _PLAIN_LINES.fullmatch(lines):

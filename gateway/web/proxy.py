@@ -6,7 +6,7 @@ from functools import partial
 from starlette.types import Receive, Scope, Send
 
 from gateway.engine import calls, streaming
-from gateway.engine.capacity import SMALL_BYTES, Room
+from gateway.engine.capacity import Room
 from gateway.engine.office import ANYONE
 from gateway.engine.perform import Reply
 from gateway.engine.replica import Replica
@@ -18,7 +18,7 @@ from gateway.model.problems import Code, Problem, invalid
 from gateway.telemetry import Served, metrics
 from gateway.tools import headers, streams
 from gateway.tools.replies import gunzipped, is_gzip
-from gateway.web import problems, wire
+from gateway.web import problems, slow_readers, wire
 
 PREFIX = b"/tools/"
 
@@ -62,11 +62,10 @@ class Proxy:
                     answering = True
                     served.answered(_result(reply), reply.answer.status)
                     room.end_parsing()
-                    sending = self._answer(scope, receive, send, reply)
-                    if len(reply.answer.body) > SMALL_BYTES:
-                        seconds = self._config.limits.request_seconds
-                        sending = wire.giving_way(sending, room, seconds)
-                    await sending
+                    watched = slow_readers.watched(send, room, self._config.limits)
+                    await self._answer(scope, receive, watched, reply)
+            except slow_readers.TooSlow:
+                pass
             except Exception as error:
                 if answering:
                     raise

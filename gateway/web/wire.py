@@ -5,13 +5,12 @@ import io
 import logging
 import time
 import zlib
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from gateway.engine.capacity import SMALL_BYTES, Room
+from gateway.engine.capacity import SMALL_BYTES
 from gateway.model import steps
 from gateway.model.errors import GatewayError
 from gateway.model.messages import Answer, Headers
@@ -24,8 +23,8 @@ from gateway.tools.transport import FAULTS
 log = logging.getLogger(__name__)
 
 ARRIVED = "gateway.arrived"  # in the scope, once its request has come whole
-WHOLE = "gateway.response"  # the type of a message that holds a whole answer; see one_write.py
-PIECE_BYTES = 256 * 1024
+WHOLE = "gateway.response"  # the type of a message that holds a small answer; see one_write.py
+PIECE_BYTES = 64 * 1024
 
 _BODILESS = (204, 304)
 
@@ -117,21 +116,12 @@ async def send_whole(send: Send, answer: Answer, added: Headers = ()) -> None:
     if not bodiless and "content-length" not in dict(answer.headers):
         added = (*added, ("content-length", str(len(answer.body))))
     whole = Answer(answer.status, answer.headers + added, b"" if bodiless else answer.body)
-    await send({"type": WHOLE, "answer": whole})
-
-
-async def giving_way(sending: Coroutine[Any, Any, None], room: Room, seconds: float) -> None:
-    """Cut off a client that is still reading when other answers have waited this long for room."""
-    task, began = asyncio.create_task(sending), room.stalled_seconds
-    try:
-        while not task.done() and (left := began + seconds - room.stalled_seconds) > 0:
-            await asyncio.wait([task], timeout=max(left, 0.1))
-    finally:
-        task.cancel()
-    if task.done():
-        task.result()
+    if len(whole.body) <= PIECE_BYTES:
+        await send({"type": WHOLE, "answer": whole})
     else:
-        log.warning("a client read its answer too slowly while others waited, and was cut off")
+        await send_head(send, whole)
+        await send_body(send, whole.body, more=True)
+        await send_body(send, b"", more=False)  # which waits until the last piece has gone
 
 
 async def send_stream(

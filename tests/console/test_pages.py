@@ -30,7 +30,9 @@ def test_a_decision_is_about_the_request_that_was_shown(site, operator, agent, p
     lapse = "update effect_gateway.effects set deadline = now(), due_at = now() where id = %s"
     site.sql(lapse, [pending])
     agent.wait_for("released", "held")
-    agent.call("api/pay", "held", {"amount": 250, "iban": IBAN}, headers={"X-Account": "another"})
+    agent.call(
+        "api/pay", "held", {"amount": 250, "iban": IBAN}, headers={"X-Request-Id": "another"}
+    )
 
     refused = operator.submit(f"/effects/{pending}/{verb}", form, reason="As I read it")
     assert alert(refused) == (

@@ -43,3 +43,9 @@ def test_all_who_wait_finish_and_only_one_is_ever_past_the_limit(seed):
     stalled = pool.stalled_seconds
     assert pool.take(Holding("a"), 100) and pool.take(Holding("b"), 1000)
     assert not pool.take(Holding("c"), 1) and pool.stalled_seconds == stalled
+
+
+def test_with_no_all_for_one_a_caller_always_leaves_half():
+    pool = BytePool(100, all_for_one=False)
+    assert [pool.take(Holding("a"), size) for size in (99, 99, 50, 1)] == [True, False, True, False]
+    assert pool.take(Holding("b"), 25)

@@ -32,7 +32,7 @@ def test_a_grant_may_name_a_tool_that_only_the_server_knows(site, caller):
 
 @GENERATIONS
 def test_a_call_that_is_cut_and_resent_under_a_new_id_is_one_effect(
-    site, caller, book, ref, sessions
+    site, caller, ledger, book, ref, sessions
 ):
     client = raw(caller, "events", sessions)
     first = client.message(
@@ -43,6 +43,7 @@ def test_a_call_that_is_cut_and_resent_under_a_new_id_is_one_effect(
         _meta={"progressToken": 1},
     )
     headers = client.headers | {"authorization": f"Bearer {caller.token}"}
+    headers["x-test"] = ledger.name
     with httpx.stream(
         "POST", f"{site.replicas[0].url}/mcp/events", json=first, headers=headers
     ) as cut:

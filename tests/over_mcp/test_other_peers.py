@@ -117,7 +117,9 @@ def test_the_reference_memory_server_serves_a_client_that_asks_for_the_newest_re
     assert graph.structured_content["entities"] == []
 
 
-def test_a_server_of_the_first_generation(site, caller):
+def test_a_server_of_the_first_generation(site):
+    caller = site.caller()
+
     async def use():
         async with connect(site, caller, "old") as client:
             call = {"name": "create", "arguments": {"ref": "a"}, "meta": keyed("k")}

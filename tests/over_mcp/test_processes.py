@@ -3,6 +3,7 @@
 import json
 import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
@@ -42,6 +43,20 @@ def test_an_idle_process_makes_room_and_ends_by_itself(serve):
     first, second = (Raw(site.caller(), "s").call("pay", "k")["pid"] for _ in range(2))
     assert first != second
     until(lambda: is_gone(first) and is_gone(second))
+
+
+def test_one_caller_cannot_keep_every_process_busy(serve):
+    site = serve("max_processes = 2")
+    greedy = site.caller()
+    hanging = Raw(greedy, "s").initialize()
+    with ThreadPoolExecutor() as threads:
+        threads.submit(hanging.call, "hang", "one")
+        greedy.wait_for("running", "one")
+        # A stateless call would need a process of its own.
+        assert "share" in text_of(Raw(greedy, "s").call("pay", "two"))
+        assert Raw(site.caller(), "s").call("pay", "k")["pid"]
+        for child in psutil.Process(site.replicas[0].process.pid).children():
+            child.kill()
 
 
 def test_a_process_that_answers_nothing_is_replaced(serve):

@@ -43,6 +43,7 @@ retention_days = 0.000005
 [tools.gpt]
 url = "{model}"
 profile = "openai"
+ignore_headers = ["X-Test"]
 backoff_seconds = 0.05
 
 [tools.claude]

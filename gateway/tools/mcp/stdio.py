@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 # A command that fails at once is not started again for each call.
 _RESTART_SECONDS = 1
 _PULSE_SECONDS = 10
+_SHARE = 3  # a caller may keep this many processes busy for each that it leaves to others
 
 _Place = tuple[str, bool, str | None]  # the caller, whether stateless, and a session
 
@@ -133,10 +134,15 @@ class StdioLink:
         if time.monotonic() - self._failed_at < _RESTART_SECONDS:
             raise Unusable(self._fault)
         self._processes = {at: each for at, each in self._processes.items() if not each.ended}
-        if len(self._processes) >= self._tool.max_processes:
+        limit = self._tool.max_processes
+        busy = [at[0] for at, each in self._processes.items() if each.users]
+        own, left = busy.count(peer.caller), limit - len(busy) - 1
+        if left < 0:
+            raise Unusable(f"all {limit} of its processes are busy")
+        if own and own + 1 > _SHARE * left:
+            raise Unusable("this caller keeps its whole share of the processes busy")
+        if len(self._processes) >= limit:
             idle = {at: each for at, each in self._processes.items() if not each.users}
-            if not idle:
-                raise Unusable(f"all {self._tool.max_processes} of its processes are busy")
             # A caller that opens many sessions displaces its own first.
             idle[min(idle, key=lambda at: (at[0] != peer.caller, idle[at].used_at))].stop()
         greeting = link.discovery()

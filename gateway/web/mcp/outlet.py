@@ -7,10 +7,11 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
+from gateway.config.settings import Limits
 from gateway.engine.capacity import SMALL_BYTES, Room
 from gateway.engine.recheck import RECHECK_SECONDS
 from gateway.model.messages import Answer
-from gateway.web import wire
+from gateway.web import slow_readers, wire
 
 _EVENTS = Answer(
     200,
@@ -33,12 +34,16 @@ class Outlet:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._receive, self._send = receive, send
         self.may_stream = "text/event-stream" in ",".join(wire.values(scope, b"accept")).lower()
-        self.room: Room | None = None
+        self._room: Room | None = None
         # Each with what counts it, and what must allow it.
         self._unread: deque[tuple[bytes, Room | None, Permit | None]] = deque()
         self._unread_bytes = 0
         self._stirred = asyncio.Event()
         self._streaming = self._gone = False
+
+    def enter(self, room: Room, limits: Limits) -> None:
+        """From here on, what the client has not read counts."""
+        self._room, self._send = room, slow_readers.watched(self._send, room, limits)
 
     def hear(self, message: bytes, permit: Permit | None = None) -> bool:
         return self._queue(_event(message), permit)
@@ -101,7 +106,7 @@ class Outlet:
     def _queue(self, event: bytes, permit: Permit | None = None) -> bool:
         if self._gone or not self.may_stream or self._unread_bytes > _MAX_UNREAD_BYTES:
             return False
-        room = self.room if self._unread_bytes + len(event) > SMALL_BYTES else None
+        room = self._room if self._unread_bytes + len(event) > SMALL_BYTES else None
         if room is not None and not room.take(len(event)):
             return False
         self._unread.append((event, room, permit))

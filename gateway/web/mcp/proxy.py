@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
 from gateway.engine import calls
-from gateway.engine.capacity import SMALL_BYTES, Room
+from gateway.engine.capacity import Room
 from gateway.engine.office import ANYONE
 from gateway.engine.replica import Replica
 from gateway.model import jsonrpc, mcp, memory
@@ -21,7 +21,7 @@ from gateway.model.messages import Answer, Headers, header
 from gateway.model.problems import Code, Problem, shown
 from gateway.telemetry import Served, metrics
 from gateway.tools.mcp.carrier import McpCarrier
-from gateway.web import problems, wire
+from gateway.web import problems, slow_readers, wire
 from gateway.web.mcp import inbound
 from gateway.web.mcp.outbound import Asker
 from gateway.web.mcp.outlet import Outlet
@@ -57,13 +57,12 @@ class McpProxy:
                 raise Problem(Code.NOT_FOUND, f"{name} is no MCP server. It is at /tools/{name}.")
             with replica.capacity.room(name, identity.caller, identity.credential_id) as room:
                 exchange = _Exchange(replica, scope, identity, name, token, room, outlet, asker)
-                outlet.room = room
+                outlet.enter(room, replica.config.limits)
                 answer = await exchange.answer(receive)
                 room.end_parsing()
-                sending = outlet.finish(answer)
-                if len(answer.body) > SMALL_BYTES:
-                    sending = wire.giving_way(sending, room, replica.config.limits.request_seconds)
-                await sending
+                await outlet.finish(answer)
+        except slow_readers.TooSlow:
+            pass
         except Exception as error:
             problem = problems.from_error(error)
             if exchange is None or not exchange.counted:
