@@ -70,13 +70,14 @@ def configuration(need_secrets: bool = False) -> Config:
 
 
 @contextmanager
-def database(config: Config) -> Iterator[Endpoint]:
-    """The configured database, with its schema in place."""
+def database(config: Config, may_migrate: bool = True) -> Iterator[Endpoint]:
+    """The configured database, with its schema in place. An unused embedded one is migrated."""
     from gateway.store.location import locate
     from gateway.store.migrate import ensure_schema
 
     with locate(config.server) as endpoint:
-        ensure_schema(endpoint, upgrade=config.server.database_url is None)
+        is_embedded = config.server.database_url is None
+        ensure_schema(endpoint, upgrade=is_embedded and may_migrate, only_if_unused=True)
         yield endpoint
 
 

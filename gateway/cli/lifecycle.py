@@ -68,7 +68,7 @@ def check(
     inspection.check_files(config)
     tracing.exporters()
     if database:
-        with common.database(config) as endpoint:
+        with common.database(config, may_migrate=False) as endpoint:
             common.run_at(config, endpoint, inspection.check_database)
     if tool is not None:
         from gateway.cli import trial
@@ -81,6 +81,8 @@ def check(
         for setting, certain in each.credentials.settings.items():
             where = "every answer" if certain else "failures only; see `redact`"
             say(f"tools.{name}.{setting} is redacted from {where}.")
+        for variable in each.credentials.plain_variables:
+            say(f"tools.{name}: ${{{variable}}} is not taken for a credential; see `redact`.")
     say(f"{common.config_path()} is valid.")
 
 

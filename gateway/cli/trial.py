@@ -53,7 +53,9 @@ def try_tool(
         raise GatewayError("Nothing was sent. To go on without being asked, give --yes.")
 
     needs_database = recovery in (Recovery.RECEIVER, Recovery.TRANSACTION)
-    with common.database(config) if needs_database else nullcontext() as endpoint:
+    with (
+        common.database(config, may_migrate=False) if needs_database else nullcontext() as endpoint
+    ):
         if endpoint is not None:
             common.run_at(config, endpoint, inspection.check_sql_tools_login)
         kept = asyncio.run(report(findings(sample, call, endpoint)))

@@ -26,22 +26,30 @@ _SETTINGS = SETTINGS | {
     "search_path": "pg_catalog",
     "standard_conforming_strings": "on",
 }
+_LEASED = f"""
+SELECT string_agg('process ' || pid, ', ') FROM {SCHEMA}.owners
+WHERE ended_at IS NULL AND lease_until >= clock_timestamp()
+"""
 
 
 class SchemaError(GatewayError):
     pass
 
 
-def ensure_schema(endpoint: Endpoint, *, upgrade: bool, create: bool = True) -> str | None:
+def ensure_schema(
+    endpoint: Endpoint, *, upgrade: bool, create: bool = True, only_if_unused: bool = False
+) -> str | None:
     """Fill an empty database, and upgrade an older one if asked. Returns the version found."""
     with connect(endpoint) as connection:
         _check_server(connection)
         if _version(connection) == VERSION:
             return VERSION
-        return _migrate(connection, upgrade, create)
+        return _migrate(connection, upgrade, create, only_if_unused)
 
 
-def _migrate(connection: Connection, upgrade: bool, create: bool) -> str | None:
+def _migrate(
+    connection: Connection, upgrade: bool, create: bool, only_if_unused: bool
+) -> str | None:
     # Late, since it would cost every command time, and every replica 9 MB.
     from alembic import command
     from alembic.config import Config
@@ -58,11 +66,18 @@ def _migrate(connection: Connection, upgrade: bool, create: bool) -> str | None:
             f"The database's schema is at version {found}, which is newer than this release "
             f"knows ({VERSION}). Upgrade effect-gateway."
         )
-    if found not in (None, VERSION) and not upgrade:
-        raise SchemaError(
-            f"The database's schema is at version {found}, and this release needs "
-            f"{VERSION}. Back the database up, then run `effect-gateway migrate`."
-        )
+    if found not in (None, VERSION) and (only_if_unused or not upgrade):
+        older = f"The database's schema is at version {found}, and this release needs {VERSION}."
+        if not upgrade:
+            raise SchemaError(
+                f"{older} Back the database up, stop every replica, then run "
+                "`effect-gateway migrate`."
+            )
+        if serving := connection.exec_driver_sql(_LEASED).scalar():
+            raise SchemaError(
+                f"{older} An older gateway is serving from it ({serving}), so nothing was changed. "
+                "Use that release's commands, or stop it, back up and run `effect-gateway migrate`."
+            )
     if found is not None or create:
         config.attributes["connection"] = connection
         command.upgrade(config, "head")
