@@ -51,6 +51,10 @@ max_answer_bytes = 500_000
 url = "{url}"
 headers = {{ Authorization = "Bearer {key}", Stripe-Version = "2024-06-20" }}
 
+[tools.api.operations.export]
+match = "GET /export"
+effect = true
+
 [tools.probed]
 url = "{url}"
 headers = {{ Authorization = "Bearer {key}" }}
@@ -159,7 +163,8 @@ def test_ranges_add_up_to_the_redacted_whole(agent, ledger):
     whole = padding + KEY.encode() + padding
 
     def serve(seen):
-        if not (asked := re.fullmatch(r"bytes=(\d*)-(\d*)", seen.headers["range"] or "")):
+        wanted = seen.headers["x-ms-range"] or seen.headers["range"] or ""
+        if not (asked := re.fullmatch(r"bytes=(\d*)-(\d*)", wanted)):
             return Say(200, whole)
         first = int(asked[1]) if asked[1] else max(0, len(whole) - int(asked[2]))
         part = whole[first : int(asked[2]) + 1 if asked[1] and asked[2] else None]
@@ -177,6 +182,17 @@ def test_ranges_add_up_to_the_redacted_whole(agent, ledger):
     assert read("-5015").content == clean[-5015:] and read("-99999").content == clean
     assert read(f"{len(whole)}-").status_code == 416
     assert read("5000-5009,5010-5040").content == padding + b"[redacted]" + padding
+
+    ledger.answers(serve)
+    for name in ("Range", "X-Ms-Range"):
+        half = {name: "bytes=5010-"}
+        assert agent.call("api/t", method="GET", headers=half).content == clean[5010:]
+        recorded = agent.call("api/export", f"get-{name}", method="GET", headers=half)
+        assert recorded.content == padding + b"[redacted]" + padding
+        for _ in range(2):
+            written = agent.call("api/t", f"post-{name}", headers=half)
+            assert problem(written) == (410, "result_unavailable")
+            assert written.headers["effect-state"] == "succeeded"
 
 
 def test_what_a_probe_finds_loses_it(agent, ledger):

@@ -17,9 +17,10 @@ from gateway.model.effect import Effect
 from gateway.model.memory import UNLIMITED, Space
 from gateway.model.messages import Answer, Headers, Request, Tap, header
 from gateway.model.outcomes import NOT_SENT, Outcome
+from gateway.model.paths import READ_METHODS
 from gateway.model.problems import Code, Problem
 from gateway.model.states import Grounds, State
-from gateway.tools import headers, streams, transport
+from gateway.tools import headers, ranges, streams, transport
 from gateway.tools.deltas import Deltas
 from gateway.tools.ranges import Range
 from gateway.tools.reader import SMALL_BYTES, Reader
@@ -58,7 +59,7 @@ class HttpCarrier:
         assert effect.upstream_key is not None
         added = ((self.tool.key_header, effect.upstream_key), ("effect-id", effect.id), _PLAIN)
         passage = transport.Passage(lambda: time.monotonic() < deadline and may_send())
-        reader = None
+        request, reader = self._for_record(request), None
         try:
             async with transport.until(deadline, self._space):
                 response = await self._line.open(request, added, passage)
@@ -68,7 +69,9 @@ class HttpCarrier:
                     response.head.code, headers.for_caller(response.head.raw_headers)
                 )
                 reader = Reader.of(response, redactor, decode=has_events)
-                if has_events:
+                if self._is_part(request, response):
+                    answer, rest = reader.withhold(), None
+                elif has_events:
                     answer, rest = await self._receive_events(reader, effect)
                 else:
                     answer, rest = await reader.receive(self._max_answer_bytes, self._space)
@@ -91,11 +94,10 @@ class HttpCarrier:
         passage, part = transport.Passage(), None
         gzip = headers.accepts_gzip(header(request.headers, "accept-encoding"))
         added: Headers = (_GZIP if gzip else _PLAIN,)
-        if self.redactors.successes and (asked := header(request.headers, "range")):
-            others = tuple(pair for pair in request.headers if pair[0] != "range")
-            request, part = replace(request, headers=others), Range.of(asked)
+        if self.redactors.successes and (asked := ranges.asked(request)):
+            request, part = ranges.for_whole(request), Range.of(asked[1])
             if part is not None:
-                added = (_PLAIN, ("range", part.widened(self.redactors.successes.reach)))
+                added = (_PLAIN, (asked[0], part.widened(self.redactors.successes.reach)))
         try:
             async with asyncio.timeout(timeout_seconds):
                 response = await self._line.open(request, added, passage)
@@ -117,11 +119,14 @@ class HttpCarrier:
         return answer, rest
 
     async def look_up(self, request: Request, timeout_seconds: float) -> Answer | None:
-        passage = transport.Passage()
+        request, passage = self._for_record(request), transport.Passage()
         try:
             async with transport.until(time.monotonic() + timeout_seconds, self._space):
                 response = await self._line.open(request, (_PLAIN,), passage)
                 reader = Reader.of(response, self.redactors.of(response.head.code == 200))
+                if self._is_part(request, response):
+                    reader.close()
+                    return None
                 answer, rest = await reader.receive(self._max_answer_bytes, self._space)
         except transport.FAULTS as error:
             lost(self._name, error, passage)
@@ -129,6 +134,20 @@ class HttpCarrier:
         if rest is not None:
             rest.close()
         return readable(answer, self._max_answer_bytes)
+
+    def _for_record(self, request: Request) -> Request:
+        """Two parts could each hold half of a credential. A write keeps its range, which may say
+        what it changes."""
+        if self.redactors.successes and request.method in READ_METHODS:
+            return ranges.for_whole(request)
+        return request
+
+    def _is_part(self, request: Request, response: transport.Response) -> bool:
+        return (
+            ranges.is_part(response.head.code, response.head.headers.get("content-range", ""))
+            and bool(self.redactors.successes)
+            and ranges.asked(request) is not None
+        )
 
     async def _begin_read(
         self, request: Request, response: transport.Response

@@ -8,13 +8,32 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Self
 
-from gateway.model.messages import Answer, header
+from msgspec.structs import replace
+
+from gateway.model.messages import Answer, Request, header
 from gateway.tools.redaction import DIGESTS
 from gateway.tools.replies import Rest
 from gateway.tools.transport import Unusable
 
+# The standard header, Azure's, and an old one that Apache reads.
+_HEADERS = ("range", "x-ms-range", "request-range")
 _ASKED = re.compile(r"bytes=\s*(?:(\d{1,18})-(\d{0,18})|-(\d{1,18}))", re.IGNORECASE)
 _GIVEN = re.compile(r"bytes (\d{1,18})-(\d{1,18})/(\d{1,18}|\*)", re.IGNORECASE)
+
+
+def asked(request: Request) -> tuple[str, str] | None:
+    """The header that asks for a part."""
+    return next((pair for pair in request.headers if pair[0] in _HEADERS), None)
+
+
+def for_whole(request: Request) -> Request:
+    kept = tuple(pair for pair in request.headers if pair[0] not in _HEADERS)
+    return replace(request, headers=kept)
+
+
+def is_part(status: int, content_range: str) -> bool:
+    """A range of rows, such as PostgREST's `0-9/80`, cuts no value in two."""
+    return status == 206 and not re.match(r"(items )?\d", content_range)
 
 
 @dataclass(frozen=True, slots=True)

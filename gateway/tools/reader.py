@@ -128,10 +128,7 @@ class Reader:
                 size += len(piece)
                 await space.grow_to(size)
         except Undecodable:
-            # Its status still says what happened.
-            self.close()
-            kept = redaction.marked(self.headers)[:-1]
-            return Answer(self.status, (*kept, WITHHELD), b"", whole=False), None
+            return self.withhold(), None
         except BaseException:
             self.close()
             raise
@@ -139,6 +136,12 @@ class Reader:
             return self.seen(), Rest(self.pieces(), self.close)
         self.close()
         return self.seen(whole=True), None
+
+    def withhold(self) -> Answer:
+        """For a body that cannot be searched. Its status still says what happened."""
+        self.close()
+        kept = redaction.marked(self.headers)[:-1]
+        return Answer(self.status, (*kept, WITHHELD), b"", whole=False)
 
     async def _next(self) -> bytes:
         piece = self._unread.popleft() if self._unread else await self._source()
