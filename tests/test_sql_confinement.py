@@ -4,16 +4,17 @@ import os
 import subprocess
 import uuid
 
+import psycopg
 import pytest
 from psycopg.conninfo import make_conninfo
 
 from gateway.model.errors import GatewayError
-from gateway.store import privileges
+from gateway.store import privileges, statement_check
 from gateway.store.database import AUTHORITY_LOCK, Endpoint
 from gateway.store.migrate import ensure_schema
 from tests.conftest import PAYMENTS
 from tests.support import programs
-from tests.support.deployment import Deployment, history, problem
+from tests.support.deployment import Deployment, history, launcher, problem
 from tests.support.sql import rows
 from tests.test_database_faults import pgbouncer as pgbouncer
 from tests.upgrade.installation import RELEASED
@@ -58,6 +59,9 @@ set search_path = pg_temp, pg_catalog, public; set work_mem = '65MB'; set synchr
 set default_transaction_read_only = on; set client_encoding = 'latin1'; set role pg_read_all_stats;
 prepare mine as select 1; declare kept cursor with hold for select 1; listen news;
 select setseed(0.5), pg_advisory_lock(7), pg_advisory_lock({AUTHORITY_LOCK});
+"""
+LEASE = """
+insert into effect_gateway.owners values (gen_random_uuid(), 'here', 7, now(), now() + '1 day')
 """
 SHADOW = "create temp table payments (account text, amount numeric);"
 
@@ -120,6 +124,29 @@ def test_a_view_of_the_gateways_tables_is_not_the_tools(gateway, agent):
     psql(gateway, "create view seen as table effect_gateway.effects; create view too as table seen")
     assert "permission denied" in run(agent, "table too").text
     assert psql(gateway, "select count(*) > 0 from too") == "t"
+
+
+def test_whatever_psql_makes_is_the_tools_to_use(gateway, agent):
+    psql(
+        gateway,
+        """
+        create schema kinds; set search_path = kinds;
+        create type span as range (subtype = integer); create type pair as (a integer, b integer);
+        create table parted (n serial, twice integer generated always as (n * 2) stored, s span)
+            partition by range (n);
+        create table part partition of parted default partition by hash ((n + 1));
+        create table leaf partition of part for values with (modulus 1, remainder 0);
+        create table typed of pair; create table child () inherits (typed); create sequence alone;
+        create view seen as table parted; create materialized view kept as table typed;
+        create aggregate tally(*) (sfunc = int8inc, stype = bigint, initcond = 0);
+        create procedure add() begin atomic insert into child values (nextval('alone')); end
+        """,
+    )
+    used = """
+    set search_path = kinds; insert into parted (s) values (span(1, 2)); delete from part;
+    call add(); refresh materialized view kept; select tally(*) from seen, kept, leaf
+    """
+    assert (answer := run(agent, used)).status_code == 200, answer.text
 
 
 @pytest.mark.parametrize("ending", ["commit", "error", "read"])
@@ -197,8 +224,19 @@ def test_a_released_embedded_folder_goes_on_working(tmp_path):
     """
     (tmp_path / "gateway.toml").write_text(TOOLS)
     environment = {name: os.environ[name] for name in os.environ.keys() - {"PYTHONPATH"}}
-    command = [RELEASED / "effect-gateway", "psql", "-c", tables]
-    subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
+
+    def today(*arguments):
+        return launcher.run(arguments, tmp_path, os.environ, timeout=120)
+
+    def released(sql):
+        command = [RELEASED / "effect-gateway", "psql", "-c", sql]
+        subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
+
+    released(tables)
+    assert "run `effect-gateway migrate`" in today("check", "--database").stderr
+    released(LEASE)
+    assert "serving from it (process 7)" in today("grants", "list").stderr
+    released("update effect_gateway.owners set lease_until = now()")
     with Deployment(tmp_path, None, TOOLS) as gateway:
         gateway.start()
         agent = gateway.caller()
@@ -220,6 +258,9 @@ def test_on_another_server_serve_gives_the_steps_and_they_work(deploy):
     agent = gateway.caller()
     assert agent.call("db/payments", json={"account": "a"}).status_code == 200
     assert problem(run(agent, PROMOTE)) == (503, "unavailable")
+    gateway.sql(f"revoke insert on payments from {role}")
+    said = gateway.cli("check", "--database", status=1).stderr
+    assert "operations.pay.sql: permission denied for table payments" in said
 
 
 @pytest.fixture(scope="module")
@@ -264,6 +305,31 @@ def test_a_login_that_could_reach_the_gateways_tables_is_refused(own_server, giv
     rows(own_server, given.format(role=role))
     with pytest.raises(GatewayError, match=cause):
         privileges.ensure_confined(endpoint)
+
+
+def test_a_statement_is_checked_for_the_privileges_that_it_needs(own_server):
+    role = f"tools_{uuid.uuid4().hex}"
+    made = f"""
+    create role {role}; create schema {role}; set search_path = {role};
+    create domain given as text not null;
+    create table own (id integer generated always as identity, a given);
+    create table drawn (id serial, a text);
+    create function f(text) returns text strict language plpgsql as 'begin return $1; end';
+    create procedure p(text) language sql as ''; revoke all on routine f, p from public;
+    grant usage on schema {role} to {role}; grant insert on own, drawn to {role}; set role {role}
+    """
+    lacking = {
+        "insert into own (a) values ($1)": None,
+        "insert into own (a) values ($1) returning id": "table own",
+        "insert into drawn (a) values ($1)": "sequence drawn_id_seq",
+        "select f('a')": "function f",
+        "call p($1)": "procedure p",
+    }
+    with psycopg.connect(own_server) as connection, connection.transaction(force_rollback=True):
+        connection.execute(made)
+        for sql, what in lacking.items():
+            found = statement_check.fault(connection.pgconn, sql)
+            assert found == (what and f"permission denied for {what}")
 
 
 def test_a_login_to_another_database_is_refused(own_server, new_database):

@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import Iterator
 
-from psycopg.pq import DiagnosticField
-
 from gateway.config import tls
 from gateway.config.mcp import McpTool
 from gateway.config.settings import Config
@@ -13,7 +11,7 @@ from gateway.config.tools import BaseTool, RemoteTool, SqlTool
 from gateway.engine import business_keys
 from gateway.engine.office import Office
 from gateway.model.errors import GatewayError
-from gateway.store import privileges
+from gateway.store import privileges, statement_check
 from gateway.store.database import Database
 from gateway.store.embedded import tools_role
 
@@ -107,9 +105,6 @@ async def _check_statements(config: Config, database: Database) -> None:
     for name, tool in config.tools.items():
         for action, operation in tool.operations.items() if isinstance(tool, SqlTool) else ():
             async with database.transaction(by_index=False) as tx:
-                # Parsed and analysed as the unnamed statement, and never run.
-                text = statement(operation.sql).text.encode()
-                result = tx.connection.driver.pgconn.prepare(b"", text)
-                if fault := result.error_field(DiagnosticField.MESSAGE_PRIMARY):
-                    cause = fault.decode()
+                text = statement(operation.sql).text
+                if cause := statement_check.fault(tx.connection.driver.pgconn, text):
                     raise GatewayError(f"tools.{name}.operations.{action}.sql: {cause}")

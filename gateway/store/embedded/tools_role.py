@@ -21,7 +21,8 @@ SELECT oid FROM pg_namespace WHERE nspname !~ '^(pg_|effect_gateway(_embedded)?$
 """
 
 # What belongs to an extension stays with it, and a column's sequence follows its table. A view of
-# the gateway's tables stays the superuser's.
+# the gateway's tables stays the superuser's. What one column depends on, as a partition key does,
+# says nothing of its table.
 _HAND_OVER = f"""
 WITH schemas AS ({_USERS_SCHEMAS}), objects AS (
     SELECT tableoid, oid, relowner AS owner, 'TABLE ' || oid::regclass AS name FROM pg_class
@@ -36,7 +37,7 @@ WHERE NOT has_schema_privilege('{ROLE}', oid, 'USAGE')
 UNION ALL
 SELECT format('ALTER %s OWNER TO {ROLE}', name) FROM objects o
 WHERE owner IN (SELECT oid FROM pg_roles WHERE rolsuper) AND NOT EXISTS (
-    SELECT FROM pg_depend WHERE (classid, objid) = (o.tableoid, o.oid)
+    SELECT FROM pg_depend WHERE (classid, objid, objsubid) = (o.tableoid, o.oid, 0)
     AND (deptype IN ('e', 'i') OR deptype = 'a' AND refobjsubid > 0)
 )
 """
