@@ -146,6 +146,8 @@ PEM = "-----BEGIN PRIVATE KEY-----\nMIIEvQIBADANBgkqhkiG9w0BAQEF\n-----END PRIVA
         ('headers = { X-Partner = "9f8e7d6c5b4a3f2e" }', "", {"9f8e7d6c5b4a3f2e"}),
         ('headers = { X-Partner = "${V}" }', "s3cr3t-value-1", {"s3cr3t-value-1"}),
         ('headers = { X-Session-Id = "${V}" }', "9f8e7d6c5b4a", {"9f8e7d6c5b4a"}),
+        ('headers = { X-Project-Key = "${V}" }', "pk9Zx81Qw72Er63", {"pk9Zx81Qw72Er63"}),
+        ('url = "${V}"', "http://127.0.0.1/hooks/T01/9f8e7d6c5b4a", {"9f8e7d6c5b4a"}),
         ('headers = { X-P = "open-sesame" }\nredact = { x-p = true }', "", {"open-sesame"}),
         ('url = "http://127.0.0.1/bot${V}"', "12:AAH4dq7x9Kp2", {"12:AAH4dq7x9Kp2"}),
         ('env = { DB = "postgres://app:p%40ss-1@db/app" }', "", {"p%40ss-1", "p@ss-1"}),
@@ -163,7 +165,8 @@ def test_these_are_credentials(credentials, settings, value, certain):
     ("settings", "value"),
     [
         ('headers = { Stripe-Version = "${V}", Accept = "application/json" }', "2024-06-20"),
-        ('headers = { Stripe-Account = "${V}" }', "acct_1Hq8ZxT0aBcDeF2g"),
+        ('headers = { Stripe-Account = "acct_1Hq8ZxT0aBcDeF2g" }', ""),
+        ('headers = { Authorization = "Bearer ${V}" }\nredact = { V = false }', "9f8e7d6c5b4a"),
         ('headers = { Anthropic-Beta = "prompt-caching-2024-07-31", X-Mode = "live" }', ""),
         ('headers = { X-Routing-Key = "payments.eu" }\nredact = { X-Routing-Key = false }', ""),
         ('url = "http://${V}/v1/a1b2c3d4e5f6a7b8"', "api-1a2b3c.example"),
@@ -174,6 +177,26 @@ def test_these_are_credentials(credentials, settings, value, certain):
 def test_these_are_none(credentials, settings, value):
     found = credentials(settings, V=value)
     assert found.certain | found.possible == set()
+    assert found.plain_variables == ["V"] * ("${V}" in settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "value", "possible"),
+    [
+        ('url = "${V}"', "http://127.0.0.1/v0/appA1b2C3d4E5f6G7", "appA1b2C3d4E5f6G7"),
+        ('url = "http://127.0.0.1/v0/${V}"', "appA1b2C3d4E5f6G7", "appA1b2C3d4E5f6G7"),
+        ('url = "http://127.0.0.1${V}"', "/v0/appA1b2C3d4E5f6G7", "appA1b2C3d4E5f6G7"),
+        ('headers = { Stripe-Account = "${V}" }', "acct_1Hq8ZxT0aBcD", "acct_1Hq8ZxT0aBcD"),
+        ('headers = { X-Tenant = "${V}" }', "open-sesame", "open-sesame"),
+        ('headers = { X-Mode = "${V}" }', "9f8e7d6c5b4a", "9f8e7d6c5b4a"),
+        ('headers = { X-Project-Key = "my-project" }', "", "my-project"),
+        ('headers = { X-Oauth = "v1 user open-sesame" }', "", "open-sesame"),
+        ('env = { ACCESS_KEY_ID = "AKIA4EXAMPLE7" }', "", "AKIA4EXAMPLE7"),
+    ],
+)
+def test_these_are_kept_out_of_failures_only(credentials, settings, value, possible):
+    found = credentials(settings, V=value)
+    assert possible in found.possible and not found.certain and not found.plain_variables
 
 
 def test_a_name_in_redact_that_the_tool_lacks_is_a_mistake(credentials):

@@ -9,7 +9,7 @@ import base64
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import unquote
@@ -22,12 +22,18 @@ _SECRET_WORD = re.compile(
     r"auth|authorization|authentication|bearer|cookie|credentials?|jwt|pass|passphrase|pat|pwd"
     r"|sig|signature|\w*(key|token|secret|password|passwd)"
 )
-# A name that ends so says what something is called, where it is, or how it is used.
+_SECRET_PART = re.compile(r"auth|key|token|secret|password|cookie|signature|credential", re.I)
+# A name that ends so says how something is used, or where it is kept.
+_SETTING = (
+    r"region|stage|model|version|beta|accept|language|type|method|mode|provider|scheme|scopes?"
+    r"|limit|file|dir|folder|max tokens"
+)
+_SETTING_NAME = re.compile(rf"\b({_SETTING})$")
+# Or what it is called, which some APIs do keep secret.
 _PLAIN_NAME = re.compile(
-    r"\b(ids?|sid|account|context|tenant|org|organization|project|workspace|user|username|email"
-    r"|name|host|domain|region|bucket|repo|branch|stage|model|version|beta|accept|language|agent"
-    r"|type|method|mode|provider|scheme|scopes?|prefix|limit|file|dir|folder"
-    r"|(idempotency|public|publishable|project|partition|sort) key)$"
+    rf"\b({_SETTING}|ids?|sid|account|context|tenant|org|organization|project|workspace|user"
+    r"|username|email|name|host|domain|bucket|repo|branch|agent|prefix"
+    r"|(idempotency|public|publishable|partition|sort) key)$"
 )
 # Letters and digits take turns, or many of them stand in a row.
 _GENERATED = re.compile(
@@ -50,6 +56,7 @@ class Credentials:
     possible: set[str] = field(default_factory=set)
     # For each setting that holds any, whether one is certain.
     settings: dict[str, bool] = field(default_factory=dict)
+    plain_variables: list[str] = field(default_factory=list)  # those that hold none
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,10 @@ def find(
             if len(secret) >= (1 if certain else _MIN_LENGTH):
                 (found.certain if certain else found.possible).add(secret)
                 found.settings[each.setting] = certain or found.settings.get(each.setting, False)
+    secrets = found.certain | found.possible
+    found.plain_variables.extend(
+        name for name, value in variables.items() if not any(each in value for each in secrets)
+    )
     return found
 
 
@@ -94,15 +105,32 @@ def _secrets(given: Given, variables: Mapping[str, str], declared: Mapping[str, 
             yield from _parts(name, value)
         elif value not in cleared and _without_scheme(value) not in cleared:
             yield from _by_name(name, value)
-    if _is_plain(given.name):
-        return
     # Written out in a URL or a command, what looks generated is as often the id of something.
     written = {} if variables or given.setting in ("url", "command") else {given.name: given.value}
     for name, value in (written | dict(variables)).items():
-        if value not in cleared and not _is_plain(name):
-            yield from _by_looks(value)
-            if name in variables:
-                yield _without_scheme(value), False
+        if value in cleared:
+            continue
+        names = (given.name, name)
+        is_plain = any(map(_is_plain, names))
+        is_setting = any(_SETTING_NAME.search(_words(each)) for each in names)
+        generated = list(_by_looks(value, names, in_path=given.setting == "url"))
+        if not is_plain:
+            yield from generated
+        if name in variables and (generated or not is_setting):
+            yield from _possible(value)
+    # Whatever else the name says.
+    if (
+        _SECRET_PART.search(given.name)
+        and _without_scheme(given.value) not in map(_without_scheme, cleared)
+        and (not _SETTING_NAME.search(_words(given.name)) or any(_by_looks(given.value)))
+    ):
+        yield from _possible(given.value)
+
+
+def _possible(value: str) -> _Secrets:
+    yield _without_scheme(value), False
+    if "\n" not in value and not _members(value):
+        yield from ((last, False) for last in value.split()[-1:])
 
 
 def _by_name(name: str, value: str) -> _Secrets:
@@ -121,13 +149,16 @@ def _by_name(name: str, value: str) -> _Secrets:
             yield _judged(_without_scheme(unquote(part)))
 
 
-def _by_looks(value: str) -> _Secrets:
-    if _members(value) or value.startswith(("/", "./", "~/")):
+def _by_looks(value: str, names: Sequence[str] = (), in_path: bool = False) -> _Secrets:
+    if _members(value) or (value.startswith(("/", "./", "~/")) and not in_path):
         return
     rest, is_url = re.subn(r"^\w+://[^/]*", "", value)
-    for part in re.split(r"[/?&=]" if is_url else r"[\s;,]", rest):
+    path, query = rest.partition("?")[::2] if is_url or in_path else ("", "")
+    # A path holds ids as often as keys. A webhook's is its key, and so is `id:key`.
+    is_key = any(map(_is_secret, names)) or "hook" in " ".join((*names, value)).lower()
+    for part in re.split(r"[/?&=]" if is_url or in_path else r"[\s;,]", rest):
         if len(part) >= _MIN_GENERATED_LENGTH and _GENERATED.search(part):
-            yield part, True
+            yield part, is_key or ":" in part or part in query or part not in path
 
 
 def _members(value: str) -> list[tuple[str, str]]:
@@ -181,10 +212,15 @@ def _is_path(value: str) -> bool:
 
 
 def _is_secret(name: str) -> bool:
-    words = _WORD.findall(name)
-    return any(_SECRET_WORD.fullmatch(word.lower()) for word in words) and not _is_plain(name)
+    """A project's key is as often its short name, so there the value's looks decide."""
+    words = _words(name).removesuffix("project key").split()
+    return any(map(_SECRET_WORD.fullmatch, words)) and not _is_plain(name)
 
 
 def _is_plain(name: str) -> bool:
-    words = " ".join(_WORD.findall(name)).lower()
+    words = _words(name)
     return _PLAIN_NAME.search(words) is not None and not re.search(r"session|secret id", words)
+
+
+def _words(name: str) -> str:
+    return " ".join(_WORD.findall(name)).lower()
