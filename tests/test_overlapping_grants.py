@@ -58,7 +58,8 @@ def test_a_limit_outlasts_its_grant_until_a_later_grant_covers_it(gateway, ledge
     until(lambda: not agent.get("/v1/grants")["grants"][1]["live"])
     refused = pay(agent, 9000)
     assert problem(refused) == DENIED
-    assert f"grants add {agent.name} 'api.refund'" in refused.json()["detail"]
+    renewal = f"`effect-gateway grants add {agent.name} 'api.refund' --max body.amount=100`"
+    assert renewal in refused.json()["detail"]
     assert statuses(agent, 100) + statuses(agent, 9000, path="api/t") == [201, 201]
     assert [each["still_binds"] for each in agent.get("/v1/grants")["grants"]] == [False, True]
 
@@ -141,6 +142,15 @@ def test_the_commands_say_what_goes_on_and_what_still_binds(gateway):
     assert f"{agent.name}: {narrow} (api.refund)" in gateway.cli("check", "--database").stderr
     said = gateway.cli("grants", "add", agent.name, "*").stderr
     assert f"lifts the limits of {narrow} (api.refund), which has ended" in said
+
+    def add(action, **terms):
+        added = gateway.operator.post("/v1/grants", caller=alone.name, action=action, **terms)
+        gateway.revoke(added["id"])
+        return " ".join(added["warnings"])
+
+    assert add("api.refund", **CAPPED, budgets=["calls=5/day"]) == ""
+    assert "--max body.amount=100 --budget calls=5/day` and revoke" in add("api.refund", **CAPPED)
+    assert "lifts the limits of" in add("api.*", **CAPPED)
 
 
 ENDED = """

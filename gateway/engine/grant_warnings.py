@@ -20,10 +20,13 @@ def on_adding(config: Config, added: Grant, before: Sequence[Grant]) -> list[str
         warnings += [*_restraints(other, added), *_escapes(other, added)]
     for ended in limits.still_binding(before, now):
         if added.covers(ended.pattern):
-            if added.pattern != ended.pattern and _is_looser(added, ended):
+            if added.pattern != ended.pattern or _is_looser(added, ended) or ended.unreadable:
+                keep = f"run {limits.renewal(ended)}"
+                if added.pattern == ended.pattern:  # the two would be alternatives
+                    keep += f" and revoke {added.id}"
                 warnings.append(
-                    f"{_named(added)} lifts the limits of {_named(ended)}, which has ended. To "
-                    f"keep them, add a grant for '{ended.action}' with those limits."
+                    f"{_named(added)} lifts the limits of {_named(ended)}, which has ended. "
+                    f"Revoking {added.id} will not bring them back. To keep them, {keep}."
                 )
         elif patterns.cross(added.pattern, ended.pattern):
             warnings.append(_still_binds(ended, _named(added)))

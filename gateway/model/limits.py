@@ -6,6 +6,7 @@
   narrower pattern matches, until a grant that covers its pattern is added after its end.
 """
 
+import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
@@ -106,8 +107,19 @@ def if_ended(grant: Grant, now: datetime) -> str:
         return ""
     return (
         " That grant has ended, but its limits hold until an operator adds a grant that covers "
-        f"its actions: effect-gateway grants add {grant.caller} '{grant.action}'."
+        f"its actions. The new grant's limits replace them, so start from {renewal(grant)}."
     )
+
+
+def renewal(grant: Grant) -> str:
+    """The command that adds a grant with the same limits."""
+    options = [
+        *(("--max", f"{name}={limit:f}") for name, limit in grant.max.items()),
+        *(("--approve-over", f"{name}={limit:f}") for name, limit in grant.approve_over.items()),
+        *(("--budget", str(budget)) for budget in grant.budgets),
+    ]
+    command = f"effect-gateway grants add {grant.caller} '{grant.action}'"
+    return f"`{' '.join((command, *map(shlex.join, options)))}`"
 
 
 def _breaches(grant: Grant, numbers: Numbers) -> str:
