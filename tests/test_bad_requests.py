@@ -93,7 +93,12 @@ AMBIGUOUS = {
     "an escape in a name": (parts(NAMED % "amoun\\t"), "no escapes in the name"),
     "an extended name": (parts(NAMED % "x" + "; name*=utf-8''amount"), "Content-Disposition"),
     "two names": (parts(NAMED % "amount" + '; name="x"'), "each parameter once"),
-    "a name in a filename": (parts(NAMED % "x" + '; filename="; name=amount"'), "Disposition"),
+    "a name in a filename": (parts(NAMED % "x" + '; filename="; name=amount"'), "Rename the"),
+    "one before the name": (
+        parts('Content-Disposition: form-data; filename="name=amount"; name="x"'),
+        "Rename the file",
+    ),
+    "two charsets": (parts(declared="boundary=b; charset=utf-8; charset=latin1"), "once"),
     "a filename in Latin-1": (parts(NAMED % "x" + '; filename="\udce9"'), "UTF-8"),
     "a part in base64": (parts(NAMED % "x", "Content-Transfer-Encoding: base64"), "encoding"),
     "a second boundary": (parts(declared="boundary=b; boundary*=utf-8''c"), "Content-Type"),
@@ -105,10 +110,9 @@ AMBIGUOUS = {
     ),
     "a semicolon": (form(b"amount=1&x=;amount=9999"), "%3B"),
     "a name in brackets": (form(b"amount=1&[amount]=9999"), "'[amount]'"),
-    "a list of that name": (form(b"amount=1&amount[]=9999"), "clashes"),
     "a field past the last that is read": (form(b"x=&" * 1000 + b"amount=1"), "first 1000"),
     "a repeat past it": (form(b"x=&" * 999 + b"amount=9999&amount=1"), "first 1000"),
-    "text after a bracket": (form(b"amount=1&a[b0].c=1"), "'a[b0].c'"),
+    "a bracket that was not opened": (form(b"amount=1&amount]=9999"), "'amount]'"),
     "a form that begins as JSON": (form(b"{=&amount=9999"), "application/json"),
     "a compressed form": (
         form(gzip.compress(b"amount=1"), **{"Content-Encoding": "gzip"}),
@@ -129,6 +133,20 @@ def test_what_tools_would_read_in_different_ways_is_refused_with_its_cause(gatew
         assert cause in answer.json()["detail"], name
     assert len(ledger) == 0
     assert agent.call("api/t", **parts(NAMED % "other")).status_code == 201
+
+
+def test_an_odd_name_is_refused_only_under_a_field_that_is_judged(gateway, ledger):
+    agent = gateway.caller(ledger, max={"body.meta.amount": 10})
+    for odd in ("@[items[0]]=x", "@[age]>=3", "@[a].b=1", "@[n]=1&@[n][]=2", "@[]=1&@[0]=2"):
+        for root, status in (("other", 201), ("meta", 403), ("Meta", 403)):
+            sent = odd.replace("@", root)
+            answer = agent.call("api/t", sent, **form(f"meta[amount]=1&{sent}".encode()))
+            assert answer.status_code == status, sent
+    assert len(ledger) == 5
+
+
+def test_a_read_may_filter_by_odd_names(agent, ledger):
+    assert agent.call("api/t?filter[age]>=3&f[a].b=1&id=1&id[]=2", method="GET").status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -200,6 +218,7 @@ def test_a_business_key_is_given_once_and_in_one_spelling(keyed, ledger):
         ("nested", form(b"meta[order_id]=a&meta.order_id=o1")),
         ("nested", form(b"meta[order_id]=a&Meta[order_id][]=o1")),
         ("nested", form(b"meta[order_id]=a&meta[order.id]=o1")),
+        ("nested", form(b"meta[order_id]=a&meta[[order_id]]=o1")),
         ("listed", form(b"items[1]=a&items[2]=o1")),
         ("listed", form(b"items[0]=x&items[1]=a&items[01]=o1")),
     ]:
@@ -230,11 +249,14 @@ def test_one_document_in_many_dresses_is_one_payload(agent, ledger):
         (text.encode("utf-16"), {"Content-Type": "application/json; charset=utf-16"}),
         (b'{\r\n\t"n": 1.0,\r\n\t"name": "Zo\\u00eb"\r\n}\r\n', JSON),
         (gzip.compress(text.encode()), GZIP),
+        (text.encode(), {"Content-Type": 'application/json; charset=utf-8; charset="UTF-8"'}),
     ]
     answers = [agent.call("api/t", content=body, headers=headers) for body, headers in dresses]
     assert [(each.status_code, replayed(each)) for each in answers] == [(201, False)] + [
         (201, True)
-    ] * 4
+    ] * 5
+    stray = {"Content-Type": "application/json;; utf-8"}
+    assert agent.call("api/t", "stray", content=text, headers=stray).status_code == 201
 
 
 def test_a_multipart_boundary_does_not_count_and_a_files_bytes_do(agent, ledger):

@@ -23,7 +23,7 @@ profile = "stripe"
 
 [tools.admin]
 url = "{url}"
-bind_headers = ["Sudo"]
+bind_headers = ["Sudo", "True-Client-IP"]
 
 [tools.support]
 kind = "mcp"
@@ -54,6 +54,7 @@ def suggested(detail):
         ("If-Match", '"1"', None),
         ("Accept-Version", None, "2"),
         ("api_version", "1", "2"),
+        ("x-amz-checksum-algorithm", "CRC32", "SHA256"),
     ],
 )
 def test_a_key_is_bound_to_every_header(agent, ledger, name, first, second):
@@ -62,16 +63,28 @@ def test_a_key_is_bound_to_every_header(agent, ledger, name, first, second):
     other = agent.call("api/queue", json={}, headers=second)
     assert problem(other) == (422, "payload_mismatch")
     assert other.json()["fields"] == [f"headers.{name.lower()}"]
+    assert "Never ignore such a header" in other.json()["detail"].partition("ignore_headers")[0]
     assert replayed(agent.call("api/queue", json={}, headers=first)) and len(ledger) == 1
 
 
 def test_headers_that_vary_between_tries_are_passed_on_and_not_bound(agent, ledger):
     names = ["X-Request-Id", "amz-sdk-request", "X-Amz-Date", "User-Agent", "Accept", "baggage"]
     names += ["X-Stainless-Retry-Count", "X-B3-SpanId", "X-Stripe-Client-Telemetry"]
+    names += ["Postman-Token", "X-Amz-Cf-Id", "X-Azure-Ref", "grpc-timeout", "sw8", "X-Instana-T"]
+    names += ["x-ms-useragent", "Repr-Digest", "X-Amz-Content-Sha256", "x-amz-checksum-crc32"]
     agent.call("api/queue", json={}, headers=dict.fromkeys(names, "1"))
     assert replayed(agent.call("api/queue", json={}, headers=dict.fromkeys(names[1:], "2")))
     (seen,) = ledger.effects
     assert [seen.headers[name] for name in names] == ["1"] * len(names)
+
+
+def test_the_callers_credentials_and_address_are_neither_passed_on_nor_bound(agent, ledger):
+    names = ["x-amz-security-token", "X-Amzn-Oidc-Data", "X-Original-Forwarded-For", "X_Client_IP"]
+    names += ["CF-Connecting-IP", "True-Client-IP", "x-envoy-external-address", "x-envoy-retry-on"]
+    agent.call("api/queue", json={}, headers=dict.fromkeys(names, "1"))
+    assert replayed(agent.call("api/queue", json={}, headers=dict.fromkeys(names, "2")))
+    (seen,) = ledger.effects
+    assert [name for name in names if seen.headers[name]] == []
 
 
 def test_a_released_key_stays_bound_to_its_headers(agent, ledger):
@@ -161,6 +174,8 @@ def test_a_look_up_is_made_for_the_same_tenant(agent, ledger):
         *("Sudo", "Impersonate-User", "Impersonate-Extra-scopes", "As-User", "As_User"),
         *("X-On-Behalf-Of", "MSCRMCallerID", "es-security-runas-user", "X-Redmine-Switch-User"),
         *("Dropbox-API-Select-User", "X-Hasura-Role", "X-Remote-User", "Api-Username"),
+        *("X-Auth-User", "X-Authenticated-User", "X-Goog-Authenticated-User-Email", "Remote-Email"),
+        *("X-MS-CLIENT-PRINCIPAL-NAME", "X-Slack-User", "Cf-Access-Authenticated-User-Email"),
     ],
 )
 def test_a_header_that_acts_as_someone_else_is_refused(agent, ledger, method, name):
@@ -182,6 +197,8 @@ def test_an_operator_can_allow_one(site, ledger):
     other = agent.call("admin/repos", headers={"Sudo": "bob"}).json()
     assert other["fields"] == ["headers.sudo"] and "ignore_headers" not in other["detail"]
     assert [seen.headers["sudo"] for seen in ledger.effects] == ["alice"]
+    agent.call("admin/repos", "from", headers={"True-Client-IP": "192.0.2.1"})
+    assert ledger.effects[1].headers["true-client-ip"] == "192.0.2.1"
 
 
 def test_two_spellings_of_one_header_are_refused(agent, ledger):

@@ -75,6 +75,8 @@ def test_every_replica_decides_by_a_version_once_its_activation_returns(gateway,
     assert statuses("own") == [403, 403]
     assert agent.call("mail/send", json={"to": "a@Example.com"}).status_code == 201
     assert agent.effect()["receipts"][0]["policy_digest"] == digest
+    odd = agent.call("mail/send?cc[a]b=c", "odd", {"to": "a@example.com"}).json()
+    assert odd["rule"] == "gateway.odd_field" and "'cc[a]b'" in odd["detail"]
 
     activate(gateway, version="default")
     assert statuses("default") == [201, 201]

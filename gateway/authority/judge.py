@@ -10,7 +10,7 @@ from gateway.authority import bundles, inputs
 from gateway.authority.engines import Deferred, PolicyEngine
 from gateway.authority.wasm import WasmPolicy
 from gateway.config.policy import Policy
-from gateway.model import limits
+from gateway.model import ambiguity, limits
 from gateway.model.call import Call, Identity
 from gateway.model.decisions import Decision, Phase, Question, Rule, deny
 from gateway.model.messages import header
@@ -201,6 +201,9 @@ class Hearing:
             return revoked
         if call.tool in self._standing.paused:
             return deny(Rule.TOOL_PAUSED, f"An operator has paused the tool {call.tool}.")
+        if self._engine.reads_request and call.content.odd_names:
+            why = ambiguity.odd_name(call.content.odd_names[0])
+            return deny(Rule.ODD_FIELD, f"The policy may judge any field. {why}")
         for grants in self._offer(question).deciding:
             if damaged := next((grant for grant in grants if grant.unreadable), None):
                 reason = f"Grant {damaged.id} is damaged in the database. Ask an operator."

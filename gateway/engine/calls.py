@@ -95,19 +95,23 @@ async def understand(
     return await aside(size, work)
 
 
-async def under_stored_key(database: Database, call: Call) -> Call:
-    """The call under the key that its effect has, where that is not the key that it gave."""
-    if call.intent is None or (key := keys.Key((call.intent.key,))).unrepeated is None:
+async def under_stored_key(database: Database, call: Call, key_headers: Sequence[str]) -> Call:
+    """`7, 7` is one effect whether it comes quoted or bare, under the key that it first had."""
+    if call.intent is None:
         return call
+    key, written = keys.Key((call.intent.key,)), keys.as_written(key_headers)
     scope = (call.identity.caller, call.tool)
+    if not (written or key.unrepeated) or key.digest(*scope) != call.intent.key_digest:
+        return call  # a plain key, or a business key
     async with database.transaction() as tx:
-        stored = await repeated_keys.as_stored(tx, key, *scope)
-    if stored == key:
-        return call
-    digest, alias = stored.digest(*scope), call.intent.key_digest
-    return replace(
-        call, intent=replace(call.intent, key=stored.text, key_digest=digest, alias=alias)
-    )
+        if written and await repeated_keys.is_in_use(tx, written, *scope):
+            stored = written
+        else:
+            stored = await repeated_keys.as_stored(tx, key, *scope)
+    meant = written or key
+    alias = None if stored == meant else meant.digest(*scope)
+    intent = replace(call.intent, key=stored.text, key_digest=stored.digest(*scope), alias=alias)
+    return replace(call, intent=intent)
 
 
 def as_step(call: Call, marks: Marks) -> Call:
@@ -147,7 +151,7 @@ def shed(call: Call) -> Call:
     """The call without its parsed form, which can take thirty times its bytes."""
     if call.parsed_bytes <= SMALL_BYTES:
         return call
-    return replace(call, content=replace(call.content, query={}, body=_SHED))
+    return replace(call, content=replace(call.content, query={}, body=_SHED, odd_names=()))
 
 
 async def restore(call: Call) -> Call:

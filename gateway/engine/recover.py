@@ -13,7 +13,7 @@ from gateway.engine.lease import Lease
 from gateway.engine.payloads import Payloads
 from gateway.engine.rulings import Ask
 from gateway.engine.ticketing import Ticketing
-from gateway.model import approvals, claims, outcomes, probes, schedule
+from gateway.model import approvals, bound_headers, claims, outcomes, probes, schedule
 from gateway.model.change import Change
 from gateway.model.decisions import Rule
 from gateway.model.effect import Effect, Recovery
@@ -107,8 +107,7 @@ class Recoverer:
                 await self._lapse(effect)
                 return
             if self._has_moved(effect):
-                async with self._database.transaction() as tx:
-                    await observed.recover(tx, [claims.stand_down(effect, tx.now, Rule.TOOL_MOVED)])
+                await self._stand_down(effect, Rule.TOOL_MOVED)
                 return
             if effect.state is State.IN_DOUBT and effect.terms.recovery is Recovery.RECEIVER:
                 await self._fence(effect, now)
@@ -127,14 +126,31 @@ class Recoverer:
     async def _resume(self, effect: Effect, room: Room, now: datetime) -> None:
         request = await self._payloads.request(effect, room)
         if request is None:
-            async with self._database.transaction() as tx:
-                await observed.recover(tx, [claims.stand_down(effect, tx.now)])
+            await self._stand_down(effect)
+        elif await self._acts_as_another(effect, request):
+            await self._stand_down(effect, Rule.ACTS_AS_ANOTHER)
         elif effect.state is State.IN_DOUBT and effect.terms.recovery is Recovery.PROBE:
             request = probes.of_attempt(await calls.recall(effect, request), effect)
             room.end_parsing()
             await self._probe(effect, request, room, now)
         else:
             await self._attempt(effect, request, room)
+
+    async def _stand_down(self, effect: Effect, rule: Rule | None = None) -> None:
+        async with self._database.transaction() as tx:
+            await observed.recover(tx, [claims.stand_down(effect, tx.now, rule)])
+
+    async def _acts_as_another(self, effect: Effect, request: Request) -> bool:
+        """By today's `bind_headers`, whatever was allowed when the request was stored."""
+        carrier = self._carriers[effect.tool]
+        if isinstance(carrier, SqlCarrier):
+            return False
+        listed = carrier.tool.terms[None].binding.headers
+        if bound_headers.has_acting_header(request, listed):
+            return True
+        return isinstance(carrier, HttpCarrier) and bound_headers.has_acting_field(
+            (await calls.recall(effect, request)).content, listed
+        )
 
     def _has_moved(self, effect: Effect) -> bool:
         """Another address may be another system, which knows nothing of earlier attempts."""

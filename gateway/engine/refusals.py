@@ -109,7 +109,9 @@ def _header_setting(call: Call, fields: list[str]) -> str:
         return ""
     listed = json.dumps([*call.terms.ignore_headers, *names])
     return (
-        " If that varies between tries and changes nothing at the tool, an operator can set this "
+        " A header can choose what the tool does, or for whom. Never ignore such a header: policy "
+        "would not see it, and a different call would get this effect's answer and not be sent. "
+        "Only for one that the tool does not act on, such as a trace id, an operator can set this "
         f"in [tools.{call.tool}]: ignore_headers = {listed}"
     )
 

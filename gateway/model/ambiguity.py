@@ -1,6 +1,7 @@
 """Spellings of a query, a form or a Content-Type that tools' parsers read in different ways.
 
 Each check admits only what ordinary clients write, and raises a Problem that names the rest.
+Those of fields return the odd names, which only whoever judges such a field must refuse.
 tests/parsers holds whatever passes to Werkzeug, Django, busboy and qs.
 """
 
@@ -8,7 +9,7 @@ import base64
 import html
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
@@ -25,6 +26,8 @@ _TOKEN = r"[\w!#$%&'*+.^`|~-]+"
 _PARAMETER = re.compile(
     rf'[ \t]*;[ \t]*({_TOKEN})=("(?:[^"\\]|\\.)*"|[^\s;,"\\]+)', re.ASCII | re.DOTALL
 )
+# As in `application/json; utf-8`.
+_NO_PARAMETER = re.compile(r"[ \t]*;[ \t]*(?!charset|boundary)[\w-]*(?=[ \t]*(;|\Z))", re.A | re.I)
 _MAIN_VALUE = re.compile(rf"{_TOKEN}(/{_TOKEN})?", re.ASCII)
 _PLAIN_VALUE = re.compile(r'[\w!#$&+.^`|~-]+|"[^"\\]*"', re.ASCII)
 _BOUNDARY = re.compile(r"[\w'()+./:=? -]{0,199}[\w'()+./:=?-]", re.ASCII)
@@ -36,10 +39,12 @@ _OF_A_FILE = {"filename", "filename*", "size", "creation-date", "modification-da
 
 # a, a[b], a[], and a[0].b as Spring and ASP.NET write it.
 _NAME = re.compile(r"(?![\s?\ufeff])[^\[\]\0]+(?:\[[0-9]+\]\.[^\[\]\0]+|\[[^\[\]\0]*\])*")
+# However a parser reads the rest, the field stays under what comes before the first bracket.
+_ROOTED_NAME = re.compile(r"(?![\s?\ufeff])[^\[\]\0]+(?:\[[^\0]*)?")
 _LIST_MARK = re.compile(r"\[\]|(?<=\])\.")
 # Parsers undo different escapes in a part's name, and some trim it.
 _ESCAPED_NAME = re.compile(r"[\\;=\t]|%[0-9A-Fa-f]{2}|\s$")
-_SECOND_NAME = re.compile(r"\bname[\s*0-9]*=", re.IGNORECASE)
+_ANY_NAME = re.compile(r"\bname[\s*0-9]*=", re.IGNORECASE)
 _SECOND_FIELD = re.compile(rb";[^&;=]*=")
 _FIELD_IN_JSON = re.compile(rb'&(?!\s)[^&=]*=|\A(\xef\xbb\xbf)?\s*\[+[^"{\[\]]*\][^=]*=')
 _BRACKET_EQUALS = re.compile(rb"(\]|%5[Dd])=")
@@ -61,7 +66,7 @@ def check_charset(charset: str, encoded: Iterable[bytes]) -> None:
         raise _differs(f"text in the charset {shown(charset)}", "Send UTF-8, and declare that")
 
 
-def check_urlencoded(raw: bytes, charset: str) -> None:
+def check_urlencoded(raw: bytes, charset: str) -> list[str]:
     if not raw.isascii() and not _is_utf8(raw):
         raise _differs("a form that is not UTF-8", "Send UTF-8, percent-encoded")
     if found := _SECOND_FIELD.search(raw):
@@ -75,7 +80,7 @@ def check_urlencoded(raw: bytes, charset: str) -> None:
             raise _differs(_quoted(piece), "Write % as %25")
     fields = list(forms.pairs(raw))
     check_charset(charset, (each for field in fields for each in field))
-    _check_fields((name, value) for name, value in fields if name)
+    odd = _check_fields((name, value) for name, value in fields if name)
     early = sum(map(bool, pieces[:_FIELDS_READ]))
     # A long list may go on: a tool that stops early reads only values that policy has seen.
     seen = Counter(name for name, _ in fields[:early]) if len(fields) > early else Counter()
@@ -84,6 +89,7 @@ def check_urlencoded(raw: bytes, charset: str) -> None:
             f"The field {_quoted(late[0])} comes after the first {_FIELDS_READ}, where some "
             "tools stop reading. Send fewer fields, or send JSON."
         )
+    return odd
 
 
 def check_json_labelled_as_form(raw: bytes) -> None:
@@ -94,13 +100,21 @@ def check_json_labelled_as_form(raw: bytes) -> None:
         )
 
 
-def check_form_data(raw: bytes, boundary: bytes, charset: str) -> None:
+def check_form_data(raw: bytes, boundary: bytes, charset: str) -> list[str]:
     before, *parts, after = (b"\r\n" + raw).split(b"\r\n--" + boundary)
     if before.strip(b"\r\n") or after.rstrip() != b"--":
         raise _differs("text before the first boundary or after the last", "Leave it out")
     fields = [_part(part) for part in parts]
     check_charset(charset, (each for field in fields for each in field))
-    _check_fields(fields)
+    return _check_fields(fields)
+
+
+def odd_name(name: str) -> str:
+    """Why it is refused, as sentences with the fix."""
+    return (
+        f"Tools read the field name {shown(name)} in different ways. Write it as a, a[b] or a[], "
+        "and give a list in one way."
+    )
 
 
 def _part(part: bytes) -> tuple[bytes, bytes]:
@@ -137,6 +151,11 @@ def _part(part: bytes) -> tuple[bytes, bytes]:
 def _disposition(declared: str) -> tuple[str, str | None]:
     """The names of a part and of its file."""
     kind, given = _parameters(declared, "Content-Disposition")
+    # Some parsers take the first `name=` in the line, and some the last after a ; or a quote.
+    for value in given.values():
+        may_mislead = next(iter(given)) != "name" or ";" in value or '\\"' in value
+        if may_mislead and _ANY_NAME.search(value):
+            raise _differs(f"a part with name= inside {shown(value)}", "Rename the file or field")
     name, filename = given.pop("name", ""), given.get("filename")
     extended = given.pop("filename*", None)
     if (
@@ -159,9 +178,7 @@ def _disposition(declared: str) -> tuple[str, str | None]:
 
 
 def _is_one_value(value: str) -> bool:
-    """Also to a parser that knows no backslash, or looks for `name=` anywhere in the line."""
-    if _SECOND_NAME.search(value):
-        return False
+    """Also to a parser that knows no backslash."""
     if value.startswith('"') and "\\" in value:
         return ";" not in value and not value.endswith('\\"')
     return _PLAIN_VALUE.fullmatch(value) is not None
@@ -192,25 +209,36 @@ def _media_type(declared: str) -> tuple[str, str]:
         raise _differs(f"the boundary {shown(boundary)}", "Use letters, digits and hyphens")
     if any("*" in name or "\\" in value for name, value in given.items()):
         raise _differs(f"the Content-Type {shown(declared)}", "Write its parameters unescaped")
-    return media_type, charset.strip('"').lower()
+    return media_type, _bare(charset)
+
+
+def _bare(value: str) -> str:
+    return value.strip('"').lower()
 
 
 def _parameters(declared: str, header: str) -> tuple[str, dict[str, str]]:
     """A header's main value, and its parameters as they are spelled."""
     main, given = _MAIN_VALUE.match(declared), dict[str, str]()
     at = main.end() if main else 0
-    while (found := _PARAMETER.match(declared, at)) and found[1].lower() not in given:
-        given[found[1].lower()], at = found[2], found.end()
-    # busboy drops a header that ends in a semicolon, which matters only to a multipart form.
-    is_strict = header != "Content-Type" or "boundary" in given
-    if not main or declared[at:].strip(" \t" if is_strict else " \t;"):
+    # busboy drops a header with a stray semicolon, which matters only to a multipart form.
+    is_strict = header != "Content-Type" or "boundary" in declared.lower()
+    while True:
+        if found := _PARAMETER.match(declared, at):
+            name, value = found[1].lower(), found[2]
+            if name in given and not (name == "charset" and _bare(given[name]) == _bare(value)):
+                break
+            given[name] = value
+        elif is_strict or not (found := _NO_PARAMETER.match(declared, at)):
+            break
+        at = found.end()
+    if not main or declared[at:].strip(" \t"):
         raise _differs(
             f"the {header} {shown(declared)}", 'Give one value, and each parameter once as ; a="b"'
         )
     return main[0].lower(), given
 
 
-def _check_fields(fields: Iterable[tuple[bytes, bytes]]) -> None:
+def _check_fields(fields: Iterable[tuple[bytes, bytes]]) -> list[str]:
     names: dict[str, None] = {}  # in the order sent
     for name, value in fields:
         if name == b"_charset_" and forms.text(value).lower() not in _UTF8:
@@ -219,7 +247,7 @@ def _check_fields(fields: Iterable[tuple[bytes, bytes]]) -> None:
     for text in names:
         if (
             text.count("[") > _MAX_BRACKETS
-            or not (forms.is_text(text) and _NAME.fullmatch(text))
+            or not (forms.is_text(text) and _ROOTED_NAME.fullmatch(text))
             or "__proto__" in text
             or text == ".method"  # PHP reads it as _method
         ):
@@ -227,11 +255,13 @@ def _check_fields(fields: Iterable[tuple[bytes, bytes]]) -> None:
                 f"the field name {shown(text)}",
                 "Write it in UTF-8 as a, a[b] or a[]. If this is no form, send its Content-Type",
             )
+    odd = [name for name in names if not _NAME.fullmatch(name)]
     if lists := [name for name in names if _LIST_MARK.search(name)]:
-        _check_lists(lists, names.keys() - lists)
+        odd += _clashing(lists, names.keys() - lists)
+    return odd
 
 
-def _check_lists(lists: list[str], others: set[str]) -> None:
+def _clashing(lists: list[str], others: set[str]) -> Iterator[str]:
     """To the gateway `a[]` is a field of its own, which a tool may merge with `a` or `a[0]`."""
     tree: dict[str, Any] = {}
     for name in others:
@@ -244,9 +274,10 @@ def _check_lists(lists: list[str], others: set[str]) -> None:
             if step not in branch:
                 break
             if not (branch := branch[step]):
-                raise forms.value_and_members(name)
+                yield name
+                break
         else:
-            raise forms.value_and_members(name)
+            yield name
 
 
 def _is_beyond_ascii(raw: bytes) -> bool:

@@ -18,27 +18,48 @@ VARYING = (
     # tracing
     *("traceparent", "tracestate", "baggage", "b3", "x-b3-*", "x-amzn-trace-id", "sentry-trace"),
     *("x-cloud-trace-context", "x-datadog-*", "uber-trace-id", "newrelic", "langsmith-trace"),
-    *("elastic-apm-traceparent", "request-context"),
+    *("elastic-apm-traceparent", "request-context", "correlation-context", "sw8", "sw8-*"),
+    *("grpc-trace-bin", "grpc-tags-bin", "ot-tracer-*", "ot-baggage-*", "x-ot-span-context"),
+    *("uberctx-*", "jaeger-*", "x-instana-*", "x-dynatrace", "x-newrelic-*", "singularityheader"),
+    *("x-honeycomb-trace", "x-trace-id", "x-span-id", "x-client-trace-id", "l5d-ctx-*"),
     # request ids
     *("x-request-id", "request-id", "x-correlation-id", "x-client-request-id", "cf-ray"),
     *("client-request-id", "x-ms-client-request-id", "amz-sdk-invocation-id"),
-    # retry counters and dates
-    *("amz-sdk-request", "x-retry-count", "x-envoy-attempt-count", "date", "x-amz-date"),
-    *("x-ms-date", "x-request-start", "x-envoy-expected-rq-timeout-ms"),
+    *("postman-token", "correlation-id", "x-ms-correlation-request-id", "x-kong-request-id"),
+    *("kong-request-id", "x-vcap-request-id", "x-amzn-requestid", "x-amzn-request-id"),
+    # what a CDN, load balancer or mesh notes of one request
+    *("x-amz-cf-id", "x-azure-ref", "x-azure-requestchain*", "x-appgw-trace-id", "x-arr-log-id"),
+    *("cdn-loop", "cf-visitor", "x-varnish", "x-timer", "fastly-ff", "akamai-origin-hop"),
+    *("fly-request-id", "fly-region", "x-vercel-id", "connect-time", "total-route-time"),
+    # retry counters, dates and deadlines
+    *("amz-sdk-request", "x-retry-count", "date", "x-amz-date"),
+    *("x-ms-date", "x-request-start", "x-queue-start", "x-goog-date", "x-retry-attempt"),
+    *("retry-attempt", "grpc-previous-rpc-attempts", "grpc-timeout", "connect-timeout-ms"),
+    *("x-server-timeout", "request-timeout"),
     # the client, and what it accepts
     *("user-agent", "accept", "accept-charset", "accept-encoding", "accept-language"),
-    *("sec-fetch-*", "via"),
+    *("sec-fetch-*", "sec-ch-*", "via", "x-user-agent", "grpc-accept-encoding"),
     # SDKs' telemetry
     *("x-stainless-*", "x-stripe-client-*", "x-amz-user-agent", "x-goog-api-client"),
+    *("x-ms-useragent", "x-client-current-telemetry", "x-client-last-telemetry", "sdkversion"),
+    *("x-fern-*", "x-twilio-client", "x-elastic-client-meta", "auth0-client"),
 )
 # These only describe the body, which is bound by its meaning.
-_OF_THE_BODY = ("content-type", "content-encoding", "content-md5", "content-digest", "digest")
+_OF_THE_BODY = (
+    *("content-type", "content-encoding", "content-md5", "content-digest", "repr-digest", "digest"),
+    *("x-amz-content-sha256", "x-amz-decoded-content-length", "x-amz-checksum-crc*"),
+    *("x-amz-checksum-sha*", "x-amz-checksum-md5", "x-amz-checksum-xxhash*", "x-goog-hash"),
+    *("x-goog-content-sha256", "x-ms-content-sha256", "x-ms-content-crc64"),
+)
 
 # With an administrator's credential, each of these makes some API act as the user that it names.
 _ACTS_AS = re.compile(
     r"(^|-)(sudo|as-user|act-as|run-?as|switch-user|on-?behalf-?of)(-|$)|impersonat"
-    r"|^(x-)?(remote|webauth|auth-request|auth-couchdb|authentik|trino|presto)-(user|group|role)"
-    r"|^x-(auth-request|webauth|authentik)-email$|^x-hasura-|^dropbox-api-select-"
+    r"|(^|-)(remote|webauth|auth|auth-request|auth-couchdb|authenticated|authentik|trino|presto)"
+    r"-(user|group|role|preferred-username)"
+    r"|(^|-)(remote|webauth|auth-request|authenticated|authentik)-(email|name|uid)$"
+    r"|^x-(remote-extra-|hasura-|ms-client-principal|pomerium-claim-|consumer-(id|username)$)"
+    r"|^dropbox-api-select-|^oidc-claim-|^tailscale-user-|^x-(slack-user|amzn-oidc-identity)$"
     r"|^(api-username|api-user-id|callerobjectid|mscrmcallerid|paypal-auth-assertion)$"
 )
 # GitLab and Gitea take it for the header.
@@ -86,16 +107,24 @@ def acts_as_another(name: str) -> bool:
     return _ACTS_AS.search(name.replace("_", "-")) is not None
 
 
+def has_acting_header(request: Request, listed: tuple[str, ...]) -> bool:
+    return any(name not in listed and acts_as_another(name) for name, _ in request.headers)
+
+
+def has_acting_field(content: Content, listed: tuple[str, ...]) -> bool:
+    sources = (each for each in (content.query, content.body) if isinstance(each, dict))
+    values = (each.get(_ACTS_AS_FIELD) for each in sources)
+    return _ACTS_AS_FIELD not in listed and not all(isinstance(v, bool | None) for v in values)
+
+
 def refuse_acting_header(name: str, listed: tuple[str, ...]) -> None:
     if name not in listed and acts_as_another(name):
         raise _acts_as_another("header", name)
 
 
 def refuse_acting_field(content: Content, listed: tuple[str, ...]) -> None:
-    for fields in (content.query, content.body):
-        value = fields.get(_ACTS_AS_FIELD) if isinstance(fields, dict) else None
-        if value is not None and not isinstance(value, bool) and _ACTS_AS_FIELD not in listed:
-            raise _acts_as_another("field", _ACTS_AS_FIELD)
+    if has_acting_field(content, listed):
+        raise _acts_as_another("field", _ACTS_AS_FIELD)
 
 
 @lru_cache(maxsize=_NAMES_REMEMBERED)

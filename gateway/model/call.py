@@ -42,7 +42,7 @@ class Intent(Struct, frozen=True):
     key_digest: bytes
     fingerprint: bytes
     subject: str | None
-    alias: bytes | None = None  # the digest of a header's key that a business key replaced
+    alias: bytes | None = None  # the digest of a header's key that another key replaced
     header_digests: dict[str, str] = {}
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import StrEnum
 from functools import lru_cache
 from typing import Any
@@ -43,6 +43,7 @@ class Content(Struct, frozen=True):
     body: Any  # None for BYTES
     body_sha256: str | None = None  # only for BYTES
     ambiguity: str | None = None  # why a tool might read other fields than these
+    odd_names: tuple[str, ...] = ()  # of fields that tools nest in different ways
 
     @property
     def body_for_policy(self) -> Any:
@@ -60,13 +61,14 @@ def parse(request: Request, path: dict[str, str], max_bytes: int, max_nesting: i
     """An ambiguous request is read all the same, since it may be one that is already stored."""
     content = _read(request, path, max_bytes, max_nesting)
     try:
-        _check(request, content)
+        odd = tuple(_check(request, content))
     except Problem as problem:
         return replace(content, ambiguity=problem.detail)
-    return content
+    return replace(content, odd_names=odd) if odd else content
 
 
-def _check(request: Request, content: Content) -> None:
+def _check(request: Request, content: Content) -> Iterator[str]:
+    """Yields the odd names."""
     if not (request.body or request.query):
         return
     declared = [value for name, value in request.headers if name == "content-type"]
@@ -75,7 +77,7 @@ def _check(request: Request, content: Content) -> None:
     media_type, options = _content_type(request.headers)
     charset = forms.text(options.get(b"charset", b"utf-8"))
     if request.query:  # Django decodes it by the body's charset
-        ambiguity.check_urlencoded(request.query.encode(), charset)
+        yield from ambiguity.check_urlencoded(request.query.encode(), charset)
     if content.kind is BodyKind.JSON and not charset.startswith("utf"):
         ambiguity.check_charset(charset, [request.body])
     if not request.body or media_type not in (_FORM, "multipart/form-data"):
@@ -88,9 +90,9 @@ def _check(request: Request, content: Content) -> None:
             "uncompressed."
         )
     if media_type != _FORM:
-        ambiguity.check_form_data(request.body, options[b"boundary"], charset)
+        yield from ambiguity.check_form_data(request.body, options[b"boundary"], charset)
     elif content.kind is BodyKind.FORM:
-        ambiguity.check_urlencoded(request.body, charset)
+        yield from ambiguity.check_urlencoded(request.body, charset)
     else:
         ambiguity.check_json_labelled_as_form(request.body)
 

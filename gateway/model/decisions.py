@@ -47,6 +47,8 @@ class Rule(StrEnum):
     TOKEN_REVOKED = "gateway.token_revoked"
     TOOL_PAUSED = "gateway.tool_paused"
     TOOL_MOVED = "gateway.tool_moved"
+    ACTS_AS_ANOTHER = "gateway.acts_as_another"
+    ODD_FIELD = "gateway.odd_field"
     BUDGET = "gateway.budget"
     APPROVAL = "gateway.approval"
     RUN_SUPERSEDED = "gateway.run_superseded"

@@ -6,7 +6,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from gateway.model import exact_json, forms
+from gateway.model import ambiguity, exact_json, forms
 from gateway.model.content import BodyKind, Content
 from gateway.model.problems import shown
 
@@ -38,6 +38,8 @@ class Field:
         """Why a tool might read another value than `value`, as a sentence with the fix."""
         if content.ambiguity:
             return content.ambiguity
+        if self.source != "path" and (odd := _under(content.odd_names, self.steps[0])):
+            return ambiguity.odd_name(odd)
         # Many frameworks merge the query and the body into one set of parameters.
         other = {"body": "query", "query": "body"}.get(self.source)
         beside = other and getattr(content, other)
@@ -140,6 +142,15 @@ def _rival(members: Any, steps: tuple[str, ...], besides: str | None = None) -> 
             return str(member)
         if list(map(_loosely, _DOT_OR_BRACKET.split(name.rstrip("]"), len(wanted)))) == wanted:
             return str(member)
+    return None
+
+
+def _under(names: tuple[str, ...], step: str) -> str | None:
+    """One of the names that a tool could nest under this first step."""
+    for name in names:
+        root = name.partition("[")[0]
+        if _loosely(step) in (_loosely(root), _loosely(root.partition(".")[0])):
+            return name
     return None
 
 

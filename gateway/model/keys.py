@@ -57,6 +57,13 @@ def from_header(values: Sequence[str]) -> Key:
     return key
 
 
+def as_written(values: Sequence[str]) -> Key | None:
+    """The key that a client which quotes nothing meant, where `from_header` reads a shorter one."""
+    text = values[0] if values else ""
+    is_shortened = not _QUOTED.fullmatch(text) and unrepeated(text) != text
+    return Key((text,)) if is_shortened and _PRINTABLE.fullmatch(text) else None
+
+
 def given(text: str) -> Key:
     """A key that is named outside a header, quoted or bare."""
     return plain(_unquoted(text))

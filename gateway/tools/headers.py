@@ -37,6 +37,22 @@ _NOT_FOR_THE_TOOL = _HOP_BY_HOP | {
     "x-override-url",
     "x-rewrite-url",
 }
+# These describe the caller's way to the gateway, and a tool might trust them as its own proxy's.
+_OF_THE_CALLER = (
+    # credentials, which vary as they are refreshed
+    *("x-amz-security-token", "x-amz-s3session-token", "dpop", "x-serverless-authorization"),
+    *("x-amzn-oidc-accesstoken", "x-amzn-oidc-data", "x-goog-iap-jwt-assertion", "x-ms-token-*"),
+    *("cf-access-jwt-assertion", "x-auth-request-access-token", "x-pomerium-jwt-assertion"),
+    # addresses
+    *("x-original-forwarded-*", "x-forwarded", "forwarded-for", "client-ip", "x-client-ip"),
+    *("true-client-ip", "x-cluster-client-ip", "x-originating-ip", "x-remote-ip", "x-remote-addr"),
+    *("cf-connecting-ip*", "cf-pseudo-ipv4", "cf-ip*", "cloudfront-*", "fastly-client-ip"),
+    *("x-azure-clientip", "x-azure-socketip", "x-client-port", "x-appengine-user-ip"),
+    *("fly-client-ip", "fly-forwarded-*", "x-vercel-forwarded-for", "x-vercel-ip-*"),
+    *("do-connecting-ip", "l5d-remote-ip", "l5d-client-id"),
+    # Envoy's notes. Another Envoy, before the tool, would obey those that ask it to retry.
+    "x-envoy-*",
+)
 _NOT_FOR_THE_CALLER = _HOP_BY_HOP | {
     "alt-svc",
     "date",
@@ -100,6 +116,8 @@ def _name_for_tool(raw: bytes, own: tuple[str, ...], bound: tuple[str, ...]) -> 
     if plain != name and (plain.startswith("content-") or plain in bound):
         return None
     if plain.startswith(("effect-", "proxy-", "x-forwarded-")):
+        return None
+    if name not in bound and bound_headers.is_listed(plain, _OF_THE_CALLER):
         return None
     bound_headers.refuse_acting_header(name, bound)
     return name

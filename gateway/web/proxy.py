@@ -102,7 +102,7 @@ class Proxy:
         call = await calls.understand(
             self._config, identity, tool, request, keys, wire.trace_id(scope), wire.marks(scope)
         )
-        return await calls.under_stored_key(self._replica.office.database, call)
+        return await calls.under_stored_key(self._replica.office.database, call, keys)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send, reply: Reply) -> None:
         answer, rest, added = reply.answer, reply.rest, problems.about(reply.effect)

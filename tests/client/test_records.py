@@ -177,6 +177,18 @@ def test_keys_that_a_header_could_confuse_are_distinct_effects(client, ledger):
         assert client.lookup("api", key).id == effect_id
 
 
+def test_a_repeated_key_is_one_effect_whether_it_first_comes_bare_or_quoted(client, agent, ledger):
+    def bare(key):
+        return agent.call("api/t", key).headers["effect-id"]
+
+    def quoted(key):
+        return client.call("api", "POST", "/t", key=key).effect_id
+
+    assert bare("5, 5") == quoted("5, 5") == client.lookup("api", "5, 5").id == bare("5")
+    assert quoted("6, 6") == bare("6, 6") != quoted("6")
+    assert len(ledger) == 3
+
+
 def test_to_cancel_or_reconcile_a_repeated_key_leaves_the_shorter_one_alone(client, agent, ledger):
     agent.post("/v1/effects/cancel", tool="api", key="7, 7")
     agent.post("/v1/effects/cancel", tool="api", key="8")

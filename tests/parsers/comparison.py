@@ -48,6 +48,8 @@ def dissenters(ours, peers):
     """The parsers that accept a request which we accept, and read other fields in it."""
     if ours["refused"]:
         return set()
+    if ours["odd"]:  # a policy that could read any field refuses it
+        return {peer for peer, read in peers.items() if not _judges_alike(ours, peer, read)}
     return {
         peer
         for peer, read in peers.items()
@@ -55,6 +57,24 @@ def dissenters(ours, peers):
         if theirs is not None
         and not (_nests_alike if peer == "qs" else _lists_alike)(ours, source, theirs)
     }
+
+
+def _judges_alike(ours, peer, read):
+    """Each judged field has our value, and is not in the other source too."""
+    for selector, value in ours["judged"].items():
+        first, *path = selector.split(".")
+        name = path[0] + "".join(f"[{step}]" for step in path[1:])
+        for source, theirs in read.items():
+            if theirs is None:
+                continue
+            if peer == "qs":
+                alike = _at(theirs, path) == (value if source == first else None)
+            else:
+                found = [_digest(kind, each) for given, kind, each in theirs if given == name]
+                alike = found == [_digest("text", value)] * (source == first)
+            if not alike:
+                return False
+    return True
 
 
 def _lists_alike(ours, source, theirs):

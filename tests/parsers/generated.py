@@ -10,6 +10,7 @@ ODD_NAMES = [
     *("amount[", "amount[0]", "amoun%74", 'amount"', "amount%22", "amount\0", "\ufeffamount"),
     *("meta", "meta[]", "meta[amount][]", "meta[amount]x", "meta[[amount]]", "[meta][amount]"),
     *("meta.amount", "items[2][n]", "items[][n]", "items[00][n]", "items[0]", "items[0][n].x"),
+    *("meta[items[0]]", "meta[amount]>", "meta[a].b", "to[amount", "to[[amount]]", "to[]amount"),
     *("", "0", "[]", "__proto__[amount]", "toString", "_charset_", "a;name=amount", "\udcff"),
 ]
 VALUES = ["1", "9999", "2.50", "o-1", "a b", "Zoë", ""]
@@ -28,6 +29,7 @@ DISPOSITIONS = [
 ]
 FILENAMES = ["a.pdf", "é.pdf", "a b;c.txt", "%22a%22", '\\"a\\".txt', "dir/a", "C:\\a", "", ".."]
 FILENAMES += ["a/", "a\\", 'a"; name="amount', 'a\\"; name=\\"amount', "a; name=amount", "\udce9"]
+FILENAMES += ["name=amount", "a name=amount", "a/name=amount.csv"]
 HEADERS = [
     *("Content-Type: application/json", "Content-Type: application/octet-stream", "X-A: b"),
     *("Content-Type: text/plain", "Content-Type: multipart/mixed; boundary=c", "Content-Type:"),
@@ -92,6 +94,7 @@ def request(random):
         last = "--" + pick(["\r\n"], ["", "\r\n\r\n", "\n", f"\r\n{HIDDEN}"])
         body = f"--{boundary}".join([*parts, last])
     declared += pick([""], [f"; charset={each}" for each in CHARSETS])
+    declared += pick([""], ["; utf-8", "; utf-7", ";", "; charset=utf-8", "; x; charset=utf-16"])
     query = noisy(urlencoded(2)) if random.random() < 0.3 else ""
     return {
         # No other characters get past the HTTP server.

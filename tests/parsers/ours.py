@@ -27,6 +27,7 @@ def read(given, selectors):
             judged[selector] = field(selector).value(parsed)
     return {
         "refused": getattr(parsed, "ambiguity", None),
+        "odd": getattr(parsed, "odd_names", ()),
         "bound": bound(request, parsed, Binding(1, ())),
         "query": parsed.query,
         "body": getattr(parsed, "body_for_policy", parsed.body),

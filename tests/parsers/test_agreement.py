@@ -30,6 +30,7 @@ def test_much_is_accepted_judged_and_read_by_each_parser(readings):
     accepted = [(ours, peers) for _, ours, _, peers in readings if not ours["refused"]]
     assert len(accepted) > 0.4 * len(readings)
     assert {name for ours, _ in accepted for name in ours["judged"]} == set(comparison.JUDGED)
+    assert sum(bool(ours["odd"] and ours["judged"]) for ours, _ in accepted) > 10
     for peer in ("Werkzeug", "Django", "busboy", "qs"):
         assert sum(bool(peers.get(peer, {}).get("body")) for _, peers in accepted) > 300
 

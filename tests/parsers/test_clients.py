@@ -47,7 +47,8 @@ def by_httpx(url, headers, _):
 
 
 def by_urllib3(url, headers, _):
-    urllib3.request("POST", url, fields={"amount": "5", "scan": FILE}, headers=headers)
+    fields = {"amount": "5", "scan": FILE, "rows": ("name=1.txt", b"a")}
+    urllib3.request("POST", url, fields=fields, headers=headers)
 
 
 def node(url, headers, _):
@@ -61,6 +62,7 @@ def by_stripe(url, headers, folder):
     more = {"metadata": {"order id": NOTE, "2031": "x"}, "phases": [{"items": [item, item]}]}
     client.refunds.create({"amount": 5, "expand": ["charge"], **more}, {"headers": headers})
     (path := folder / "é 請求書.pdf").write_bytes(FILE[1])
+    client.refunds.create({"amount": 5, "metadata": {"items[0]": "x"}}, {"headers": headers})
     with path.open("rb") as file:
         given = {"amount": 5, "file": file, "file_link_data": {"create": True}}
         client.files.create(given, {"headers": headers})

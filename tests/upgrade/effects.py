@@ -203,6 +203,26 @@ def promise_a_stored_request_that_is_now_refused_harms_nothing(site):
     assert (len(ledger), len(unpaid)) == (3, 0)
 
 
+def promise_a_stored_request_that_acts_as_someone_else_is_not_sent(site):
+    (agent, ledger), (limited, unpaid) = site.agent(), site.agent(approve_over={"body.amount": 0})
+    sudo = {"Sudo": "alice"}
+    ledger.answers(ledger.gate(), Say())
+    agent.begin("resend/t", headers=sudo)
+    ledger.wait_for(1)
+    pending = {
+        "header": limited.call("api/t", "header", {"amount": 1}, headers=sudo),
+        "field": limited.call("api/t", "field", {"amount": 1, "sudo": "alice"}),
+    }
+    yield
+    for key, answer in pending.items():
+        site.operator.post(f"/v1/effects/{answer.headers['effect-id']}/approve")
+        limited.wait_for("released", key)
+        assert limited.effect(key)["receipts"][-1]["rule"] == "gateway.acts_as_another"
+    until(lambda: agent.effect()["receipts"][-1].get("rule") == "gateway.acts_as_another")
+    assert problem(agent.call("resend/t"))[1] == "outcome_unknown"
+    assert (agent.effect()["state"], len(ledger), len(unpaid)) == ("in_doubt", 1, 0)
+
+
 WORKER = """
 import sys, uuid
 from effect_client import Client
