@@ -1,4 +1,4 @@
-"""What one caller can make the gateway store without a grant's say is bounded."""
+"""What one caller can make the gateway store at no cost to a budget is bounded."""
 
 import json
 import uuid
@@ -11,6 +11,7 @@ from gateway.model import receipts
 from gateway.model.refusal_window import SHARE, Window
 from tests.support.deployment import problem
 from tests.support.logs import log_of
+from tests.support.tool import Say
 from tests.support.waiting import until
 
 TOOLS = """
@@ -21,6 +22,7 @@ retention_days = {days}
 [tools.api]
 url = "{url}"
 """
+KEPT = "select 1 from effect_gateway.effects where caller = %s and key = %s and not erased"
 
 
 def refusals(deployment, agent):
@@ -124,3 +126,89 @@ def test_keys_that_a_caller_cancels_unused_count_too(deploy, tool, by_operator):
         return who.request("POST", "/v1/effects/cancel", json=body).status_code
 
     assert list(map(cancel, "abcda")) == [200, 200, 200, 200 if by_operator else 413, 200]
+
+
+def stored(deployment, agent):
+    """The size of each of its payloads."""
+    found = """select octet_length(message) from effect_gateway.payloads
+        join effect_gateway.effects on id = effect_id where caller = %s"""
+    return [size for (size,) in deployment.sql(found, [agent.name])]
+
+
+def test_a_retry_loop_keeps_the_bodies_of_its_last_attempts(gateway, ledger):
+    agent, body = gateway.caller(ledger), "x" * 10_000
+    ledger.answers(*[Say(429)] * 12, Say(201))
+    answers = [agent.call("api/pay", json=body) for _ in range(14)]
+    assert [each.status_code for each in answers] == [429] * 12 + [201] * 2
+    assert answers[-1].content == answers[-2].content and len(ledger) == 13
+    assert sorted(size > 10_000 for size in stored(gateway, agent)) == [False] * 3 + [True] * 3
+    with log_of(gateway) as log:
+        own = [each for each in log.verified(payloads=True) if each.get("caller") == agent.name]
+    assert sum(each["type"] == "admitted" for each in own) == 13
+
+
+def test_effects_that_spend_no_budget_are_held_to_the_share(deploy, tool, ledger):
+    deployment = deploy(TOOLS.format(url=tool.url, limit=100_000, days=1))
+    agent = deployment.caller(ledger, approve_over={"body.amount": "5"})
+    other = deployment.caller(ledger)
+
+    def call(key, amount=1, who=agent):
+        return who.call("api/pay", key, json={"amount": amount, "text": "x" * 30_000})
+
+    def cancel(key):
+        agent.post("/v1/effects/cancel", tool="api", key=key)
+
+    # Pending effects are refused past the share. The key is unspent, and a decision makes room.
+    with ThreadPoolExecutor(3) as threads:
+        waiting = list(threads.map(call, "abc", [9] * 3))
+    assert {problem(each)[1] for each in [*waiting, call("a", 9)]} == {"approval_pending"}
+    assert problem(call("d", 9)) == problem(claim(agent, "run", 30_000)) == (413, "too_large")
+    assert agent.effect("d") is None
+    deployment.operator.post(f"/v1/effects/{agent.effect('a')['id']}/approve")
+    agent.wait_for("succeeded", "a")
+    assert problem(call("d", 8))[1] == "approval_pending"
+    deployment.operator.post(f"/v1/effects/{agent.effect('b')['id']}/reject")
+    cancel("c")
+    cancel("d")
+
+    # A tool that turns everything away locks nobody out. The oldest bodies go instead.
+    ledger.answers(*[Say(429)] * 3, Say(400), Say(429))
+    assert call("own", who=other).status_code == 429
+    assert agent.call("api/pay", "r", json={"amount": 1}).status_code == 429
+    # As if recovery were about to start it again.
+    deployment.sql("update effect_gateway.effects set due_at = now() + '1 day' where key = 'r'")
+    assert [call(key).status_code for key in "efghijk"] == [429, 400] + [429] * 5
+    assert claim(agent, "run", 90_000).status_code == 200
+    until(lambda: not deployment.sql(KEPT, [agent.name, "h"]))
+    assert [key for key in "abcdrefghijk" if deployment.sql(KEPT, [agent.name, key])] == [*"abrijk"]
+    assert len(stored(deployment, agent)) == 2 + 1 + 4 * 2 + 1 and stored(deployment, other)
+
+    ledger.answers(Say(201))
+    sent = len(ledger)
+    assert problem(call("e", 2))[1] == "payload_mismatch"
+    assert problem(call("f"))[1] == "result_unavailable"
+    assert problem(call("c", 9))[1] == "cancelled"
+    assert [call(key).status_code for key in "eekk"] == [201] * 4 and len(ledger) == sent + 2
+    counted = "select count(*) from effect_gateway.stored_undone where caller = %s"
+    assert deployment.sql(counted, [agent.name]) == [(3,)]
+    with log_of(deployment) as log:
+        assert log.verified(payloads=True)
+
+
+@pytest.mark.parametrize("ends_at", ["now()", "'infinity'"])
+def test_a_damaged_window_is_reported_and_replaced(gateway, ends_at):
+    uncounted = (
+        '{"counted": {"a": {"type": "denied", "time": "2020-01-01T00:00:00Z", "facts": {}}}}'
+    )
+    damage = f"""insert into effect_gateway.refusal_windows
+        select id, %s, {ends_at}, %s::jsonb from effect_gateway.owners"""
+    left = "select 1 from effect_gateway.refusal_windows where caller = any(%s) and content = %s"
+    for content in ("[]", '{"seconds": 99999999999999}', uncounted):
+        calling, silent = gateway.caller(action=None), gateway.caller(action=None)
+        names = [calling.name, silent.name]
+        for name in names:
+            gateway.sql(damage, [name, content])
+        assert calling.call("api/pay").status_code == 403 and refusals(gateway, calling)
+        until(lambda names=names, content=content: not gateway.sql(left, [names, content]))
+        logs = "".join(each.log for each in gateway.replicas)
+        assert all(f"the refusal window of {name} is damaged" in logs for name in names)

@@ -89,6 +89,7 @@ class Admitter:
                     Warrant(tx.now, self._gateway_name, owner, None, hearing.policy_digest),
                     may_start=found.owner_live and self._has_room(),
                     approval_wait_seconds=self._config.approvals.wait_seconds,
+                    max_stored_bytes=self._config.limits.max_stored_bytes,
                 ).rule(asks, patient)
                 final = [ruling for ruling in ruled if isinstance(ruling, Ruling)]
                 written = iter(await effects.write(tx, [one.change for one in final if one.change]))

@@ -12,6 +12,7 @@ from gateway.authority.purse import Purse, refusal_to_give
 from gateway.engine import rulings
 from gateway.engine.fence import Fence
 from gateway.engine.rulings import Ask, Ruling
+from gateway.engine.storage import PendingShares
 from gateway.model.claims import Warrant
 from gateway.model.decisions import Decision, Rule, deny
 from gateway.model.effect import Effect
@@ -41,10 +42,12 @@ class Docket:
         warrant: Warrant,
         may_start: bool,
         approval_wait_seconds: float,
+        max_stored_bytes: int,
     ) -> None:
         self._tx, self._standing, self._hearing, self._warrant = tx, standing, hearing, warrant
         self._may_start = may_start
         self._approval_wait_seconds = approval_wait_seconds
+        self._shares = PendingShares(tx, max_stored_bytes)
         self._effects = {effect.key_digest: effect for effect in standing.effects}
         self._taken: set[bytes] = set()  # keys that are changing, here or elsewhere
         self._purse: Purse | None = None
@@ -99,7 +102,8 @@ class Docket:
             return Ruling(Problem(Code.UNAVAILABLE, detail, told))
 
         # Nobody is asked to approve what a budget would then refuse.
-        spends = (starts and not ask.call.is_read) or rulings.parks(ask, effect, decision)
+        parks = rulings.parks(ask, effect, decision)
+        spends = (starts and not ask.call.is_read) or parks
         if spends and (payers := self._payers(ask, decision)):
             purse = self._purse or await self._open_purse(asks)
             if key in self._taken:
@@ -111,6 +115,8 @@ class Docket:
             if starts:
                 charges = (purse.reserve(*each, ask.call, effect) for each in payers)
                 warrant = replace(warrant, charges=tuple(chain.from_iterable(charges)))
+        if parks and (full := await self._shares.refusal(ask.call)):
+            return Ruling(full)
         if not starts:
             return rulings.without_start(
                 ask, effect, decision, warrant, self._approval_wait_seconds

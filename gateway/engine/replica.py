@@ -25,7 +25,7 @@ from gateway.engine.payloads import Payloads
 from gateway.engine.perform import Performer
 from gateway.engine.permit import Permitter
 from gateway.engine.recover import Recoverer
-from gateway.engine.retention import Retention
+from gateway.engine.retention import EXCESS_SECONDS, Retention
 from gateway.engine.runs import Runs
 from gateway.engine.scribe import Scribe
 from gateway.engine.settle import Settler
@@ -190,6 +190,7 @@ class Replica:
                     "postponing", self._dispatcher.postpone, lease_seconds / RENEWALS_PER_LEASE
                 ),
                 workers.repeat("counting refusals", self._retention.count_refusals, 1),
+                workers.repeat("keeping to shares", self._retention.drop_excess, EXCESS_SECONDS),
                 workers.repeat("taking calls", self.disk.run_once, disk_check.INTERVAL_SECONDS),
                 *self.runs.loops(),
                 *self.scribe.loops(),

@@ -5,16 +5,17 @@ from datetime import timedelta
 from gateway.config.settings import Config
 from gateway.engine import grants
 from gateway.model.effect import RUN_TOOL
-from gateway.store import meters, refusals, scans
+from gateway.store import meters, refusals, scans, storage
 from gateway.store.database import Database
 
 _BATCH_SIZE = 500
 _MAX_INTERVAL_SECONDS = 60
+EXCESS_SECONDS = 5  # a caller can go past its share by what it sends in this time
 
 
 class Retention:
     def __init__(self, config: Config, database: Database) -> None:
-        self._database = database
+        self._database, self._share = database, config.limits.max_stored_bytes
         own = {name: tool.retention_days for name, tool in config.tools.items()}
         self._periods = {
             name: timedelta(days=days)
@@ -36,6 +37,16 @@ class Retention:
                 more |= await scans.expire(tx, tool, before, _BATCH_SIZE) == _BATCH_SIZE
         async with self._database.transaction() as tx:
             await meters.prune(tx, tx.now - timedelta(days=1))
+        return more
+
+    async def drop_excess(self) -> bool:
+        """Expire undone effects early, for callers past their share. Whether more are waiting."""
+        async with self._database.transaction(by_index=False) as tx:
+            excess = await storage.excess(tx, self._share)
+        more = False
+        for caller, size in excess.items():
+            async with self._database.transaction() as tx:
+                more |= await scans.expire_early(tx, caller, size, _BATCH_SIZE) == _BATCH_SIZE
         return more
 
     async def count_refusals(self) -> bool:

@@ -1,33 +1,53 @@
-"""A caller's share of what can be stored without a grant. Retention gives it back."""
+"""A caller's share of what must be kept and costs no budget. Retention gives it back."""
 
 from gateway.config.settings import Config
 from gateway.config.values import MIB
+from gateway.model.call import Call
 from gateway.model.effect import Effect
 from gateway.model.problems import Code, Problem
 from gateway.store import storage
 from gateway.store.database import Transaction
 
-# About what a write takes besides its content: a row, its receipt and their indexes.
-_WRITE_BYTES = 1024
 # For a caller that no tool is open to, so that its runs can have no step.
 _UNGRANTED_BYTES = 4 * MIB
+_RAISE = "raise limits.max_stored_bytes"
 
 
 async def charge(
     tx: Transaction, config: Config, effect: Effect, size: int = 0, *, begun: bool = False
 ) -> None:
     """Raises the problem where there is no room. What has `begun` gets twice as much, to finish."""
-    total = await storage.add(tx, effect, size + _WRITE_BYTES) / (2 if begun else 1)
+    total = await storage.add(tx, effect, size + storage.WRITE_BYTES) / (2 if begun else 1)
     if total > config.limits.max_stored_bytes:
-        raise _full(effect, config.limits.max_stored_bytes, "raise limits.max_stored_bytes")
+        raise _full(effect.caller, config.limits.max_stored_bytes, _RAISE)
     doubtful = total > _UNGRANTED_BYTES and config.policy.opa is None
     if doubtful and not await storage.may_call(tx, effect.caller):
-        raise _full(effect, _UNGRANTED_BYTES, "give it a grant")
+        raise _full(effect.caller, _UNGRANTED_BYTES, "give it a grant")
 
 
-def _full(effect: Effect, limit: int, remedy: str) -> Problem:
+class PendingShares:
+    """For one batch. It takes no lock, so batches that commit together may each fill a share."""
+
+    def __init__(self, tx: Transaction, limit: int) -> None:
+        self._tx, self._limit = tx, limit
+        self._totals: dict[str, int] = {}
+
+    async def refusal(self, call: Call) -> Problem | None:
+        """None where the call has room to wait for approval, which it then takes."""
+        caller = call.identity.caller
+        if caller not in self._totals:
+            self._totals[caller] = await storage.total(self._tx, caller)
+        total = self._totals[caller] + call.size + storage.WRITE_BYTES
+        if total > self._limit * (2 if call.marks else 1):  # a step's run has begun
+            return _full(caller, self._limit, _RAISE)
+        self._totals[caller] = total
+        return None
+
+
+def _full(caller: str, limit: int, remedy: str) -> Problem:
     return Problem(
         Code.TOO_LARGE,
-        f"The runs and cancelled keys of {effect.caller} take up its share of {limit} bytes, so "
-        f"this was not stored. Ended runs make room as they expire. An operator can {remedy}.",
+        f"The runs, pending effects and cancelled keys of {caller} take up its share of {limit} "
+        "bytes, so this was not stored or sent. There is room again as approvals are decided and "
+        f"ended runs expire. An operator can {remedy}.",
     )

@@ -1,13 +1,14 @@
 """A caller's share of the log. Its refusals are receipts up to a point, and are then counted."""
 
 import hashlib
+import re
 from datetime import datetime, timedelta
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.model.receipts import Receipt
+from gateway.model.receipts import FORMAT_VERSION, Receipt
 
 # Different refusals that get a receipt of their own in one window.
 SHARE = 10
@@ -16,12 +17,23 @@ FIRST_SECONDS = 5
 _LONGEST_SECONDS = 600
 # What refusals past the share are still told apart by.
 _KIND = ("action", "rule", "credential_id", "policy_digest")
+_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Window(Struct):
     seconds: int = FIRST_SECONDS
     written: set[str] = set()
     counted: dict[str, Receipt] = {}  # each with its `count` so far
+
+    @property
+    def is_usable(self) -> bool:
+        """False for values that only damage to its row could give it."""
+        return FIRST_SECONDS <= self.seconds <= _LONGEST_SECONDS and all(
+            type(each.facts.get("count")) is int
+            and (each.revision, each.version) == (None, FORMAT_VERSION)
+            and (each.effect_id is None or _ID.fullmatch(each.effect_id))
+            for each in self.counted.values()
+        )
 
     def admits(self, receipt: Receipt) -> bool:
         """Whether to write this refusal now. If not, it has been counted."""

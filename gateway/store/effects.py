@@ -17,7 +17,7 @@ from gateway.model.change import Change
 from gateway.model.effect import FINGERPRINT_VERSION, RUN_TOOL, Binding, Effect, Recovery, Terms
 from gateway.model.receipts import Receipt
 from gateway.model.states import State
-from gateway.store import meters, salvage, schema
+from gateway.store import meters, salvage, schema, storage
 from gateway.store.byte_array import ByteArray
 from gateway.store.database import Transaction
 
@@ -193,6 +193,7 @@ async def write(
             totals[meter] = budgets.EXACT.add(totals.get(meter, 0), amount)
     if totals:
         await meters.add(tx, totals)
+    await storage.follow(tx, [change for change in unique if change.after.id in ids])
     return [
         change.after.id in ids and first[change.after.key_digest] is change for change in changes
     ]

@@ -4,12 +4,13 @@ A window belongs to one replica, so a caller that floods several makes none wait
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
 
 from gateway.model.receipts import Receipt
 from gateway.model.refusal_window import Window
-from gateway.store import effects
+from gateway.store import effects, salvage
 from gateway.store.database import Transaction
 
 _OPEN = """
@@ -27,7 +28,8 @@ WHERE owner = $1::uuid AND caller = ANY($2::text[])
 _TAKE_ENDED = """
 DELETE FROM effect_gateway.refusal_windows WHERE (owner, caller) IN (
     SELECT owner, caller FROM effect_gateway.refusal_windows
-    WHERE ends_at <= $1 LIMIT 1 FOR UPDATE SKIP LOCKED
+    -- Only damage puts an end so far ahead.
+    WHERE ends_at <= $1 OR ends_at > $1 + interval '1 day' LIMIT 1 FOR UPDATE SKIP LOCKED
 )
 RETURNING owner::text, caller, content::text
 """
@@ -47,7 +49,7 @@ async def write(tx: Transaction, owner: str, refusals: Sequence[Receipt]) -> Non
         return
     rows = await tx.rows(_OPEN, owner, callers, Window().ends_at(tx.now))
     tx.has_written = True
-    windows = {caller: _decode(content) for caller, content in rows}
+    windows = {caller: _read(caller, content) for caller, content in rows}
     await effects.write(tx, [], [each for each in refusals if windows[each.caller].admits(each)])
     await tx.rows(_SAVE, owner, callers, msgspec.json.encode(windows).decode())
 
@@ -55,10 +57,19 @@ async def write(tx: Transaction, owner: str, refusals: Sequence[Receipt]) -> Non
 async def close_one(tx: Transaction) -> bool:
     """Write the counts of a window that has ended. False where there is none."""
     for owner, caller, content in await tx.rows(_TAKE_ENDED, tx.now):
-        window = _decode(content)
+        window = _read(caller, content)
         await effects.write(tx, [], window.receipts(tx.now))
         if following := window.following():
             text = msgspec.json.encode(following).decode()
             await tx.rows(_ADD, owner, caller, following.ends_at(tx.now), text)
         return True
     return False
+
+
+def _read(caller: str, content: str) -> Window:
+    """A new window in place of a damaged one, whose counts are lost."""
+    with suppress(msgspec.ValidationError, RecursionError):
+        if (window := _decode(content)).is_usable:
+            return window
+    salvage.report("the refusal window of", caller, "content")
+    return Window()

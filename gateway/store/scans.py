@@ -35,18 +35,30 @@ _RESCHEDULE = """
 UPDATE effect_gateway.effects SET due_at = $3 WHERE id = $1::uuid AND revision = $2
 """
 
-_EXPIRED = """
+_IS_STEP_OF_UNFINISHED_RUN = """EXISTS (
+    SELECT FROM effect_gateway.steps s JOIN effect_gateway.effects r ON r.id = s.run
+    WHERE s.key_digest = e.key_digest AND r.state IN ('running', 'in_doubt', 'released')
+    OFFSET 0
+)"""
+
+_EXPIRED = f"""
 SELECT id::text FROM effect_gateway.effects e
 WHERE tool = $1 AND updated_at < $2 AND id <> ALL($4::uuid[])
   AND NOT erased AND state IN ('succeeded', 'failed', 'released', 'cancelled')
   AND NOT conflict AND due_at IS NULL
   -- An unfinished run needs its steps' answers to resume.
-  AND NOT EXISTS (
-      SELECT FROM effect_gateway.steps s JOIN effect_gateway.effects r ON r.id = s.run
-      WHERE s.key_digest = e.key_digest AND r.state IN ('running', 'in_doubt', 'released')
-      OFFSET 0
-  )
+  AND NOT {_IS_STEP_OF_UNFINISHED_RUN}
 ORDER BY updated_at LIMIT $3 FOR UPDATE SKIP LOCKED
+"""
+
+_OLDEST_UNDONE = f"""
+SELECT id::text, bytes
+FROM effect_gateway.stored_undone u JOIN effect_gateway.effects e ON id = effect_id
+WHERE u.caller = $1 AND id <> ALL($3::uuid[])
+  AND state IN ('failed', 'released', 'cancelled') AND NOT conflict AND due_at IS NULL
+  -- Of these, only a failed step is replayed.
+  AND NOT (state = 'failed' AND {_IS_STEP_OF_UNFINISHED_RUN})
+ORDER BY effect_id LIMIT $2 FOR UPDATE OF e SKIP LOCKED
 """
 
 _ERASE = """
@@ -86,15 +98,28 @@ async def reschedule(tx: Transaction, effect: Effect, due_at: datetime | None) -
 
 async def expire(tx: Transaction, tool: str, before: datetime, limit: int) -> int:
     """Reduce resolved effects to their tombstones. Returns how many."""
+    expired = await tx.rows(_EXPIRED, tool, before, limit, set_aside.ids())
+    return await _erase(tx, [each for (each,) in expired])
 
+
+async def expire_early(tx: Transaction, caller: str, size: int, limit: int) -> int:
+    """The same for a caller's oldest undone effects, until `size` bytes are free."""
+    chosen = []
+    for effect_id, stored in await tx.rows(_OLDEST_UNDONE, caller, limit, set_aside.ids()):
+        if size > 0:
+            chosen.append(effect_id)
+            size -= stored
+    return await _erase(tx, chosen)
+
+
+async def _erase(tx: Transaction, chosen: list[str]) -> int:
     async def erase(effect_ids: Sequence[str]) -> list[None]:
         await tx.rows(_ERASE, list(effect_ids))
         await drop_payloads(tx, list(effect_ids))
         return []
 
-    expired = await tx.rows(_EXPIRED, tool, before, limit, set_aside.ids())
-    await set_aside.write_each(tx, [each for (each,) in expired], erase)
-    return len(expired)
+    await set_aside.write_each(tx, chosen, erase)
+    return len(chosen)
 
 
 async def drop_payloads(tx: Transaction, effect_ids: list[str]) -> None:

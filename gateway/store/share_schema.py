@@ -30,3 +30,13 @@ stored_by_caller = Table(
     Column("caller", Text, primary_key=True),
     Column("bytes", BigInteger, nullable=False),
 )
+
+# Effects that were released, failed or cancelled by their caller, and still have their bodies.
+stored_undone = Table(
+    "stored_undone",
+    metadata,
+    Column("effect_id", Uuid, primary_key=True),
+    Column("caller", Text, nullable=False),
+    Column("bytes", BigInteger, nullable=False),
+    Index("stored_undone_by_caller", "caller", "effect_id"),
+)

@@ -34,3 +34,11 @@ def upgrade() -> None:
         sa.Column("bytes", sa.BigInteger(), nullable=False),
         schema=SCHEMA,
     )
+    op.create_table(
+        "stored_undone",
+        sa.Column("effect_id", sa.Uuid(), primary_key=True),
+        sa.Column("caller", sa.Text(), nullable=False),
+        sa.Column("bytes", sa.BigInteger(), nullable=False),
+        sa.Index("stored_undone_by_caller", "caller", "effect_id"),
+        schema=SCHEMA,
+    )
