@@ -1,6 +1,7 @@
 """What the keys that name certificates mean."""
 
 import ssl
+from functools import cache
 from pathlib import Path
 
 from gateway.model.errors import GatewayError
@@ -8,14 +9,24 @@ from gateway.model.errors import GatewayError
 
 def context(ca_file: Path | None) -> ssl.SSLContext | bool:
     """For aiohttp. With no file, the system's authorities are trusted."""
+    return True if ca_file is None else trusting(ca_file)
+
+
+def trusting(ca_file: Path | None) -> ssl.SSLContext:
     if ca_file is None:
-        return True
+        return _system()
     try:
         return ssl.create_default_context(cafile=ca_file)
     except OSError as error:
         raise GatewayError(
             f"ca_file: {ca_file} is not a readable file of PEM certificates ({error})."
         ) from None
+
+
+@cache
+def _system() -> ssl.SSLContext:
+    """Once, since it takes a megabyte."""
+    return ssl.create_default_context()
 
 
 def serving(cert_file: Path, key_file: Path | None, client_ca_file: Path | None) -> ssl.SSLContext:

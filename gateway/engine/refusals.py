@@ -47,7 +47,7 @@ def about(effect: Effect, answer: Answer | None) -> Problem:
         return _unknown(effect, answer)
     cause = "was too large to store" if answer else "is no longer kept"
     if answer and WITHHELD in answer.headers:
-        cause = "came in a Content-Encoding that cannot be searched for credentials"
+        cause = "cannot be searched for credentials, because of its Content-Encoding or range"
     if effect.state is State.SUSPENDED:
         detail = f"The tool asked a question, which {cause}. An operator can reopen this effect."
         return Problem(Code.RESULT_UNAVAILABLE, detail, effect)

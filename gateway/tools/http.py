@@ -238,11 +238,6 @@ def _states(tool: HttpTool) -> dict[int, State]:
 def _connection_fault(error: BaseException) -> str:
     if isinstance(error, transport.Unusable):
         return str(error)
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        reason = getattr(error.certificate_error, "verify_message", "refused")
-        return f"its TLS certificate is not trusted ({reason}); for a private CA, set ca_file"
-    if isinstance(error, aiohttp.ClientSSLError):
-        return "the TLS handshake failed"
     if isinstance(error, aiohttp.ClientConnectorDNSError):
         return "its host name was not found"
     if isinstance(error, TimeoutError):

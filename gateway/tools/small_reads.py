@@ -4,29 +4,32 @@ The event loop would read 256 KiB at once, which is too much for each of some th
 """
 
 import asyncio
+from typing import Any
 
-READ_BYTES = 16 * 1024
+READ_BYTES = 8 * 1024
+# A message that is well under way has been given room, and goes on in larger pieces.
+_MAX_READ_BYTES, _GROWTH = 32 * 1024, 16
 
 
-def limit(transport: asyncio.Transport) -> None:
+def limit(transport: asyncio.BaseTransport) -> None:
+    """Call it again as each message begins."""
     protocol = transport.get_protocol()
-    if isinstance(protocol, asyncio.Protocol):
+    if isinstance(protocol, _SmallReads):
+        protocol.received_bytes = 0
+    else:
         transport.set_protocol(_SmallReads(protocol))
 
 
-class _SmallReads(asyncio.BufferedProtocol):
-    def __init__(self, inner: asyncio.Protocol) -> None:
-        self._inner, self._buffer = inner, bytearray()
+def limit_below_tls(transport: asyncio.BaseTransport) -> None:
+    """For the plain transport that `start_tls` was given."""
+    transport.set_protocol(_BelowTls(transport.get_protocol()))
 
-    def get_buffer(self, sizehint: int) -> bytearray:
-        self._buffer = bytearray(READ_BYTES)
-        return self._buffer
 
-    def buffer_updated(self, nbytes: int) -> None:
-        data, self._buffer = bytes(memoryview(self._buffer)[:nbytes]), bytearray()
-        self._inner.data_received(data)
+class _Wrapper(asyncio.BufferedProtocol):
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
 
-    def eof_received(self) -> bool | None:
+    def eof_received(self) -> Any:
         return self._inner.eof_received()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -37,3 +40,26 @@ class _SmallReads(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._inner.resume_writing()
+
+
+class _SmallReads(_Wrapper):
+    received_bytes = 0
+    _buffer = bytearray()
+
+    def get_buffer(self, sizehint: int) -> bytearray:
+        size = min(max(READ_BYTES, self.received_bytes // _GROWTH), _MAX_READ_BYTES)
+        self._buffer = bytearray(size)
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        data, self._buffer = bytes(memoryview(self._buffer)[:nbytes]), bytearray()
+        self.received_bytes += nbytes
+        self._inner.data_received(data)
+
+
+class _BelowTls(_Wrapper):
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return memoryview(self._inner.get_buffer(READ_BYTES))[:READ_BYTES]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._inner.buffer_updated(nbytes)

@@ -5,6 +5,7 @@ DELETE or GET whose connection closed, and costs a fifth of the gateway's time.
 """
 
 import asyncio
+import ssl
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ FAULTS = (aiohttp.ClientError, HttpProcessingError, OSError)
 
 _WAKING_SECONDS = 1
 _LOOK_AGAIN_SECONDS = 0.1
+_TLS_SHUTDOWN_SECONDS = 1
 _SMALL_BYTES = 16 * 1024
 _MAX_HEADER_BYTES = 64 * 1024
 _NO_TIMEOUT = aiohttp.ClientTimeout()
@@ -74,11 +76,18 @@ class Line:
         keepalive: dict[str, Any] = {"force_close": True}
         if tool.keepalive_seconds:
             keepalive = {"keepalive_timeout": tool.keepalive_seconds}
-        self._connector = aiohttp.TCPConnector(limit=0, ssl=tls.context(tool.ca_file), **keepalive)
-        self._origin = aiohttp.ClientRequest("GET", URL(tool.url))  # says only where to connect
+        self._connector = aiohttp.TCPConnector(limit=0, **keepalive)
+        url = URL(tool.url)
+        self._tls = tls.trusting(tool.ca_file) if url.scheme == "https" else None
+        # It says only where to connect. TLS is begun here, so that the reads below it are small.
+        self._origin = aiohttp.ClientRequest("GET", url.with_scheme("http").with_port(url.port))
         self._tool = tool
         closing = {} if tool.keepalive_seconds else {"connection": "close"}
-        self._own = {"host": self._origin.headers["host"], **closing, **tool.headers}
+        self._own = {
+            "host": aiohttp.ClientRequest("GET", url).headers["host"],
+            **closing,
+            **tool.headers,
+        }
         self._own_lines = "".join(f"{name}: {value}\r\n" for name, value in self._own.items())
 
     async def close(self) -> None:
@@ -93,7 +102,7 @@ class Line:
                 skip_payload=request.method == "HEAD",
                 read_until_eof=True,
                 auto_decompress=False,
-                read_bufsize=small_reads.READ_BYTES // 2,  # it pauses past twice this
+                read_bufsize=small_reads.READ_BYTES // 2 - 1,  # it pauses past twice this
                 max_field_size=_MAX_HEADER_BYTES,
             )
             if not passage.may_send():
@@ -115,12 +124,42 @@ class Line:
             protocol, transport = connection.protocol, connection.transport
             # What a tool said unasked, such as a 408 on an idle connection, is no answer to us.
             if protocol is not None and transport is not None and not protocol.should_close:
+                if self._tls and transport.get_extra_info("ssl_object") is None:
+                    transport = protocol.transport = await self._secure(connection, self._tls)
                 small_reads.limit(transport)
                 return connection, protocol, transport
             _drop(connection)
             # Only a connection from the pool can hold a parsed answer, and the pool runs out.
             if protocol is None or len(protocol) == 0:
                 raise aiohttp.ServerDisconnectedError
+
+    async def _secure(self, connection: Connection, context: ssl.SSLContext) -> asyncio.Transport:
+        plain, protocol = connection.transport, connection.protocol
+        assert plain is not None and protocol is not None
+        try:
+            secured: Any = await asyncio.get_running_loop().start_tls(
+                plain,
+                protocol,
+                context,
+                server_hostname=str(self._origin.url.raw_host).rstrip("."),
+                ssl_shutdown_timeout=_TLS_SHUTDOWN_SECONDS,
+            )
+        except BaseException as error:
+            _drop(connection)
+            if isinstance(error, ssl.SSLCertVerificationError):
+                raise Unusable(
+                    f"its TLS certificate is not trusted ({error.verify_message}); "
+                    "for a private CA, set ca_file"
+                ) from None
+            if isinstance(error, OSError):
+                raise Unusable("the TLS handshake failed") from None
+            raise
+        if secured is None or plain.is_closing():
+            _drop(connection)
+            raise Unusable("it hung up after the TLS handshake")
+        secured.set_read_buffer_limits(small_reads.READ_BYTES)
+        small_reads.limit_below_tls(plain)
+        return secured  # type: ignore[no-any-return]
 
     def _head(self, request: Request, added: Headers) -> bytes:
         path = path_at(self._tool, request)

@@ -74,6 +74,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         self._in_head, self._head_bytes = True, 0
+        small_reads.limit(self.transport)
         super().on_message_begin()
 
     def on_url(self, url: bytes) -> None:
