@@ -14,7 +14,7 @@ INSTALL := $(call $(INSTALLER)_into,.venv)
 beside = $(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(1)
 NPM := npm install --silent --ignore-scripts --no-audit --no-fund --no-package-lock
 
-.PHONY: demo test lint policy bench chaos constraints frameworks mcp-peers parsers
+.PHONY: demo test lint policy bench bench-memory chaos constraints frameworks mcp-peers parsers
 .PHONY: recovery-test check-policy build/policy.wasm packages test-packages released
 
 demo: .venv/.runtime
@@ -84,6 +84,9 @@ build/peers: | .venv/.dev
 	$(call beside,$@.part/python) restate-sdk==1.5.5 granian==2.8.10
 	$(NPM) --prefix $@.part @restatedev/restate-server@1.8.1
 	mv $@.part $@
+
+bench-memory: .venv/.dev
+	$(BIN)/python -m bench.memory
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos --effects 100000 --faults 200

@@ -1,5 +1,6 @@
 """Bounds on the requests in a process and on their memory. Each caller has a share of each."""
 
+import time
 from collections import Counter
 from typing import Self
 
@@ -12,7 +13,8 @@ from gateway.model.problems import Code, Problem
 
 API = "/v1"  # in place of a tool's name
 
-# Up to this size only `max_requests` bounds a body or an answer, so large ones cannot shut it out.
+# Up to this size only `max_requests` bounds a body or a replay, so large ones cannot shut it out.
+# For a tool's answer it is a quarter, since each one that waits for room holds that much.
 SMALL_BYTES = 32 * 1024
 # Until a request has arrived whole it counts only against its own token, so a slow or revoked
 # one takes no place from others.
@@ -23,6 +25,7 @@ _PARSED_BYTES = 32 * MIB
 _MAX_DELAY_SECONDS = 600
 # After this much has passed through, since a failed call can leave its body as garbage.
 _SHRINK_BYTES = 32 * MIB
+_SHRINKING_SHARE = 0.1  # of the time, at most
 
 
 class Capacity:
@@ -37,7 +40,7 @@ class Capacity:
             for name, limit in (limits | {API: _API_BYTES}).items()
         }
         self.parsed = BytePool(_PARSED_BYTES, all_for_one=False)
-        self._released_bytes = 0
+        self._released_bytes, self._shrink_at = 0, 0.0
 
     @property
     def busy(self) -> bool:
@@ -49,9 +52,10 @@ class Capacity:
 
     def released(self, size: int) -> None:
         self._released_bytes += size
-        if self._released_bytes > _SHRINK_BYTES:
-            self._released_bytes = 0
+        if self._released_bytes > _SHRINK_BYTES and (began := time.monotonic()) > self._shrink_at:
             heap.shrink()
+            self._released_bytes = 0
+            self._shrink_at = began + (time.monotonic() - began) / _SHRINKING_SHARE
 
 
 class Room:
@@ -64,7 +68,7 @@ class Room:
         self._users = self._body_bytes = 0
         self._sender = (tool, credential_id) if credential_id else None
         self._arrived = False
-        self.answer = AnswerSpace(self._pool, self._buffered, self._small_bytes)
+        self.answer = AnswerSpace(self._pool, self._buffered, self._small_bytes // 4)
 
     def __enter__(self) -> Self:
         if self._sender and not self._users:

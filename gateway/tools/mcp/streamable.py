@@ -167,7 +167,7 @@ class StreamableLink:
             nonlocal size
             async for piece in _reader(response).pieces():
                 size += len(piece)
-                await peer.space.grow_to(min(size, self._max_bytes))
+                await peer.space.grow_to(2 * min(size, self._max_bytes))  # as bytes and as text
                 yield piece
 
         try:
