@@ -135,7 +135,8 @@ def test_a_transaction_whose_error_was_swallowed_does_not_pass_for_committed(rig
 def test_two_connections_never_give_one_name_to_different_statements(new_database):
     async def name_of(url, number):
         database = Database(Endpoint(url), 1)
-        [(name,)] = await ask(database, f"select name from pg_prepared_statements limit {number}")
+        own = f"select name from pg_prepared_statements where statement like '%own {number}%'"
+        [(name,)] = await ask(database, own)
         await database.close()
         return name
 

@@ -133,7 +133,7 @@ def test_more_than_the_body_is_bound(agent, ledger, changed, field):
     call = {"path": "api/t", "json": {}, "headers": {"X-Account": "a"}}
     agent.call(**call)
     assert agent.call(**call | changed).json()["fields"] == [field]
-    assert replayed(agent.call(**call | {"headers": {"X-Account": "a", "X-Unbound": "new"}}))
+    assert replayed(agent.call(**call | {"headers": {"X-Account": "a", "X-Request-Id": "new"}}))
     assert len(ledger) == 1
 
 

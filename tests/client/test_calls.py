@@ -230,7 +230,9 @@ def test_an_unknown_outcome_is_awaited_until_an_operator_resolves_it(gateway, ag
 
 
 def test_an_effect_still_running_at_the_deadline_is_an_unknown_outcome(deploy, tool, ledger):
-    gateway = deploy(f'[tools.api]\nurl = "{tool.url}"', attach_seconds=0)
+    gateway = deploy(
+        f'[tools.api]\nurl = "{tool.url}"\nignore_headers = ["X-Test"]', attach_seconds=0
+    )
     agent, gate = gateway.caller(ledger), ledger.holds()
     agent.begin("api/pay", json={"amount": 5})
     ledger.wait_for(1)
