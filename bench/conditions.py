@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import timeit
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -110,7 +111,8 @@ def body_of(rig, size):
 
 
 def slow_tool(rig, seconds):
-    return rig.load(Gateway, _OwnTool(seconds))
+    roomy = TOOLS.replace("url =", "max_requests = 4096\nurl =")  # all its calls are one caller's
+    return rig.load(partial(Gateway, tools=roomy), _OwnTool(seconds))
 
 
 def mcp_tool(rig):
