@@ -81,6 +81,8 @@ class Dispatcher:
             room.end_parsing()
         deadline = began + claimed.terms.timeout_seconds
         attempt = _spawn(self._tasks, self._carry(call, room.__enter__(), claimed, deadline, asker))
+        self._sending[room] = claimed, deadline
+        attempt.add_done_callback(lambda _: self._sending.pop(room, None))
         attempt.add_done_callback(room.__exit__)
         return attempt
 
@@ -108,15 +110,6 @@ class Dispatcher:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _carry(
-        self, call: Call, room: Room, claimed: Effect, deadline: float, asker: Activity | None
-    ) -> Settled:
-        self._sending[room] = claimed, deadline
-        try:
-            return await self._send_and_settle(call, room, claimed, deadline, asker)
-        finally:
-            self._sending.pop(room, None)
-
-    async def _send_and_settle(
         self, call: Call, room: Room, claimed: Effect, deadline: float, asker: Activity | None
     ) -> Settled:
         watch = observed.Carrying(claimed, asker)
