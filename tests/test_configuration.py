@@ -138,6 +138,19 @@ def test_an_operation_inherits_from_its_tool_and_a_tool_from_its_profile(tmp_pat
     assert "stripe-account" in terms["pay"].binding.headers
 
 
+@pytest.mark.parametrize("url", ["${V}", "https://a/v0/${V}"])
+def test_what_could_be_a_key_or_an_id_in_a_path_must_be_declared(tmp_path, monkeypatch, url):
+    part = "appA1b2C3d4E5f6G7"
+    monkeypatch.setenv("V", f"https://a/v0/{part}" if url == "${V}" else part)
+    tool = f'[tools.t]\nurl = "{url}"\n'
+    with pytest.raises(GatewayError, match=r"^tools\.t\.url: .*redact = \{ V = true \}") as raised:
+        inspection.check_files(loaded(tmp_path, tool))
+    assert part not in str(raised.value)
+    for word in ("true", "false"):
+        inspection.check_files(config := loaded(tmp_path, f"{tool}redact = {{ V = {word} }}"))
+        assert (part in config.tools["t"].credentials.certain) == (word == "true")
+
+
 def test_a_missing_certificate_file_is_named_by_its_section(tmp_path):
     hook = f'[webhooks.siem]\nurl = "https://a"\nsecret = "{"A" * 32}"\nca_file = "none.pem"'
     with pytest.raises(GatewayError, match=r"^webhooks\.siem\.ca_file: "):

@@ -57,6 +57,7 @@ class Credentials:
     # For each setting that holds any, whether one is certain.
     settings: dict[str, bool] = field(default_factory=dict)
     plain_variables: list[str] = field(default_factory=list)  # those that hold none
+    undecided_variables: list[str] = field(default_factory=list)  # a key or an id, in a URL's path
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,13 @@ def find(
             if len(secret) >= (1 if certain else _MIN_LENGTH):
                 (found.certain if certain else found.possible).add(secret)
                 found.settings[each.setting] = certain or found.settings.get(each.setting, False)
+        if each.setting == "url":
+            found.undecided_variables.extend(
+                name
+                for name, value in used.items()
+                if not (name.lower() in declared or _is_plain(name))
+                and any(part not in found.certain for part, _ in _by_looks(value, in_path=True))
+            )
     secrets = found.certain | found.possible
     found.plain_variables.extend(
         name for name, value in variables.items() if not any(each in value for each in secrets)
@@ -103,6 +111,8 @@ def _secrets(given: Given, variables: Mapping[str, str], declared: Mapping[str, 
         if declared.get(name.lower()):
             yield _without_scheme(value), True
             yield from _parts(name, value)
+            if given.setting == "url":
+                yield from ((part, True) for part, _ in _by_looks(value, in_path=True))
         elif value not in cleared and _without_scheme(value) not in cleared:
             yield from _by_name(name, value)
     # Written out in a URL or a command, what looks generated is as often the id of something.

@@ -51,6 +51,7 @@ def _actions_of(name: str, tool: BaseTool) -> Iterator[_Action]:
 
 def check_files(config: Config) -> None:
     _require_sql_tools_login(config)
+    _require_known_credentials(config)
     tools = config.tools.items()
     files = {f"tools.{name}": tool.ca_file for name, tool in tools if isinstance(tool, RemoteTool)}
     files |= {f"oidc.{name}": issuer.ca_file for name, issuer in config.oidc.items()}
@@ -63,6 +64,17 @@ def check_files(config: Config) -> None:
             raise GatewayError(f"{section}.{error}") from None
     if (server := config.server).tls_cert_file is not None:
         tls.serving(server.tls_cert_file, server.tls_key_file, server.tls_client_ca_file)
+
+
+def _require_known_credentials(config: Config) -> None:
+    """Either guess could be wrong: a key would leak, or an id be cut out of answers."""
+    for name, tool in config.tools.items():
+        for variable in tool.credentials.undecided_variables:
+            raise GatewayError(
+                f"tools.{name}.url: ${{{variable}}} puts a generated value in the path, which "
+                f"could be a key or an id. Set redact = {{ {variable} = true }} if it is secret, "
+                "and false if answers may show it."
+            )
 
 
 async def check_database(office: Office) -> None:
