@@ -38,7 +38,7 @@ async def add(
     grant_text.check_action(action)
     ceilings, thresholds = _limits(maxima), _limits(approve_over)
     allowances = tuple(grant_text.budget(*pair) for pair in budgets)
-    if len({(each.field, each.window) for each in allowances}) < len(allowances):
+    if len({(each.field, each.window, each.by_user) for each in allowances}) < len(allowances):
         raise invalid("Two budgets have the same field and period. Give one.")
     async with access.changing_authority(actor) as tx:
         await callers.active(tx, caller)

@@ -164,6 +164,7 @@ class BudgetView(BaseModel):
     field: str
     limit: Amount
     window: str
+    by_user: bool = Field(description="Each user has the whole of it.")
     used: Amount = Field(description="In the current period.")
 
 

@@ -41,13 +41,14 @@ class Window(StrEnum):
         return start, start + timedelta(**{f"{self}s": 1})
 
 
-class Budget(Struct, frozen=True):
+class Budget(Struct, frozen=True, omit_defaults=True):
     field: str  # or CALLS
     limit: Decimal
     window: Window
+    by_user: bool = False  # each of the caller's users has the whole of it
 
     def __str__(self) -> str:
-        return f"{self.field}={self.limit:f}/{self.window}"
+        return f"{self.field}={self.limit:f}/{self.window}{'/user' * self.by_user}"
 
 
 def end_of(meter: str) -> datetime:

@@ -87,6 +87,22 @@ class Approval(Struct, frozen=True):
     credential_id: str | None  # None from the command line
 
 
+class Need(Struct, frozen=True):
+    """So many different people must approve."""
+
+    group: str | None = None  # None for any approver
+    count: int = 1
+
+
+class Review(Struct, frozen=True, omit_defaults=True):
+    """Why an effect waited for approval, who may give it, and what they have said."""
+
+    needs: tuple[Need, ...] = (Need(),)
+    reason: str | None = None  # the policy's or the grants'; it may quote the request
+    given: tuple[Approval, ...] = ()
+    rejection: str | None = None  # the approver's reason
+
+
 class Charge(Struct, frozen=True):
     """What an effect takes from one budget."""
 
@@ -143,7 +159,8 @@ class Effect(Struct, frozen=True, kw_only=True, omit_defaults=True):
     claims: bytes | None = None  # of the caller's JWT, for decisions made in its absence
     grant_id: str | None = None
     charges: tuple[Charge, ...] = ()
-    approval: Approval | None = None
+    approval: Approval | None = None  # the last that it needed
+    review: Review | None = None
     terms: Terms
     request_revision: int | None = None  # a payload is stored under the revision that wrote it
     answer_revision: int | None = None

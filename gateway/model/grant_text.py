@@ -48,21 +48,22 @@ def limit(selector: str, amount: str) -> tuple[str, Decimal]:
 
 
 def budget(selector: str, allowance: str) -> Budget:
-    """From `body.amount` or `calls`, and `500/day`."""
-    amount, _, window = allowance.partition("/")
+    """From `body.amount` or `calls`, and `500/day` or `500/day/user`."""
+    amount, _, window = "/".join(map(str.strip, allowance.lower().split("/"))).partition("/")
+    by_user = window.endswith("/user")
     try:
-        period = Window(window.strip().lower())
+        period = Window(window.removesuffix("/user"))
     except ValueError:
         raise invalid(
             f"{shown(allowance)} is no budget. Write an amount and a period, such as 500/day; "
-            f"the periods are {', '.join(Window)}."
+            f"the periods are {', '.join(Window)}. Add /user to give it to each user."
         ) from None
     if selector.strip().lower() != CALLS:
-        return Budget(*limit(selector, amount), period)
+        return Budget(*limit(selector, amount), period, by_user)
     calls = parse_amount(amount)
     if calls != calls.to_integral_value():
         raise invalid(f"A budget of calls is a whole number, and {shown(amount)} is not.")
-    return Budget(CALLS, calls, period)
+    return Budget(CALLS, calls, period, by_user)
 
 
 def parse_amount(text: str) -> Decimal:

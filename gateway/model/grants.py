@@ -26,6 +26,7 @@ class Caller(Struct, frozen=True):
     role: Role
     created_at: datetime
     revoked_at: datetime | None = None
+    groups: tuple[str, ...] = ()
 
 
 class Grant(Struct, frozen=True):
@@ -39,6 +40,8 @@ class Grant(Struct, frozen=True):
     approve_over: dict[str, Decimal] = {}
     budgets: tuple[Budget, ...] = ()
     lifted_at: datetime | None = None  # it has ended, and its limits bind nothing any more
+    approvers: str | None = None  # the group that approves its calls; None for any approver
+    approvals: int = 1  # by different people
     unreadable: tuple[str, ...] = ()  # not stored: the columns that hold stand-ins
 
     @property

@@ -61,8 +61,8 @@ def _each(plain: str, binary: str | None = None) -> str:
 
 
 # The rows named `e`, as JSON that `decode` reads. PostgreSQL breaks base64 into lines.
-AS_JSON = "coalesce(json_agg(json_build_object({})), '[]')".format(
-    _each("'{name}', e.{name}", "'{name}', replace(encode(e.{name}, 'base64'), chr(10), '')")
+AS_JSON = "coalesce(json_agg((SELECT one FROM (SELECT {}) one)), '[]')".format(
+    _each("e.{name}", "replace(encode(e.{name}, 'base64'), chr(10), '') AS {name}")
 )
 
 _APPLY = f"""

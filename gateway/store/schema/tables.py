@@ -25,7 +25,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import JSONB
 
 SCHEMA = "effect_gateway"
-VERSION = "0010"  # of the newest migration
+VERSION = "0011"  # of the newest migration
 
 metadata = MetaData(
     schema=SCHEMA,
@@ -67,6 +67,7 @@ callers = Table(
     _required("role", Text),
     _required("created_at", TIME),
     Column("revoked_at", TIME),
+    Column("groups", JSONB, nullable=False, server_default="[]"),
     CheckConstraint("role IN ('agent', 'approver', 'auditor', 'operator')", name="callers_role"),
 )
 
@@ -97,6 +98,8 @@ grants = Table(
     Column("expires_at", TIME),
     Column("revoked_at", TIME),
     Column("lifted_at", TIME),  # see gateway.model.grants.lifted
+    Column("approvers", Text),
+    Column("approvals", Integer, nullable=False, server_default="1"),
     # So that a decision reads the live ones, and of the ended only those that may match its action.
     Index(
         "grants_live",
@@ -214,6 +217,7 @@ effects = Table(
     Column("ended_at", TIME),
     _required("replaced", Boolean),
     _required("rejections", JSONB),
+    Column("review", JSONB),
     UniqueConstraint("key_digest", name="effects_one_per_key"),
     CheckConstraint(
         "state IN ('pending', 'running', 'suspended', 'succeeded', 'failed', 'released', "

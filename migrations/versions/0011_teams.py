@@ -1,0 +1,20 @@
+"""Approvers' groups, and approvals by several people."""
+
+import sqlalchemy as sa
+from alembic import op
+from sqlalchemy.dialects.postgresql import JSONB
+
+revision = "0011"
+down_revision = "0010"
+
+SCHEMA = "effect_gateway"
+
+
+def upgrade() -> None:
+    for table, column in (
+        ("callers", sa.Column("groups", JSONB(), nullable=False, server_default="[]")),
+        ("grants", sa.Column("approvers", sa.Text())),
+        ("grants", sa.Column("approvals", sa.Integer(), nullable=False, server_default="1")),
+        ("effects", sa.Column("review", JSONB())),
+    ):
+        op.add_column(table, column, schema=SCHEMA)
