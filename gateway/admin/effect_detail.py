@@ -12,6 +12,7 @@ from gateway.model.call import Identity
 from gateway.model.changes.outcomes import EVIDENCE_BYTES
 from gateway.model.effect import Effect
 from gateway.model.messages import Answer, Request
+from gateway.model.receipt_filter import ReceiptFilter
 from gateway.receipts import stream
 from gateway.store import effects, log_head, log_reads, search
 from gateway.store.postgres.database import Transaction
@@ -71,7 +72,7 @@ async def _inclusion(tx: Transaction, effect: Effect) -> Inclusion | None:
     index = await log_reads.latest_change(tx, effect.id, head.signed_size) if head else None
     if head is None or index is None:
         return None
-    proof, fault = await stream.prove(tx, index, None), None
+    proof, fault = await stream.prove(tx, index, ReceiptFilter()), None
     try:
         proof.check([VerifierKey.parse(key["verifier_key"]) for key in await log_head.keys(tx)])
     except Invalid as error:

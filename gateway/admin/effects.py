@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
+from typing import Any
 
 from msgspec import structs
 
 from gateway.admin import reclassify
 from gateway.admin.views import AnswerView, EffectPage, EffectStory, EffectView, RequestView
 from gateway.authority.access import ANYONE, Access, effect_id, no_effect
+from gateway.authority.users import id_in_filter
 from gateway.config.settings import Config
+from gateway.model import users
 from gateway.model.call import Identity, Role
 from gateway.model.effect import RUN_TOOL, Effect
 from gateway.model.messages import Request
@@ -17,7 +21,7 @@ from gateway.model.problems import Code, Problem, invalid, shown
 from gateway.model.request import business_keys, keys
 from gateway.model.request.keys import Key
 from gateway.store import authority, effects, search
-from gateway.store.keys import as_stored, was_reached
+from gateway.store.keys import as_stored, of_any_user, was_reached
 from gateway.store.postgres.database import Transaction
 from gateway.store.search import Filter
 from gateway.tools.stored import Shown
@@ -42,26 +46,37 @@ async def find(
     if any("\0" in (text or "") for text in (where.caller, where.tool, where.subject)):
         raise invalid("A filter holds a NUL character.")
     async with access.reading(identity, ANYONE) as (tx, role):
+        where = replace(where, user=await id_in_filter(tx, access.config, where.user))
         if identity is not None and role is Role.AGENT:
-            if where.caller not in (None, identity.caller):
+            caller, user = users.parts(identity.principal)
+            if where.caller not in (None, caller) or where.user not in (None, user):
                 return EffectPage(effects=[], next=None)
-            where = replace(where, caller=identity.caller)
+            where = replace(where, caller=caller, user=user)
         if where.before is not None:
             where = replace(where, before=effect_id(where.before))
         digests = None
         if key:
             digests = await _digests(tx, access.config, where, key, operation, any_operation)
             # The digests are the caller's. Under a shared key their effect may be another's.
-            where = replace(where, caller=None)
+            where = replace(where, caller=None, user=None)
         found = await search.find_effects(tx, where, limit + 1, digests)
         return page_of([as_shown(each, identity, role) for each in found], limit)
 
 
 def as_shown(effect: Effect, identity: Identity | None, role: Role) -> Effect:
-    """Of another caller's effect, an agent learns little more than its state."""
-    if identity is None or role is not Role.AGENT or effect.caller == identity.caller:
+    """Of another caller's or user's effect, an agent learns little more than its state."""
+    if identity is None or role is not Role.AGENT or effect.principal == identity.principal:
         return effect
-    hidden = ("subject", "upstream_key", "grant_id", "approval", "trace_id", "run", "step")
+    hidden = (
+        "user_id",
+        "subject",
+        "upstream_key",
+        "grant_id",
+        "approval",
+        "trace_id",
+        "run",
+        "step",
+    )
     key = effect.key if keys.from_text(effect.key or "") else None
     return structs.replace(effect, caller="", key=key, **dict.fromkeys(hidden))
 
@@ -79,7 +94,7 @@ async def show(access: Access, identity: Identity | None, wanted: str) -> Effect
         effect = as_shown(await visible(tx, identity, role, wanted), identity, role)
         receipts = await search.receipts_of(tx, effect.id, _MAX_RECEIPTS)
         if identity is not None and role is Role.AGENT:
-            receipts = [each for each in receipts if each.get("caller") == identity.caller]
+            receipts = [each for each in receipts if _principal(each) == identity.principal]
         request = answer = None
         # An agent gets an answer only by a replay, which policy must allow.
         if role is not Role.AGENT:
@@ -103,13 +118,17 @@ async def show(access: Access, identity: Identity | None, wanted: str) -> Effect
     )
 
 
+def _principal(receipt: dict[str, Any]) -> str:
+    return users.principal(receipt.get("caller", ""), receipt.get("user_id"))
+
+
 async def visible(tx: Transaction, identity: Identity | None, role: Role, wanted: str) -> Effect:
     """To an agent, another caller's effect does not exist, unless a key of its own reached it."""
     if (effect := await effects.by_id(tx, effect_id(wanted))) is None:
         raise no_effect(wanted)
-    if identity is None or role is not Role.AGENT or effect.caller == identity.caller:
+    if identity is None or role is not Role.AGENT or effect.principal == identity.principal:
         return effect
-    if not await was_reached(tx, effect.key_digest, identity.caller):
+    if not await was_reached(tx, effect.key_digest, identity.principal):
         raise no_effect(wanted)
     return effect
 
@@ -157,9 +176,11 @@ async def _digests(
     for tool, key in scoped:
         spellings = business_keys.given(key)
         for caller in names[tool]:
-            digests += [
-                (await as_stored(tx, s, caller, tool)).digest(caller, tool) for s in spellings
-            ]
+            principal = users.principal(caller, where.user)
+            for each in spellings:
+                digests += (await as_stored(tx, each, principal, tool)).digests(principal, tool)
+    if where.user is None:
+        digests += chain.from_iterable((await of_any_user(tx, digests)).values())
     return digests
 
 

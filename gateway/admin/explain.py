@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gateway.admin import callers, policies
+from gateway.authority import users
 from gateway.authority.access import AUDITORS, OPERATORS, Access
 from gateway.authority.budgets import BudgetReservations, refusal_to_give
 from gateway.authority.policy import bundles, documents, evaluator
@@ -39,6 +40,7 @@ class MadeUpCall:
     time: str | None = None
     claims: bytes | None = None
     approved_by: str | None = None
+    user: str | None = None
 
 
 async def explain(
@@ -53,14 +55,19 @@ async def explain(
         await callers.known(tx, made_up.caller)
         now = _time(made_up.time) if made_up.time else tx.now
         credential_id = await subject_links.any_credential(tx, made_up.caller)
+        user = await users.named(tx, access.config, made_up.user) if made_up.user else None
     claims = _claims(made_up.claims) if made_up.claims else None
-    call = await _call(access, made_up, Identity(made_up.caller, credential_id, claims))
+    if user is not None:
+        given = msgspec.json.decode(claims or b"{}", type=dict[str, msgspec.Raw])
+        claims = msgspec.json.encode(given | {"sub": user.name or user.id})
+    who = Identity(made_up.caller, credential_id, claims, user_id=user.id if user else None)
+    call = await _call(access, made_up, who)
     async with access.database.transaction() as tx:
         tx.now = now  # grants expire, and periods end, by the made-up time
-        found = await authority_snapshot.read(tx, None, [credential_id], actions=call.actions)
+        found = await authority_snapshot.read(tx, None, [who], actions=call.actions)
         caller_state = found.callers[credential_id]
         grants = caller_state.grants + caller_state.ended
-        reservations = await BudgetReservations.inspect(tx, grants)
+        reservations = await BudgetReservations.inspect(tx, grants, who.user_id)
     approval = Approval(made_up.approved_by, now, None) if made_up.approved_by else None
     question = Question(
         made_up.phase or (Phase.ADMIT if call.intent else Phase.READ), call, approval

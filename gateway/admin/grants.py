@@ -113,8 +113,9 @@ async def find(
             caller = identity.caller
         if caller is not None:
             await callers.known(tx, caller)
-        found = await _describe(tx, await authority.find_grants(tx, caller=caller))
-    return [GrantView(**view) for view in found]
+        found = await authority.find_grants(tx, caller=caller)
+        views = await _describe(tx, found, identity.user_id if identity else None)
+    return [GrantView(**view) for view in views]
 
 
 async def page(
@@ -162,9 +163,11 @@ def _limits(pairs: Pairs) -> dict[str, Decimal]:
     return found
 
 
-async def _describe(tx: Transaction, found: Sequence[Grant]) -> list[dict[str, Any]]:
+async def _describe(
+    tx: Transaction, found: Sequence[Grant], user_id: str | None = None
+) -> list[dict[str, Any]]:
     used = await meters.read(
-        tx, [grant.meter(budget, tx.now) for grant in found for budget in grant.budgets]
+        tx, [grant.meter(budget, tx.now, user_id) for grant in found for budget in grant.budgets]
     )
     names = {each.caller for each in found if each.lifted_at is None and not each.live(tx.now)}
     binding = {
@@ -180,7 +183,7 @@ async def _describe(tx: Transaction, found: Sequence[Grant]) -> list[dict[str, A
             "budgets": [
                 BudgetView(
                     **msgspec.structs.asdict(budget),
-                    used=used.get(grant.meter(budget, tx.now), Decimal(0)),
+                    used=used.get(grant.meter(budget, tx.now, user_id), Decimal(0)),
                 )
                 for budget in grant.budgets
             ],

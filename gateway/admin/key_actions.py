@@ -13,9 +13,11 @@ from gateway.admin.effects import as_shown, key_of
 from gateway.admin.views import EffectView
 from gateway.authority import key_secrets
 from gateway.authority.access import ANYONE, OPERATORS, Access
+from gateway.authority.users import id_in_filter
 from gateway.config.tools import BaseTool
 from gateway.engine import shares
 from gateway.engine.admission import key_lookups
+from gateway.model import users
 from gateway.model.call import Role
 from gateway.model.change import Change
 from gateway.model.changes import actions, findings
@@ -31,19 +33,19 @@ from gateway.model.request.business_keys import BusinessKey
 from gateway.model.request.fields import field
 from gateway.model.request.keys import Key, from_text
 from gateway.model.states import Grounds, State
-from gateway.store import effects, keys
+from gateway.store import effects, keys, subject_links
 from gateway.store.postgres.database import Transaction
 
 _CANCEL_SECONDS = 3
 _POLL_SECONDS = 0.05
-_SHARED = "Callers share this effect's business key, so only an operator cancels it."
+_SHARED = "Callers or users share this effect's business key, so only an operator cancels it."
 
 
 @dataclass(frozen=True, slots=True)
 class _Named:
     """A key, which is locked, and what is stored under it."""
 
-    caller: str
+    principal: str
     tool: str
     key: Key
     business: BusinessKey | None
@@ -59,16 +61,22 @@ async def cancel(
     values: Sequence[str],
     operation: str | None = None,
     caller: str | None = None,
+    user: str | None = None,
 ) -> EffectView:
     """What happened under a key; or, if nothing did, the promise that nothing will."""
     own = actor.identity.caller if actor.identity else None
     if (caller := caller or own) is None:
         raise invalid("Name the caller whose key this is.")
-    async with access.acting(actor, ANYONE if caller == own else OPERATORS) as (tx, role):
+    is_own = caller == own and user is None
+    async with access.acting(actor, ANYONE if is_own else OPERATORS) as (tx, role):
         if tool == RUN_TOOL:
             raise invalid("A run is not cancelled. An operator closes it with `effects resolve`.")
-        named = await _lock(access, tx, caller, tool, values, operation)
-        if role is not Role.OPERATOR and named.business and named.business.rules.is_shared:
+        if actor.identity is not None and is_own:
+            principal = actor.identity.principal
+        else:
+            principal = await _whose(access, tx, caller, user, tool, values, operation)
+        named = await _lock(access, tx, principal, tool, values, operation)
+        if role is not Role.OPERATOR and _is_shared(named):
             raise Problem(Code.DENIED, _SHARED)
         effect = named.effect
         while effect is not None and (change := _stopping(named, effect, actor, role, tx)):
@@ -80,7 +88,7 @@ async def cancel(
             change = actions.cancel(_unused(named, effect, tx), actor, tx.now)
             assert change is not None
             await _create(tx, named, change)
-            if caller == own:
+            if is_own:
                 await shares.charge(tx, access.config, change.after)
             effect = effect or change.after
     return EffectView.of(as_shown(await _after_probe(access, effect), actor.identity, role))
@@ -95,11 +103,13 @@ async def correct(
     operation: str | None,
     finding: Finding,
     subject: str | None = None,
+    user: str | None = None,
 ) -> EffectView:
     """The key may have no effect although it has run: a restore forgets the latest."""
     check_size(access, finding)
     async with access.acting(actor, OPERATORS) as (tx, _):
-        named = await _lock(access, tx, caller, tool, values, operation)
+        principal = await _whose(access, tx, caller, user, tool, values, operation)
+        named = await _lock(access, tx, principal, tool, values, operation)
         name, settings = named.key.operation or operation, access.config.tools[tool]
         subject = business_keys.subject_text(subject or _subject(settings, name, named.key))
         if (last := named.effect) is not None:
@@ -136,27 +146,64 @@ async def _after_probe(access: Access, effect: Effect) -> Effect:
     return effect
 
 
-async def _lock(
+async def _whose(
     access: Access,
     tx: Transaction,
     caller: str,
+    user: str | None,
+    tool: str,
+    values: Sequence[str],
+    operation: str | None,
+) -> str:
+    """The principal that an operator means. The wrong one's key would promise nothing."""
+    access.check_tool(tool)
+    await callers.known(tx, caller)
+    if user is not None:
+        return users.principal(caller, await id_in_filter(tx, access.config, user))
+    key, operations = (
+        key_of(access.config, tool, values, operation),
+        access.config.tools[tool].operations,
+    )
+    known = operations.get((from_text(key.text) or key).operation or "")
+    issuers = {each.issuer for each in access.config.oidc.values() if each.caller_claim}
+    if (
+        (known is None or known.key_scope == "user")
+        and any(e.caller == caller and e.issuer in issuers for e in await subject_links.live(tx))
+        and not (await keys.read(tx, [key.digest(caller, tool)])).effects
+    ):
+        raise invalid(f"{caller} acts for users, and each has keys of their own. Name the user.")
+    return caller
+
+
+def _is_shared(named: _Named) -> bool:
+    """With other callers, or with other users unless its effect is this one's."""
+    if named.business and named.business.rules.is_shared:
+        return True
+    if named.effect is not None and named.business is not None:
+        return named.effect.principal != named.principal
+    return named.business is not None and named.principal not in named.business.digests.values()
+
+
+async def _lock(
+    access: Access,
+    tx: Transaction,
+    principal: str,
     tool: str,
     values: Sequence[str],
     operation: str | None,
 ) -> _Named:
     access.check_tool(tool)
-    await callers.known(tx, caller)
     secret = await key_secrets.in_use(tx, access.config.receipts)
-    key = await keys.as_stored(tx, key_of(access.config, tool, values, operation), caller, tool)
-    operations, digest = access.config.tools[tool].operations, key.digest(caller, tool)
+    key = await keys.as_stored(tx, key_of(access.config, tool, values, operation), principal, tool)
+    operations, digest = access.config.tools[tool].operations, key.digest(principal, tool)
     # A business key as it is listed can be pasted back.
     listed = None if operation else from_text(key.text)
     if listed and listed.operation in operations and not (await keys.read(tx, [digest])).effects:
         key = key_of(access.config, tool, listed.values, listed.operation)
-        digest = key.digest(caller, tool)
+        digest = key.digest(principal, tool)
     business = None
     if key.operation is not None and (rules := operations[key.operation].key_rules):
-        business = BusinessKey.of(business_keys.given(key), rules, caller, tool)
+        business = BusinessKey.of(business_keys.given(key), rules, principal, tool)
     digests = business.digests if business else [digest]
     records = await keys.read(tx, digests, keys.Use.ADD)
     holders = records.holders(digests)
@@ -166,7 +213,7 @@ async def _lock(
     if business is not None and effect is not None:
         effect = next(iter(await keys.revived(tx, effect)), effect)
     return _Named(
-        caller, tool, business.key if business else key, business, records, effect, secret
+        principal, tool, business.key if business else key, business, records, effect, secret
     )
 
 
@@ -174,7 +221,8 @@ def _stopping(
     named: _Named, effect: Effect, actor: Actor, role: Role, tx: Transaction
 ) -> Change | None:
     change = actions.cancel(effect, actor, tx.now)
-    if change and role is not Role.OPERATOR and named.records.tally(effect).is_shared:
+    is_shared = named.records.tally(effect).is_shared or effect.principal != named.principal
+    if change and role is not Role.OPERATOR and is_shared:
         raise Problem(Code.DENIED, f"{_SHARED} It is {effect.state}.", effect)
     is_refused = effect.state is State.FAILED or effect.grounds is Grounds.REJECTED
     if named.business and is_refused and not (effect.replaced or effect.conflict):
@@ -196,10 +244,12 @@ def _subject(tool: BaseTool, name: str | None, key: Key) -> str | None:
 
 
 def _unused(named: _Named, last: Effect | None, tx: Transaction) -> Effect:
-    digest = named.key.digest(named.caller, named.tool)
+    digest = named.key.digest(named.principal, named.tool)
     if named.business is not None:
         digest = named.records.own_key_after(named.business, named.tool)
-    effect = actions.unused(named.caller, named.tool, named.key.text, digest, named.secret, tx.now)
+    effect = actions.unused(
+        named.principal, named.tool, named.key.text, digest, named.secret, tx.now
+    )
     return replace(effect, follows=last.id if last else None)
 
 

@@ -24,12 +24,12 @@ async def of_effect(tx: Transaction, effect: Effect) -> tuple[Charge, ...]:
         return ()
     content = await _content(tx, effect)
     amounts: dict[str, tuple[str, Decimal]] = {
-        grant.meter(budget, tx.now): (grant.id, amount)
+        grant.meter(budget, tx.now, effect.user_id): (grant.id, amount)
         for grant in paying
         for budget in grant.budgets
         if (amount := amount_of(budget, content)) is not None
     }
-    BudgetReservations.queue_lock(tx, paying)
+    BudgetReservations.queue_lock(tx, [(grant, effect.user_id) for grant in paying])
     return tuple(Charge(payer, meter, amount) for meter, (payer, amount) in amounts.items())
 
 

@@ -9,6 +9,8 @@ import msgspec
 
 from effect_client.audit import Proof
 from gateway.authority.access import ANYONE, AUDITORS, Access, effect_id, no_effect, role_of
+from gateway.authority.users import id_in_filter
+from gateway.model import users
 from gateway.model.call import Identity
 from gateway.model.problems import invalid
 from gateway.model.receipt_filter import ReceiptFilter
@@ -35,10 +37,14 @@ class LogReader:
         self, where: ReceiptFilter, after: int, limit: int, origin: str | None = None
     ) -> Page:
         async with self._reading() as (tx, own):
-            if own is not None and where.caller not in (None, own):
+            where = await self._with_user_id(tx, where)
+            if own.caller and not (
+                where.caller in (None, own.caller) and where.user in (None, own.user)
+            ):
                 head = await stream.signed_head(tx)
                 return Page([], max(after, head.signed_size - 1), head)
-            where = msgspec.structs.replace(where, caller=own or where.caller)
+            if own.caller:
+                where = msgspec.structs.replace(where, caller=own.caller, user=own.user)
             return await stream.page(tx, where, after, limit, origin)
 
     async def checkpoint(self) -> str:
@@ -53,7 +59,9 @@ class LogReader:
         """Of the receipt of its latest change, even one made a moment ago."""
         async with self._reading() as (tx, own):
             effect = await effects.by_id(tx, effect_id(wanted))
-        if effect is None or own not in (None, effect.caller):
+        if effect is None or (
+            own.caller and users.principal(own.caller, own.user) != effect.principal
+        ):
             raise no_effect(wanted)
         head = await self.sequencer.catch_up()
         async with self._reading() as (tx, own):
@@ -75,14 +83,19 @@ class LogReader:
 
     async def export(self, options: ExportOptions) -> Export:
         """Of every receipt that was committed before this call."""
-        await self.access.require(self.identity, AUDITORS)
+        async with self.access.reading(self.identity, AUDITORS) as (tx, _):
+            options = replace(options, where=await self._with_user_id(tx, options.where))
         head = await self.sequencer.catch_up()
         return Export(
             self.access.database, self.sequencer, head, options, Shown(self.access.config)
         )
 
+    async def _with_user_id(self, tx: Transaction, where: ReceiptFilter) -> ReceiptFilter:
+        user_id = await id_in_filter(tx, self.access.config, where.user)
+        return msgspec.structs.replace(where, user=user_id)
+
     @asynccontextmanager
-    async def _reading(self) -> AsyncIterator[tuple[Transaction, str | None]]:
+    async def _reading(self) -> AsyncIterator[tuple[Transaction, ReceiptFilter]]:
         async with self.access.database.transaction() as tx:
             yield tx, await _confined_to(tx, self.identity)
 
@@ -93,15 +106,18 @@ async def compare(
     """Reconcile another runtime's record."""
     async with access.database.transaction() as tx:
         own = await _confined_to(tx, identity)
-    if own is not None and scope.caller not in (None, own):
+        scope = replace(scope, user=await id_in_filter(tx, access.config, scope.user))
+    if own.caller and not (scope.caller in (None, own.caller) and scope.user in (None, own.user)):
         raise invalid("You can reconcile only your own effects.")
     rows = await asyncio.to_thread(reconcile_input.read, record)
-    scope = replace(scope, caller=own or scope.caller)
+    if own.caller:
+        scope = replace(scope, caller=own.caller, user=own.user)
     return await reconcile.reconcile(
-        access.database, access.config, rows, scope, max_listed, confined=own is not None
+        access.database, access.config, rows, scope, max_listed, confined=bool(own.caller)
     )
 
 
-async def _confined_to(tx: Transaction, identity: Identity | None) -> str | None:
-    role = await role_of(tx, identity, ANYONE)
-    return identity.caller if identity is not None and role not in AUDITORS else None
+async def _confined_to(tx: Transaction, identity: Identity | None) -> ReceiptFilter:
+    if await role_of(tx, identity, ANYONE) in AUDITORS or identity is None:
+        return ReceiptFilter()
+    return ReceiptFilter(caller=identity.caller, user=identity.user_id or users.NOBODY)

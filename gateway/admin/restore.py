@@ -32,7 +32,7 @@ from gateway.receipts import leaves, numbering, rebuild, tree
 from gateway.receipts.sequencer import Sequencer
 from gateway.receipts.signing import Signer
 from gateway.receipts.spending import Spending
-from gateway.store import authority, effects, leases, log_head, recovery, search, ticket_keys
+from gateway.store import authority, effects, leases, log_head, recovery, search, ticket_keys, users
 from gateway.store import restore as store
 from gateway.store.keys import queue_add
 from gateway.store.log_head import Head
@@ -46,9 +46,11 @@ _NOT_REDONE = (
     Type.CALLER_ADDED,
     Type.TOKEN_ROTATED,
     Type.SUBJECT_LINKED,
+    Type.USER_REINSTATED,
     Type.GRANT_ADDED,
     Type.POLICY_ACTIVATED,
 )
+_REVOCATIONS = (Type.CALLER_REVOKED, Type.GRANT_REVOKED, Type.USER_REVOKED)
 
 Fields = dict[str, Any]
 
@@ -266,11 +268,14 @@ class _Restorer:
             self.result.not_redone.append(fields)
         if ids := fields.get("revoked_credentials"):
             await store.revoke_credentials(tx, ids, time)
-        self.result.revocations += bool(ids) or kind in (Type.CALLER_REVOKED, Type.GRANT_REVOKED)
+        self.result.revocations += bool(ids) or kind in _REVOCATIONS
         match kind:
             case Type.CALLER_REVOKED:
                 await store.revoke_caller(tx, fields["caller"], time)
                 self._forget("caller", fields["caller"])
+            case Type.USER_REVOKED:
+                await users.revoke(tx, users.RevokedUser(fields["user_id"], None, None, time))
+                self._forget("user_id", fields["user_id"])
             case Type.GRANT_ADDED:
                 await self._keep_limits(_grant(fields))
             case Type.GRANT_REVOKED:

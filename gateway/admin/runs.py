@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import chain
 from typing import Self
 
 from pydantic import BaseModel, Field
@@ -9,7 +10,8 @@ from pydantic import BaseModel, Field
 from gateway.admin import effects
 from gateway.admin.views import EffectView, Time
 from gateway.authority.access import ANYONE, STAFF, Access
-from gateway.model import steps
+from gateway.authority.users import id_in_filter
+from gateway.model import steps, users
 from gateway.model.call import Identity, Role
 from gateway.model.changes import runs
 from gateway.model.effect import RUN_TOOL, Effect
@@ -18,6 +20,7 @@ from gateway.model.problems import invalid
 from gateway.model.states import Grounds, State
 from gateway.store import authority, search
 from gateway.store.effects import by_key, payloads
+from gateway.store.keys import of_any_user
 from gateway.store.postgres.database import Transaction
 from gateway.store.runs import steps_of
 from gateway.store.search import Filter
@@ -29,6 +32,7 @@ class RunView(BaseModel):
     id: str | None = Field(description="As its caller chose it. Null once erased.")
     effect_id: str
     caller: str
+    user_id: str | None
     function: str | None = Field(description="Null for a block of code.")
     state: State
     grounds: Grounds | None
@@ -73,14 +77,17 @@ async def show(
     caller: str | None,
     after: int,
     limit: int,
+    user: str | None = None,
 ) -> RunStory:
     """`wanted` is a run's id, or that of its effect."""
     async with access.reading(identity, ANYONE) as (tx, role):
+        user = await id_in_filter(tx, access.config, user)
         if identity is not None and role is Role.AGENT:
-            if caller not in (None, identity.caller):
+            own_caller, own_user = users.parts(identity.principal)
+            if caller not in (None, own_caller) or user not in (None, own_user):
                 raise runs.unknown(wanted)
-            caller = identity.caller
-        run = await _named(tx, wanted, caller)
+            caller, user = own_caller, own_user
+        run = await _named(tx, wanted, caller, user)
         listed, following = await _steps(tx, run, after, limit, identity, role)
         request = answer = None
         if role is not Role.AGENT:
@@ -123,16 +130,19 @@ async def _steps(
     ], found[limit - 1][0] if len(found) > limit else None
 
 
-async def _named(tx: Transaction, wanted: str, caller: str | None) -> Effect:
+async def _named(tx: Transaction, wanted: str, caller: str | None, user: str | None) -> Effect:
     names = [caller] if caller else [each.name for each in await authority.find_callers(tx)]
-    digests = [steps.run_digest(name, wanted) for name in names]
+    digests = [steps.run_digest(users.principal(name, user), wanted) for name in names]
+    if user is None:
+        digests += chain.from_iterable((await of_any_user(tx, digests)).values())
     found = list((await by_key(tx, digests)).values())
     if not found and _EFFECT_ID.fullmatch(wanted):
         found = await search.by_ids(tx, [wanted])
     found = [run for run in found if run.is_run and run.caller in names]
+    found = [run for run in found if user in (None, run.user_id or users.NOBODY)]
     if len(found) > 1:
-        callers = ", ".join(sorted(run.caller for run in found))
-        raise invalid(f"Several callers have a run with this id: {callers}. Name one.")
+        whose = ", ".join(sorted(run.principal for run in found)[:10])
+        raise invalid(f"Several callers or users have a run with this id: {whose}. Name one.")
     if not found:
         raise runs.unknown(wanted)
     return found[0]

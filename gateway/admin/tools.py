@@ -32,7 +32,11 @@ async def find(access: Access, identity: Identity | None) -> list[ToolView]:
         paused = await authority.paused(tx)
     return [
         ToolView(
-            name=name, kind=tool.kind, operations=list(tool.operations), paused_at=paused.get(name)
+            name=name,
+            kind=tool.kind,
+            operations=list(tool.operations),
+            observed=tool.observed_actions(name),
+            paused_at=paused.get(name),
         )
         for name, tool in access.config.tools.items()
     ]

@@ -25,6 +25,8 @@ class EffectView(BaseModel):
     state: State
     grounds: Grounds | None = Field(description="How the gateway knows the state.")
     caller: str = Field(description="Empty where an agent is shown another caller's effect.")
+    user_id: str | None = Field(description="Of the user that its caller acted for.")
+    user_name: str | None = Field(description="Null once erased.")
     tool: str
     action: str | None
     function: str | None = Field(description="For a run: its durable function, if it has one.")
@@ -38,6 +40,7 @@ class EffectView(BaseModel):
     recovering: bool = Field(description="It is in doubt, and the gateway is still finding out.")
     conflict: bool = Field(description="A late success contradicted the record.")
     erased: bool
+    observed: bool = Field(description="It was forwarded in observe mode, and promises nothing.")
     upstream_key: str | None
     grant_id: str | None
     approved_by: str | None
@@ -60,6 +63,7 @@ class EffectView(BaseModel):
         derived = {
             "function": runs.function_of(effect) if effect.is_run else None,
             "key_digest": receipts.of_key(effect)["key_digest"],
+            "observed": effect.terms.observed,
             "recovery": effect.terms.recovery,
             "recovering": effect.doubt and (effect.due_at is not None or resending),
             "approved_by": effect.approval and effect.approval.by,
@@ -165,7 +169,7 @@ class BudgetView(BaseModel):
     limit: Amount
     window: str
     by_user: bool = Field(description="Each user has the whole of it.")
-    used: Amount = Field(description="In the current period.")
+    used: Amount = Field(description="In the current period. By user, it is the asking token's.")
 
 
 class GrantView(BaseModel):
@@ -193,6 +197,7 @@ class ToolView(BaseModel):
     name: str
     kind: str
     operations: list[str]
+    observed: list[str] = Field(description="Its actions in observe mode, which are not enforced.")
     paused_at: Time | None
 
 

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from gateway.config.settings import Config
 from gateway.model import receipts
-from gateway.model.call import Identity, Role
+from gateway.model.call import Identity, Role, only_agents
 from gateway.model.changes.actions import Actor
 from gateway.model.problems import Code, Problem, shown
 from gateway.store import authority, effects
@@ -117,7 +117,9 @@ async def role_of(tx: Transaction, identity: Identity | None, roles: Collection[
         return Role.OPERATOR
     role = await authority.live_role(tx, identity)
     if role is None:
-        raise Problem(Code.UNAUTHENTICATED, "This token, or its caller, is revoked.")
+        raise Problem(Code.UNAUTHENTICATED, "This token, its caller or its user is revoked.")
+    if identity.user_id is not None and role is not Role.AGENT:
+        raise Problem(Code.UNAUTHENTICATED, only_agents(identity, role))
     if role not in roles:
         needed = " or ".join(sorted(roles))
         raise Problem(

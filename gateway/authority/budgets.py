@@ -24,19 +24,19 @@ class BudgetReservations:
         self._used, self._now = used, now
 
     @staticmethod
-    def queue_lock(tx: Transaction, grants: Iterable[Grant]) -> Statement:
-        """Its rows are the use of each meter."""
+    def queue_lock(tx: Transaction, grants: Iterable[tuple[Grant, str | None]]) -> Statement:
+        """Each grant comes with its call's user. The rows are the use of each meter."""
         ends = {
-            grant.meter(budget, tx.now): budget.window.around(tx.now)[1]
-            for grant in grants
+            grant.meter(budget, tx.now, user_id): budget.window.around(tx.now)[1]
+            for grant, user_id in grants
             for budget in grant.budgets
         }
         return meters.queue_open_and_lock(tx, ends)
 
     @classmethod
-    async def inspect(cls, tx: Transaction, grants: Iterable[Grant]) -> Self:
+    async def inspect(cls, tx: Transaction, grants: Iterable[Grant], user_id: str | None) -> Self:
         """Locking and writing nothing, so only to tell what would be refused."""
-        names = [grant.meter(budget, tx.now) for grant in grants for budget in grant.budgets]
+        names = [each.meter(budget, tx.now, user_id) for each in grants for budget in each.budgets]
         return cls(dict.fromkeys(names, Decimal(0)) | await meters.read(tx, names), tx.now)
 
     def refusal(self, grant: Grant, call: Call, effect: Effect | None) -> Problem | None:
@@ -45,7 +45,8 @@ class BudgetReservations:
         if grant.is_paid(held):
             return None
         for budget in grant.budgets:
-            amount, meter = amount_of(budget, call.content), grant.meter(budget, self._now)
+            amount = amount_of(budget, call.content)
+            meter = grant.meter(budget, self._now, call.identity.user_id)
             assert amount is not None  # or the grant would not cover the call
             if amount > budget.limit:
                 return problem(self._never_fits(grant, budget, amount), effect)
@@ -64,7 +65,7 @@ class BudgetReservations:
         charges: dict[str, Charge] = {}
         for grant in (payer,) if held else (payer, *alternatives):
             for budget in grant.budgets:
-                meter = grant.meter(budget, self._now)
+                meter = grant.meter(budget, self._now, call.identity.user_id)
                 # A charge of nothing still tells a commit which grant had room.
                 amount = Decimal(0) if _is_on(meter, held) else amount_of(budget, call.content)
                 if amount is not None and meter not in charges:

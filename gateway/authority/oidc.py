@@ -4,12 +4,14 @@ import hashlib
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import jwt
 
 from gateway.authority.jwks import Keys, KeySet
 from gateway.authority.policy import documents
 from gateway.config.policy import Issuer
+from gateway.model import users
 from gateway.model.problems import Code, Problem, shown
 
 _MAX_REMEMBERED = 10_000
@@ -19,7 +21,8 @@ _REQUIRED = ["exp", "iss", "aud", "sub"]
 @dataclass(frozen=True, slots=True)
 class VerifiedJwt:
     issuer: str
-    subject: str
+    subject: str  # the caller's
+    user: str | None
     claims: bytes
     valid_until: int
     keys: Keys  # the fetch that it was checked against
@@ -75,8 +78,29 @@ class Verifier:
                 named = parts["header"].get("kid", key.key_id)
                 if key.key_id in (None, named) and _is_valid(token, key, settings, audiences):
                     valid_until = int(parts["payload"]["exp"]) + int(settings.leeway_seconds)
-                    return VerifiedJwt(issuer, parts["payload"]["sub"], claims, valid_until, keys)
+                    who = _caller_and_user(parts["payload"], settings.caller_claim)
+                    return VerifiedJwt(issuer, *who, claims, valid_until, keys)
         raise _refusal("is not signed by a key that its issuer publishes")
+
+
+def _caller_and_user(claims: dict[str, Any], caller_claim: str | None) -> tuple[str, str | None]:
+    """A token that lacks the claim is its subject's own."""
+    subject: str = claims["sub"]
+    # A claim's own name may have dots, as a URL does.
+    steps = [caller_claim] if caller_claim in claims else (caller_claim or "").split(".")
+    if caller_claim is None or steps[0] not in claims:
+        return subject, None
+    agent: Any = claims
+    for step in steps:
+        agent = agent.get(step) if isinstance(agent, dict) else None
+    if not isinstance(agent, str):
+        raise _refusal(f"does not name its agent as text in {caller_claim}")
+    if not users.is_name(subject):
+        raise _refusal(
+            f"names a user that is not 1 to {users.MAX_NAME_LENGTH} printable characters, with no "
+            "space at either end"
+        )
+    return agent, None if agent == subject else subject
 
 
 def _is_valid(token: str, key: jwt.PyJWK, settings: Issuer, audiences: tuple[str, ...]) -> bool:

@@ -13,7 +13,9 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from gateway.config.policy import Issuer
+from gateway.model import users
 from gateway.model.call import Identity
+from gateway.model.key_secret import KeySecret
 from gateway.model.problems import Code, Problem, shown
 from gateway.store import authority
 from gateway.store.postgres.batcher import Batcher
@@ -47,9 +49,13 @@ def new_id(kind: str) -> str:
 
 class Authenticator:
     def __init__(
-        self, database: Database, timeout_seconds: float, issuers: Collection[Issuer] = ()
+        self,
+        database: Database,
+        timeout_seconds: float,
+        secret: KeySecret,
+        issuers: Collection[Issuer],
     ) -> None:
-        self._verifier = None
+        self._verifier, self._secret = None, secret
         if issuers:
             from gateway.authority.oidc import Verifier  # slow to import
 
@@ -93,14 +99,18 @@ class Authenticator:
         linked, subject = self._linked, subject_digest(verified.issuer, verified.subject)
         identity = linked.get(subject) or await self._batcher.submit(subject)
         if identity is None:
+            what = "agent" if verified.user else "subject"
             raise Problem(
                 Code.UNAUTHENTICATED,
-                f"This token is valid, but its subject {shown(verified.subject)} is linked to no "
+                f"This token is valid, but its {what} {shown(verified.subject)} is linked to no "
                 "caller. An operator links it with `effect-gateway callers add NAME --issuer "
                 f"{verified.issuer} --subject SUBJECT`.",
             )
         linked[subject] = identity
-        return replace(identity, claims=verified.claims, valid_until=verified.valid_until)
+        user_id = verified.user and users.id_of(self._secret, verified.issuer, verified.user)
+        return replace(
+            identity, claims=verified.claims, valid_until=verified.valid_until, user_id=user_id
+        )
 
     async def _by_digest(self, hashed: bytes) -> Identity | None:
         identity = self._known.get(hashed)

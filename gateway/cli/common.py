@@ -34,6 +34,7 @@ REASON = typer.Option(help="Why. It goes into the receipt, for good.")
 Reason = Annotated[str | None, REASON]
 Id = Annotated[str, typer.Argument(metavar="ID")]
 InState = Annotated[State | None, typer.Option(case_sensitive=False)]
+User = Annotated[str | None, typer.Option(help="The `sub` of the user's tokens, or their id.")]
 Before = Annotated[str | None, typer.Option(metavar="ID", help="The next page.")]
 Limit = Annotated[int, typer.Option(min=1, max=100_000)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -37,7 +37,7 @@ Attempt = Annotated[int | None, typer.Option(help="Refuse if another has been ma
 Force = Annotated[bool, typer.Option("--force", help="Even if a send could still land.")]
 
 _SHOWN_FACTS = (
-    *("attempt", "status", "grounds", "setting", "rule", "grant_id"),
+    *("attempt", "status", "grounds", "setting", "would", "rule", "grant_id"),
     *("actor", "previous_state", "reason", "evidence"),
 )
 _PAGE_SIZE = 100
@@ -53,6 +53,7 @@ _SHOWN_CHARACTERS = 4000
 def list_effects(
     state: InState = None,
     caller: str | None = None,
+    user: common.User = None,
     tool: str | None = None,
     key: Keys = None,
     operation: Operation = None,
@@ -66,7 +67,7 @@ def list_effects(
     from gateway.admin import effects
     from gateway.store.search import Filter
 
-    where = Filter(caller, tool, state, subject, conflict or None, before=before)
+    where = Filter(caller, tool, state, subject, conflict or None, before=before, user=user)
     page = run(lambda access: effects.find(access, None, where, limit, key or (), operation))
     if as_json:
         common.print_json(page.effects)
@@ -143,6 +144,7 @@ def correct(
         str | None, typer.Argument(metavar="[ID]", help="Or give --caller, --tool and --key.")
     ] = None,
     caller: str | None = None,
+    user: common.User = None,
     tool: str | None = None,
     key: Keys = None,
     operation: Operation = None,
@@ -157,7 +159,7 @@ def correct(
 
     finding = Finding(resolution, evidence, _read(answer), attempt, force=force)
     by = actor(reason)
-    if effect_id and not (caller or tool or key or operation or subject):
+    if effect_id and not (caller or user or tool or key or operation or subject):
         _done(run(lambda access: effect_actions.correct(access, by, effect_id, finding)))
         return
     if effect_id or not (caller and tool and key):
@@ -165,7 +167,7 @@ def correct(
     _done(
         run(
             lambda access: key_actions.correct(
-                access, by, caller, tool, key, operation, finding, subject
+                access, by, caller, tool, key, operation, finding, subject, user
             )
         )
     )
@@ -261,13 +263,18 @@ def erase(
 
 @app.command()
 def cancel(
-    caller: str, tool: str, key: list[str], operation: Operation = None, reason: Reason = None
+    caller: str,
+    tool: str,
+    key: list[str],
+    operation: Operation = None,
+    user: common.User = None,
+    reason: Reason = None,
 ) -> None:
     """Print the state under a key, having cancelled it if nothing had happened."""
     from gateway.admin import key_actions
 
     found = run(
-        lambda access: key_actions.cancel(access, actor(reason), tool, key, operation, caller)
+        lambda access: key_actions.cancel(access, actor(reason), tool, key, operation, caller, user)
     )
     print(found.state)
 

@@ -22,6 +22,7 @@ from gateway.cli import (
     server,
     tickets,
     tools,
+    users,
     webhooks,
 )
 from gateway.cli.common import CONFIG_VARIABLE, group, say
@@ -31,6 +32,7 @@ app = group("One effect per key, current authority, and a receipt for each.")
 app.add_typer(server.app)
 app.add_typer(demo.app)
 app.add_typer(callers.app, name="callers")
+app.add_typer(users.app, name="users")
 app.add_typer(grants.app, name="grants")
 app.add_typer(tools.app, name="tools")
 app.add_typer(tickets.app, name="tickets")

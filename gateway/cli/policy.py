@@ -81,6 +81,7 @@ def explain(
     phase: Annotated[Phase | None, typer.Option(case_sensitive=False)] = None,
     time: Annotated[str | None, typer.Option(help="Such as 2031-01-31T17:00Z.")] = None,
     claims: Annotated[str | None, typer.Option(help="A JWT's claims as JSON, or @FILE.")] = None,
+    user: common.User = None,
     approved_by: Annotated[str | None, typer.Option(metavar="NAME")] = None,
 ) -> None:
     """Print the input and the decision for a made-up call. Nothing is sent or recorded."""
@@ -101,6 +102,7 @@ def explain(
         time,
         common.given(claims) if claims else None,
         approved_by,
+        user,
     )
     candidate = None if policy is None else _policy(policy)
     explained = run(lambda access: explain.explain(access, None, made_up, candidate))

@@ -48,6 +48,7 @@ def export(
     effect: Only = None,
     since: Since = None,
     until: Until = None,
+    user: common.User = None,
 ) -> None:
     """Write every receipt committed so far. No server need be running."""
     from gateway.model.receipt_filter import ReceiptFilter
@@ -56,7 +57,7 @@ def export(
 
     if str(output) == "-" or (output.exists() and not output.is_file()):
         raise GatewayError("An export goes to a regular file. For a pipe, use `receipts tail`.")
-    where = ReceiptFilter.parse(types, caller, tool, subject, effect, since, until)
+    where = ReceiptFilter.parse(types, caller, tool, subject, effect, since, until, user)
     chosen = Format(format or ("csv" if output.suffix.lower() == ".csv" else "jsonl"))
 
     async def work(access: Access) -> None:
@@ -135,13 +136,14 @@ def tail(
     tool: Only = None,
     subject: Only = None,
     effect: Only = None,
+    user: common.User = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object a line.")] = False,
 ) -> None:
     """Print the latest receipts."""
     from gateway.cli import receipts_tail
     from gateway.model.receipt_filter import ReceiptFilter
 
-    where = ReceiptFilter.parse(types, caller, tool, subject, effect)
+    where = ReceiptFilter.parse(types, caller, tool, subject, effect, user=user)
     run(lambda access: receipts_tail.tail(_reader(access), where, lines, after, follow, as_json))
 
 
@@ -246,7 +248,7 @@ def _summary(done: Restored) -> Iterator[str]:
     if done.not_redone:
         yield "Not restored; do these again if they are still wanted:"
     for fields in done.not_redone:
-        about = (fields.get(name) for name in ("caller", "action", "policy_digest"))
+        about = (fields.get(name) for name in ("caller", "user_id", "action", "policy_digest"))
         yield f"  receipt {fields['index']}: {fields['type']} {' '.join(filter(None, about))}"
     if done.paused:
         yield f"Paused until you run `tools resume`: {', '.join(done.paused)}."

@@ -31,6 +31,7 @@ def reconcile(
     ] = None,
     since: Since = None,
     until: Until = None,
+    user: common.User = None,
     every: Annotated[bool, typer.Option("--all", help="List the rows that agree too.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -41,7 +42,7 @@ def reconcile(
     from gateway.store.reconcile import Scope
 
     try:
-        scope = Scope(caller, tool or (), *period(since, until))
+        scope = Scope(caller, tool or (), *period(since, until), user)
         with sys.stdin.buffer if str(file) == "-" else file.open("rb") as opened:
             record = opened.read(MAX_BYTES + 1)
         found = run(lambda access: receipts.compare(access, None, record, scope, _MAX_UNMENTIONED))

@@ -14,6 +14,7 @@ app = common.group("Look runs up, with their steps.")
 def list_runs(
     state: InState = None,
     caller: str | None = None,
+    user: common.User = None,
     before: Before = None,
     limit: Limit = 100,
     as_json: AsJson = False,
@@ -22,7 +23,7 @@ def list_runs(
     from gateway.admin import runs
     from gateway.store.search import Filter
 
-    where = Filter(caller, state=state, before=before)
+    where = Filter(caller, state=state, before=before, user=user)
     page = run(lambda access: runs.find(access, None, where, limit))
     if as_json:
         common.print_json(page.runs)
@@ -41,6 +42,7 @@ def list_runs(
 def show(
     run_id: Annotated[str, typer.Argument(metavar="ID", help="The run's, or its effect's.")],
     caller: Annotated[str | None, typer.Option(help="Where several have used this id.")] = None,
+    user: common.User = None,
     after: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="The next page.")] = 0,
     limit: Limit = 1000,
     as_json: AsJson = False,
@@ -48,7 +50,7 @@ def show(
     """Show a run with its input, its result or latest error, and its steps in order."""
     from gateway.admin import runs
 
-    found = run(lambda access: runs.show(access, None, run_id, caller, after, limit))
+    found = run(lambda access: runs.show(access, None, run_id, caller, after, limit, user))
     if as_json:
         common.print_json(found)
         return

@@ -136,6 +136,7 @@ class HttpTool(RemoteTool, ApiSettings):
         return urlsplit(self.url).path
 
     def check_call(self, call: Call) -> None:
+        super().check_call(call)
         calls = self.calls_like(call.request, call.content) if self._refuses else None
         if calls and calls.refuse:
             raise invalid(calls.refuse)

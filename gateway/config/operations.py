@@ -51,6 +51,7 @@ class AttemptSettings(Section):
 
 
 class RecoverySettings(AttemptSettings):
+    mode: Literal["enforce", "observe"] | None = None
     recovery: Literal["none", "resend", "probe", "repeat", "receiver"] | None = None
     dedup_window_seconds: Seconds | None = None
     settle_seconds: SecondsOrZero | None = None
@@ -63,11 +64,12 @@ class Operation(AttemptSettings):
     key: Annotated[tuple[_KeyPart, ...], ONE_OR_MORE] = ()
     window_seconds: Seconds | None = None
     superseded_by: Annotated[tuple[str, ...], ONE_OR_MORE] = ()
-    key_scope: Literal["caller", "tool"] = "caller"
+    key_scope: Literal["user", "caller", "tool"] = "caller"
     share_answer: bool = False
     ignore: Selectors = ()
     subject: Selector | None = None
     effect: bool | None = None
+    receipt: bool = False
 
     @property
     def is_effect(self) -> bool:
@@ -86,9 +88,13 @@ class Operation(AttemptSettings):
         """None where it has no business key."""
         if not self.key:
             return None
-        fields, is_shared = self.key if self.key_fields else (), self.key_scope == "tool"
         return KeyRules(
-            fields, self.window_seconds, self.superseded_by, is_shared, self.share_answer
+            self.key if self.key_fields else (),
+            self.window_seconds,
+            self.superseded_by,
+            is_shared=self.key_scope == "tool",
+            share_answer=self.share_answer,
+            by_user=self.key_scope == "user",
         )
 
     def key_from(self, name: str, values: Sequence[str]) -> Key:
@@ -107,6 +113,9 @@ class Operation(AttemptSettings):
         if self.key and not self.is_effect:
             fix = "a read has no key; set effect = true if it has side effects"
             raise InvalidSetting("key", fix=fix)
+        if self.receipt and self.is_effect:
+            fix = "an effect always has receipts; set effect = false if this only reads"
+            raise InvalidSetting("receipt", fix=fix)
         if self.is_keyed_by_arguments and self.key_fields:
             raise InvalidSetting("key", fix=f'give either "{BY_ARGUMENTS}" or fields')
         if self.is_keyed_by_arguments and not (self.window_seconds or self.superseded_by):

@@ -51,6 +51,11 @@ def _scope(name: str) -> None:
         raise ValueError("a scope has no spaces, quotes or backslashes; list each by itself")
 
 
+def _caller_claim(name: str) -> None:
+    if name == "sub" or not re.fullmatch(r"[!-~]+", name):
+        raise ValueError('name the claim that holds the agent, such as "act.sub" or "azp"')
+
+
 def _zone(name: str) -> None:
     try:
         if name != "UTC":  # which needs no zone files
@@ -89,6 +94,7 @@ class Issuer(Section):
         ONE_OR_MORE,
         Field(min_length=1),
     ]
+    caller_claim: Annotated[str, checked_by(_caller_claim)] | None = None
     jwks_url: Annotated[str, checked_by(source_of_keys)] | None = None
     algorithms: Annotated[tuple[Algorithm, ...], Field(min_length=1)] = ("RS256", "ES256")
     ca_file: File | None = None

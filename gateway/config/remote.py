@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Annotated, Self
 from urllib.parse import urlsplit
 
@@ -24,7 +25,7 @@ from gateway.config.values import (
     SecondsOrZero,
     checked_by,
 )
-from gateway.model import schedule
+from gateway.model import schedule, users
 from gateway.model.call import Call
 from gateway.model.effect import (
     FINGERPRINT_VERSION,
@@ -35,6 +36,7 @@ from gateway.model.effect import (
     Rules,
     Terms,
 )
+from gateway.model.problems import Code, Problem
 from gateway.model.request import header_names
 
 
@@ -101,6 +103,19 @@ class RemoteTool(BaseTool, RecoverySettings, RuleSettings):
         declared = {name.lower(): value for name, value in self.redact.items()}
         return find(self._given(), self._variables, declared)
 
+    @cached_property
+    def user_headers(self) -> tuple[str, ...]:
+        """Those that name the call's user."""
+        return tuple(name for name, value in self.headers.items() if users.PLACEHOLDER in value)
+
+    def check_call(self, call: Call) -> None:
+        if self.user_headers and call.identity.user_id is None:
+            raise Problem(
+                Code.DENIED,
+                f"The tool {call.tool} is told which user each call is for, and this token names "
+                "none. Send the JWT that your agent has for its user.",
+            )
+
     def acts_as_another(self, stored: Call) -> bool:
         return header_names.has_acting_header(stored.request, self.terms[None].binding.headers)
 
@@ -148,6 +163,7 @@ class RemoteTool(BaseTool, RecoverySettings, RuleSettings):
         recovery = values["recovery"] = Recovery(values.get("recovery", self.profile.recovery))
         if (probe := values.pop("probe", None)) and recovery is Recovery.PROBE:
             values["probe"] = probe.stored()
+        values["observed"] = values.pop("mode", None) == "observe"
         values["rules"] = self._rules(operation, recovery)
         values["destination"] = hashlib.sha256(self._address.encode()).hexdigest()[:16]
         ignored = values["ignore_headers"] = self._ignored_headers
@@ -168,6 +184,9 @@ class RemoteTool(BaseTool, RecoverySettings, RuleSettings):
                 if schedule.usable_window(window, terms.timeout_seconds) <= 0:
                     fix = "it leaves no time for a re-send; it must well exceed timeout_seconds"
                     raise InvalidSetting(*at, "dedup_window_seconds", fix=fix)
+            if terms.recovery is Recovery.RECEIVER and terms.observed:
+                fix = "a receiver commits only with a permit, so it cannot be observed"
+                raise InvalidSetting(*at, "mode", fix=fix)
             if terms.recovery is Recovery.PROBE and terms.probe is None:
                 is_mcp = terms.match == MCP_MATCH
                 shape = "tool = ..., arguments = ..." if is_mcp else "request = ..."

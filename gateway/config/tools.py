@@ -65,6 +65,14 @@ class BaseTool(AttemptSettings):
             for name in (None, *self.operations)
         }
 
+    def observed_actions(self, own_name: str) -> list[str]:
+        """In words, for people."""
+        named = [name for name in self.operations if self.terms[name].observed]
+        if self.terms[None].observed and len(named) == len(self.operations):
+            return [f"{own_name}.*"]
+        others = ["(any other)"] * self.terms[None].observed
+        return [f"{own_name}.{name}" for name in (*named, *others)]
+
     @property
     def shares_keys(self) -> bool:
         return any(each.key_scope == "tool" for each in self.operations.values())

@@ -20,6 +20,7 @@ from gateway.engine.admission.rules import AGAIN, Admission, Verdict
 from gateway.engine.dispatch import Dispatcher, Settling
 from gateway.engine.lease import Lease
 from gateway.engine.payloads import BATCHED_BYTES
+from gateway.model.call import Identity
 from gateway.model.changes.claims import ClaimContext
 from gateway.model.key_secret import KeySecret
 from gateway.model.problems import Problem
@@ -83,14 +84,14 @@ class Admitter:
         self, requests: list[AdmissionRequest], patient: bool
     ) -> list[Admission | Deferred]:
         owner, calls = self._lease.owner, [request.call for request in requests]
-        credentials = {call.identity.credential_id for call in calls}
-        credentials.update(filter(None, [approver_credential(each.stored) for each in requests]))
+        approvers = filter(None, [approver_credential(each.stored) for each in requests])
+        who = [*(call.identity for call in calls), *(Identity("", each) for each in approvers)]
         uses = key_lookups.wanted(requests)
         admissions: list[Admission] = []
         try:
             async with self._database.transaction(planned_once=True, lazy=True) as tx:
                 evaluation = await self._evaluator.lock_and_read(
-                    tx, credentials, {one for call in calls for one in call.actions}, uses, owner
+                    tx, who, {one for call in calls for one in call.actions}, uses, owner
                 )
                 if evaluation.snapshot.keys.effects:
                     tx.wait_for_standby_on_exit()

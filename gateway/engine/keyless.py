@@ -53,7 +53,8 @@ class KeylessCalls:
             return False
         path = request.path.rstrip("/").rsplit("/", undone.levels_up)[0]
         look_up = Request("GET", path, "", request.headers, b"")
-        answer = await carrier.fetch(look_up, again.terms.timeout_seconds, slot.answer)
+        seconds, user = again.terms.timeout_seconds, again.identity.user_name
+        answer = await carrier.fetch(look_up, seconds, slot.answer, user)
         slot.answer.clear()
         if answer is not None:
             parts = Parts(done, answer, None)

@@ -167,7 +167,13 @@ def _own_answer(settled: Settled, claimed: Effect, slot: Slot) -> Reply | None:
     """Answer with what our own attempt showed, unless the record says otherwise."""
     effect, outcome = settled.effect, settled.outcome
     recorded = effect.attempt == claimed.attempt and effect.state is outcome.state
-    if outcome.state is not State.SUCCEEDED:
+    if claimed.terms.observed:
+        # Its caller gets what it would have got from the tool, and is never sent again.
+        stands = True
+        is_cut = outcome.answer is None or not (outcome.answer.whole or settled.rest)
+        if is_cut and effect.state is not State.RELEASED:
+            raise refusals.about(effect, outcome.answer)
+    elif outcome.state is not State.SUCCEEDED:
         # A caller who is told that nothing happened may go on to use a new key.
         stands = recorded and effect.state is not State.IN_DOUBT and not effect.restarts
     elif claimed.terms.recovery is Recovery.REPEAT:

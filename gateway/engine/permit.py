@@ -94,7 +94,7 @@ class Permitter:
         async with self._database.transaction(planned_once=True, lazy=True) as tx:
             evaluation = await self._evaluator.lock_and_read(
                 tx,
-                {call.identity.credential_id for call in calls},
+                [call.identity for call in calls],
                 {call.action for call in calls},
                 {claimed.key_digest: keys.Use.READ for claimed in claims},
             )

@@ -18,7 +18,7 @@ async def require(admitter: Admitter, call: Call, slot: Slot) -> None:
     call.identity.check_expiry()
     await slot.parse(call.parsed)
     try:
-        await admitter.admit(AdmissionRequest(call, slot))
+        await admitter.admit(AdmissionRequest(call, slot, waited=True))
     finally:
         slot.release_parsed()
 

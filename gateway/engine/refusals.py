@@ -67,12 +67,12 @@ def about(effect: Effect, answer: Answer | None) -> Problem:
 def of_another_caller(effect: Effect) -> Problem:
     """Only its state is told."""
     if effect.state is State.SUSPENDED:
-        return Problem(Code.IN_PROGRESS, "Another caller is carrying this effect out.", effect)
+        return Problem(Code.IN_PROGRESS, "Someone else is carrying this effect out.", effect)
     if effect.state not in (State.SUCCEEDED, State.FAILED):
         return about(effect, None)
     verdict = "it happened" if effect.state is State.SUCCEEDED else "the tool refused it"
     detail = (
-        f"Another caller has made this request, and {verdict}. The tool's answer is that caller's "
+        f"Another caller or user has made this request, and {verdict}. The tool's answer is their "
         "own. Do not repeat it."
     )
     return Problem(Code.RESULT_UNAVAILABLE, detail, effect)

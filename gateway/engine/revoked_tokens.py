@@ -22,8 +22,8 @@ class RevokedTokenCheck:
 
     async def _run(self, asked: list[tuple[Identity, str]]) -> list[Problem | None]:
         async with self._database.transaction() as tx:
-            credentials = {identity.credential_id for identity, _ in asked}
-            found = await authority_snapshot.read(tx, None, credentials, actions=())
+            identities = [identity for identity, _ in asked]
+            found = await authority_snapshot.read(tx, None, identities, actions=())
             denials = [revocation(found, identity) for identity, _ in asked]
             written = [
                 receipts.receipt(
@@ -33,6 +33,7 @@ class RevokedTokenCheck:
                     tool,
                     rule=denial.rule,
                     credential_id=identity.credential_id,
+                    user_id=identity.user_id,
                 )
                 for (identity, tool), denial in zip(asked, denials, strict=True)
                 if denial is not None

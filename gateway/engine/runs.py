@@ -11,11 +11,12 @@ from typing import NoReturn
 from pydantic import BaseModel, Field
 
 from gateway.authority.access import ANYONE, Access
+from gateway.authority.policy.evaluator import revocation
 from gateway.engine import instruments, refusals, run_endings, shares
 from gateway.engine.background import repeat
 from gateway.engine.lease import Lease
 from gateway.engine.waiters import Waiters
-from gateway.model import steps
+from gateway.model import decisions, steps
 from gateway.model.call import Identity
 from gateway.model.changes import runs
 from gateway.model.changes.actions import Actor
@@ -89,7 +90,7 @@ class Runs:
         wait_seconds: float,
     ) -> Claim:
         """Start the run, take it over, or find it finished. Safe to repeat for one worker."""
-        digest, worker = steps.run_digest(identity.caller, run_id), steps.worker_id(worker)
+        digest, worker = steps.run_digest(identity.principal, run_id), steps.worker_id(worker)
         async with self._access.acting(_actor(identity), ANYONE) as (tx, _):
             # Those who only wait take no lock, which would hold up the run's steps.
             run = (await effects.by_key(tx, [digest])).get(digest)
@@ -119,8 +120,8 @@ class Runs:
         """Take over one run that was left unfinished. Safe to repeat for one worker."""
         actions, worker = list(map(runs.action, functions)), steps.worker_id(worker)
         async with self._access.acting(_actor(identity), ANYONE) as (tx, _):
-            run = await store.held_by(tx, identity.caller, worker)
-            if run is None and (due := await store.take_due(tx, identity.caller, actions)):
+            run = await store.held_by(tx, identity, worker)
+            if run is None and (due := await store.take_due(tx, identity, actions)):
                 run = await self._take_over(tx, due, identity, worker)
         return None if run is None else await self._handed_over(run, run.key or "")
 
@@ -241,19 +242,18 @@ class Runs:
         )
 
     async def _renew(self, beats: list[_Beat]) -> list[Problem | None]:
-        digests = [steps.run_digest(identity.caller, run_id) for identity, run_id, _ in beats]
-        credentials = {identity.credential_id for identity, _, _ in beats}
+        digests = [steps.run_digest(identity.principal, run_id) for identity, run_id, _ in beats]
+        identities = [identity for identity, _, _ in beats]
         results: list[Problem | None] = []
         leases = []
         async with self._background.transaction() as tx:
             uses = dict.fromkeys(digests, keys.Use.READ)
-            found = await authority_snapshot.read(tx, None, credentials, uses, actions=())
+            found = await authority_snapshot.read(tx, None, identities, uses, actions=())
             known = found.keys.effects
             for (identity, run_id, worker), digest in zip(beats, digests, strict=True):
-                caller, run = found.callers.get(identity.credential_id), known.get(digest)
-                if caller is None or caller.caller_revoked or caller.credential_revoked:
-                    detail = "This token, or its caller, is revoked."
-                    results.append(Problem(Code.UNAUTHENTICATED, detail))
+                run = known.get(digest)
+                if revoked := revocation(found, identity):
+                    results.append(decisions.problem(revoked, None))
                 elif run is None or not runs.is_held_by(run, worker):
                     results.append(runs.superseded(run) if run else runs.unknown(run_id))
                 else:
@@ -268,7 +268,7 @@ def _actor(identity: Identity) -> Actor:
 
 
 async def _take(tx: Transaction, identity: Identity, run_id: str) -> Effect:
-    run = await store.take(tx, steps.run_digest(identity.caller, run_id))
+    run = await store.take(tx, steps.run_digest(identity.principal, run_id))
     if run is None:
         raise runs.unknown(run_id)
     return run

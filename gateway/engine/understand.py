@@ -1,5 +1,6 @@
 """Understanding a request: its operation, its meaning, its key and its fingerprint."""
 
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ from gateway.model.steps import StepRef
 
 # Only its caller wants a read's answer, and asking again renews the attempts.
 _READ_ATTEMPTS = 3
+_OF_A_REQUEST = KeyRules(by_user=True)
 
 Simplify = Callable[[Any], Any]  # takes out of a body what makes no difference to its tool
 
@@ -80,21 +82,54 @@ async def understand(
     def work() -> Call:
         calls = tool.calls_like(request, parsed.get())
         terms = tool.terms_for(name if operation else None, calls)
+        if terms.observed:
+            terms = _while_observing(terms, tool, request if operation is None else None, step_ref)
         call = Call(identity, tool_name, name, request, parsed, terms, None, trace_id)
         if ambiguity := call.content.ambiguity:
             raise invalid(ambiguity)
         if not is_read and tool.is_effect(call, operation, calls):
             given = _given_keys(call, key_headers, step_ref) or _sdk_keys(call, tool)
             keyless = calls is not None and calls.keyless and not given
-            call = _as_effect(call, operation, given, keyless, simplify)
+            try:
+                call = _as_effect(call, operation, given, keyless, simplify)
+            except Problem as problem:
+                if not terms.observed:
+                    raise
+                call = _with_no_key(call, operation, problem)
             if operation is None:
                 call = replace(call, unmatched=_unmatched(tool, request))
+        elif operation is not None and operation.receipt:
+            call = replace(call, read_of=_subject(call, operation) or "")
         if step_ref is not None:
             call = _as_step(call, step_ref)
         tool.check_call(call)
         return call
 
     return await aside(parsed.size, work)
+
+
+def _while_observing(
+    terms: Terms, tool: BaseTool, unmatched: Request | None, step_ref: StepRef | None
+) -> Terms:
+    """A run rests on its replays, and a write below an enforced operation may be a way round it."""
+    above = tool.router.above(unmatched.method, unmatched.path) if unmatched else ()
+    if step_ref is not None or not all(tool.terms[name].observed for name in above):
+        return replace(terms, observed=False)
+    return replace(terms, recovery=Recovery.NONE, probe=None)
+
+
+def _with_no_key(call: Call, operation: Operation | None, refusal: Problem) -> Call:
+    """An observed call is an effect all the same, under a key that nobody knows."""
+    call = _as_effect(call, operation, [secrets.token_hex(16)], False, None)
+    assert call.intent is not None
+    intent = replace(call.intent, key="")
+    return replace(call, intent=intent, objection=(refusal.code, refusal.detail))
+
+
+def _subject(call: Call, operation: Operation | None) -> str | None:
+    if operation is None or operation.subject is None:
+        return None
+    return business_keys.subject_text(field(operation.subject).value(call.content))
 
 
 def _given_keys(call: Call, key_headers: Sequence[str], step_ref: StepRef | None) -> Sequence[str]:
@@ -128,7 +163,7 @@ def _as_effect(
     keyless: bool,
     simplify: Simplify | None,
 ) -> Call:
-    content, terms, scope = call.content, call.terms, (call.identity.caller, call.tool)
+    content, terms, scope = call.content, call.terms, (call.identity.principal, call.tool)
     bound = fingerprint.bound(call.request, content, terms.binding)
     printed, headers = fingerprint.digest(bound), fingerprint.header_digests(call.request, terms)
     spellings, loose, rules = [], None, operation.key_rules if operation else None
@@ -149,18 +184,17 @@ def _as_effect(
         # No operation is named as a method, so no other business key is this one.
         whole = fingerprint.digest([printed.hex(), headers]).hex()
         spellings = [Key((whole,), call.request.method.lower())]
-    business = BusinessKey.of(spellings, rules or KeyRules(), *scope) if spellings else None
+    business = BusinessKey.of(spellings, rules or _OF_A_REQUEST, *scope) if spellings else None
     given = _header_keys(key_headers, is_needed=business is None)
     if terms.probe is not None:
         probes.check(terms.probe, content)
-    subject = operation.subject if operation else None
     header_keys = tuple([key.digest(*scope) for key in given])
     older = given[0].unrepeated if len(given) == 1 else None
     intent = Intent(
         (business.key if business else given[-1]).text,
         next(iter(business.digests)) if business else header_keys[-1],
         printed,
-        business_keys.subject_text(field(subject).value(content)) if subject else None,
+        _subject(call, operation),
         headers,
         header_keys,
         older.digest(*scope) if older else None,
@@ -191,9 +225,9 @@ def _as_step(call: Call, step_ref: StepRef) -> Call:
     tries = min(terms.max_attempts, _READ_ATTEMPTS)
     terms = replace(terms, read=True, recovery=recovery, max_attempts=tries, probe=None)
     printed = fingerprint.fingerprint(call.request, call.content, terms.binding)
-    digest = key.digest(call.identity.caller, call.tool)
+    digest = key.digest(call.identity.principal, call.tool)
     headers = fingerprint.header_digests(call.request, terms)
-    intent = Intent(key.text, digest, printed, None, headers, (digest,))
+    intent = Intent(key.text, digest, printed, call.read_of or None, headers, (digest,))
     return replace(call, terms=terms, intent=intent, step_ref=step_ref)
 
 
@@ -203,7 +237,7 @@ async def from_stored(effect: Effect, request: Request, slot: Slot) -> Call:
     await slot.parse(parsed := stored_content(request, effect.terms))
     parsed.get()  # one that cannot be read fails here, and not in a batch
     return Call(
-        Identity(effect.caller, effect.credential_id, effect.claims),
+        Identity(effect.caller, effect.credential_id, effect.claims, user_id=effect.user_id),
         effect.tool,
         effect.operation,
         request,

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from gateway.model import users
 from gateway.model.effect import Effect, Terms
 from gateway.model.mcp import McpClient
 from gateway.model.messages import OnChunk, Request
@@ -30,11 +31,25 @@ class Identity(Struct, frozen=True):
     credential_id: str
     claims: bytes | None = None  # a JWT's, as JSON
     valid_until: int | None = None  # a JWT's expiry with the issuer's leeway, in seconds since 1970
+    user_id: str | None = None  # of the user that it acts for
+
+    @property
+    def principal(self) -> str:
+        return users.principal(self.caller, self.user_id)
+
+    @property
+    def user_name(self) -> str | None:
+        return users.name_in(self.claims, self.user_id)
 
     def check_expiry(self) -> None:
         """For a stream, which can outlast the token that opened it."""
         if self.valid_until is not None and time.time() >= self.valid_until:
             raise Problem(Code.UNAUTHENTICATED, "This token has expired. Get a new one.")
+
+
+def only_agents(identity: Identity, role: Role) -> str:
+    """Or every user of its issuer would have that role."""
+    return f"This token is for a user. Only an agent acts for one, and {identity.caller} is {role}."
 
 
 class Intent(Struct, frozen=True):
@@ -85,6 +100,8 @@ class Call(Struct, frozen=True):
     objection: tuple[Code, str] | None = None  # why it may begin no effect, though it may find one
     unmatched: Unmatched | None = None
     rebound: tuple["Call", ...] = ()  # as fingerprinted under the bindings of earlier effects
+    own_key: str | None = None  # if it is observed: its caller's key, which the tool gets
+    read_of: str | None = None  # for a read that leaves a receipt: its subject, or ""
 
     @property
     def content(self) -> Content:
@@ -128,8 +145,8 @@ class Call(Struct, frozen=True):
         return is_same and not self.headers_unlike(effect)
 
     def may_see_answer(self, effect: Effect) -> bool:
-        """Under a shared key, the effect may be another caller's."""
-        if effect.caller == self.identity.caller:
+        """Under a shared key, the effect may be another caller's or user's."""
+        if effect.principal == self.identity.principal:
             return True
         business = self.intent.business if self.intent else None
         is_shared = business is not None and business.rules.share_answer

@@ -45,6 +45,7 @@ class Rule(StrEnum):
 
     CALLER_REVOKED = "gateway.caller_revoked"
     TOKEN_REVOKED = "gateway.token_revoked"
+    USER_REVOKED = "gateway.user_revoked"
     TOOL_PAUSED = "gateway.tool_paused"
     TOOL_MOVED = "gateway.tool_moved"
     UNGUARDED = "gateway.unguarded"
@@ -64,6 +65,7 @@ class Rule(StrEnum):
 _CODES: dict[str | None, Code] = {
     Rule.CALLER_REVOKED: Code.UNAUTHENTICATED,
     Rule.TOKEN_REVOKED: Code.UNAUTHENTICATED,
+    Rule.USER_REVOKED: Code.UNAUTHENTICATED,
     Rule.POLICY_UNAVAILABLE: Code.UNAVAILABLE,
 }
 _MAX_REASON_LENGTH = 2000

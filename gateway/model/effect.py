@@ -7,6 +7,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from gateway.model import users
 from gateway.model.states import Grounds, State
 
 SETTLE_SECONDS = 30
@@ -79,6 +80,8 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     rules: Rules | None = None  # None in effects that are older than rules
     key_field: str | None = None  # where the upstream key goes, besides its header
     supersedes: bool = False  # its success frees the business keys of its subject
+    observed: bool = False  # it is forwarded whatever enforcing would do
+    overlapped: bool = False  # it is observed, and a repeat was forwarded while it was unsettled
 
 
 class Approval(Struct, frozen=True):
@@ -127,6 +130,7 @@ class Effect(Struct, frozen=True, kw_only=True, omit_defaults=True):
     keyed_digest: bytes | None = None  # the same for receipts; None if it is older than the secret
     revision: int = 0  # raised by every write, and guards the next
     caller: str
+    user_id: str | None = None  # of the user that its caller acted for
     tool: str
     action: str | None = None
     key: str | None = None
@@ -174,6 +178,14 @@ class Effect(Struct, frozen=True, kw_only=True, omit_defaults=True):
     unreadable: tuple[str, ...] = ()
 
     @property
+    def principal(self) -> str:
+        return users.principal(self.caller, self.user_id)
+
+    @property
+    def user_name(self) -> str | None:
+        return users.name_in(self.claims, self.user_id)
+
+    @property
     def is_run(self) -> bool:
         return self.tool == RUN_TOOL
 
@@ -206,6 +218,11 @@ class Effect(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def permitted(self) -> bool:
         """Whether the latest attempt has had its permit."""
         return 0 < self.permit == self.attempt
+
+    @property
+    def needs_operator(self) -> bool:
+        """Nobody is called out for an observed effect, whose caller has had the tool's answer."""
+        return self.state is State.IN_DOUBT and self.due_at is None and not self.terms.observed
 
     @property
     def restarts(self) -> bool:

@@ -70,10 +70,13 @@ class Grant(Struct, frozen=True):
         unexpired = self.expires_at is None or self.expires_at > now
         return unexpired and self.revoked_at is None and self.lifted_at is None
 
-    def meter(self, budget: Budget, now: datetime) -> str:
+    def meter(self, budget: Budget, now: datetime, user_id: str | None = None) -> str:
         """The name under which this period's use is counted. Grants of one pattern share it."""
         start, _ = budget.window.around(now)
-        return f"{self.caller}:{self.pattern} {budget.field}/{budget.window} {start:%Y-%m-%dT%H:%M}"
+        whose = f"{self.caller}:{self.pattern}"
+        if budget.by_user:
+            whose += f":{user_id or 'no_user'}"
+        return f"{whose} {budget.field}/{budget.window} {start:%Y-%m-%dT%H:%M}"
 
     def is_paid(self, charges: Iterable[Charge]) -> bool:
         """Whether an effect with these charges needs no more room in this grant's budgets."""

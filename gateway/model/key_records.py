@@ -19,7 +19,7 @@ class AddedKey(Struct, frozen=True):
     digest: bytes
     turn: int
     effect_key: bytes  # the digest of the effect's own key
-    caller: str | None  # None where callers share it
+    caller: str | None  # its principal; None where callers share it
 
 
 class Tally(Struct):

@@ -86,12 +86,13 @@ class McpSession(Struct, frozen=True):
 class McpClient(Struct, frozen=True):
     """The client that is waiting. The gateway has none when it acts by itself."""
 
-    caller: str
+    caller: str  # its principal: users share no session and no process
     session: McpSession
     request_id: jsonrpc.Id | None = None
     # Given what the server says before its response. False where that cannot reach the client.
     forward: Callable[[Message], bool] = lambda message: False
     space: Space = UNLIMITED  # for the server's answer
+    user_name: str | None = None
 
 
 def is_stateless(version: str) -> bool:

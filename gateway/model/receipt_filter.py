@@ -25,6 +25,7 @@ class ReceiptFilter(Struct, frozen=True, omit_defaults=True):
     effect_id: str | None = None
     since: datetime | None = None
     until: datetime | None = None  # exclusive
+    user: str | None = None  # an id or `users.NOBODY`; in `admin`, also a name
 
     @classmethod
     def parse(
@@ -36,13 +37,19 @@ class ReceiptFilter(Struct, frozen=True, omit_defaults=True):
         effect_id: str | None = None,
         since: str | None = None,
         until: str | None = None,
+        user: str | None = None,
     ) -> Self:
-        for name, text in (("caller", caller), ("tool", tool), ("subject", subject)):
+        for name, text in (
+            ("caller", caller),
+            ("tool", tool),
+            ("subject", subject),
+            ("user", user),
+        ):
             if text is not None and not _STORABLE.fullmatch(text):
                 raise invalid(f"{shown(text)} is no {name}. Leave it out to match any.")
         kinds = tuple(receipt_type(name) for names in types or () for name in names.split(","))
         effect_id = None if effect_id is None else effect_uuid(effect_id)
-        return cls(kinds, caller, tool, subject, effect_id, *period(since, until))
+        return cls(kinds, caller, tool, subject, effect_id, *period(since, until), user)
 
     @property
     def everything(self) -> bool:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from gateway.model.call import Call
 from gateway.model.effect import Effect
 from gateway.model.key_secret import FINGERPRINT_BYTES, KeySecret
+from gateway.model.request import business_keys
 
 FORMAT_VERSION = 1
 
@@ -28,6 +29,8 @@ class Type(StrEnum):
     CANCELLED = "cancelled"
     REPLACED = "replaced"
     KEY_ADDED = "key_added"
+    READ = "read"
+    OBSERVED = "observed"
     DENIED = "denied"
     PAYLOAD_MISMATCH = "payload_mismatch"
     RECOVERY_RENEWED = "recovery_renewed"
@@ -46,6 +49,8 @@ class Type(StrEnum):
     TOKEN_ROTATED = "token_rotated"
     SUBJECT_LINKED = "subject_linked"
     SUBJECT_UNLINKED = "subject_unlinked"
+    USER_REVOKED = "user_revoked"
+    USER_REINSTATED = "user_reinstated"
     GRANT_ADDED = "grant_added"
     GRANT_REVOKED = "grant_revoked"
     TOOL_PAUSED = "tool_paused"
@@ -86,7 +91,7 @@ def receipt(
 def of_refusal(
     kind: Type, now: datetime, call: Call, effect: Effect | None, secret: KeySecret, **facts: Any
 ) -> Receipt:
-    """The receipt of a call that was turned away and changed nothing."""
+    """The receipt of a call that changed no effect."""
     if effect is not None:
         facts |= of_key(effect)
     elif call.intent is not None:
@@ -94,16 +99,30 @@ def of_refusal(
         scopes = call.intent.business.digests if call.intent.business else {}
         own = next((each for each in scopes if scopes[each]), call.intent.key_digest)
         facts |= _of_keyed(secret.keyed(own))
-    run = effect.run if effect and effect.caller == call.identity.caller else None
+    run = effect.run if effect and effect.principal == call.identity.principal else None
     facts |= {
         "state": effect and effect.state,
         "action": call.action,
         "credential_id": call.identity.credential_id,
+        "user_id": call.identity.user_id,
         "trace_id": call.trace_id,
         "run": call.step_ref.run if call.step_ref else run,
     }
     effect_id = effect.id if effect else None
     return Receipt(kind, now, _present(facts), call.identity.caller, call.tool, effect_id)
+
+
+def of_read(call: Call, now: datetime, secret: KeySecret, authority: dict[str, Any]) -> Receipt:
+    """The receipt of a read that is let through."""
+    subject = subject_key(call.read_of, secret) if call.read_of else None
+    observed = call.terms.observed or None
+    return of_refusal(
+        Type.READ, now, call, None, secret, subject_key=subject, observed=observed, **authority
+    )
+
+
+def subject_key(subject: str, secret: KeySecret) -> str:
+    return secret.keyed(business_keys.subject_keys(subject)[0]).hex()
 
 
 def of_key(effect: Effect) -> dict[str, str | None]:

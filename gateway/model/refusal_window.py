@@ -16,7 +16,7 @@ FIRST_SECONDS = 5
 # While refusals go on being counted, each window is twice as long as the last, up to this.
 _LONGEST_SECONDS = 600
 # What refusals past the share are still told apart by.
-_KIND = ("action", "rule", "credential_id", "policy_digest")
+_KIND = ("action", "rule", "credential_id", "policy_digest", "would", "observed")
 _ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 

@@ -72,8 +72,8 @@ def run_key(run_id: str) -> Key:
     return Key((_name(run_id, "A run's id"),))
 
 
-def run_digest(caller: str, run_id: str) -> bytes:
-    return run_key(run_id).digest(caller, RUN_TOOL)
+def run_digest(principal: str, run_id: str) -> bytes:
+    return run_key(run_id).digest(principal, RUN_TOOL)
 
 
 def worker_id(text: str) -> str:

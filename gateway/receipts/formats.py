@@ -30,7 +30,7 @@ _COLUMNS = (
     *("version", "index", "time", "type", "effect_id", "caller", "tool", "action", "key"),
     *("subject", "state", "grounds", "attempt", "status", "grant_id", "credential_id"),
     *("policy_digest", "authority_version", "rule", "actor", "reason", "trace_id", "key_digest"),
-    *("subject_digest", "request_digest", "answer_digest"),
+    *("subject_digest", "request_digest", "answer_digest", "user_id", "observed"),
 )
 _PAYLOAD_COLUMNS = ("salt", "request", "answer")
 # What a spreadsheet would run as a formula, or turn into another number or a date. The apostrophe

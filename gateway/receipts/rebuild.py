@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from gateway.model import users
 from gateway.model.change import Change, change
 from gateway.model.changes.actions import erased, next_generation
 from gateway.model.effect import FINGERPRINT_VERSION, Binding, Effect, Recovery, Terms
@@ -24,7 +25,8 @@ def key_digest(receipt: dict[str, Any], secret: KeySecret | None) -> bytes:
 
 def added_keys(receipt: dict[str, Any], secret: KeySecret | None) -> Iterator[AddedKey]:
     for keyed, turn, *shared in map(str.split, receipt.get("keys", ())):
-        digest, caller = _plain(bytes.fromhex(keyed), secret), None if shared else receipt["caller"]
+        digest = _plain(bytes.fromhex(keyed), secret)
+        caller = None if shared else users.principal(receipt["caller"], receipt.get("user_id"))
         yield AddedKey(digest, int(turn), key_digest(receipt, secret), caller)
 
 
@@ -66,12 +68,14 @@ def after(effect: Effect | None, receipt: dict[str, Any], secret: KeySecret | No
         # these, nothing is replayed, re-sent or probed on their strength.
         terms = Terms(effect.terms.binding, effect.terms.match, supersedes=effect.terms.supersedes)
         effect = replace(effect, answer_revision=None, terms=terms, approval=None, due_at=None)
+    effect = replace(effect, terms=replace(effect.terms, observed="observed" in receipt))
     acknowledged = kind == Type.CORRECTED or (kind == Type.RESOLVED and not moved)
     deadline = receipt.get("deadline")
     return replace(
         effect,
         revision=max(effect.revision, receipt["revision"]),
         caller=receipt["caller"],  # under a shared key, another may have taken it over
+        user_id=receipt.get("user_id"),
         replaced=effect.replaced or kind == Type.REPLACED,
         ended_at=None if moved else effect.ended_at,
         state=State(state),

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import chain, islice
 from typing import Annotated
@@ -11,6 +11,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from gateway.config.settings import Config
+from gateway.model import users
 from gateway.model.effect import RUN_TOOL
 from gateway.model.problems import Code, Problem, invalid, shown
 from gateway.model.request import business_keys, keys
@@ -20,7 +21,7 @@ from gateway.receipts.altered_keys import AlteredKeys
 from gateway.receipts.reconcile_input import Belief, Row
 from gateway.receipts.reconcile_steps import StepRows
 from gateway.store import authority
-from gateway.store.keys import as_stored
+from gateway.store.keys import as_stored, of_any_user
 from gateway.store.postgres.database import Database
 from gateway.store.reconcile import (
     EffectSummary,
@@ -108,7 +109,8 @@ async def reconcile(
     steps, shared = StepRows(config, stepped, found), list[EffectSummary]()
     if stepped:
         shared = await _shared_with(database, config, callers)
-        await steps.find(database, callers, _effects(database, callers, Scope(), shared))
+        reached = _effects(database, callers, Scope(user=scope.user), shared)
+        await steps.find(database, callers, scope.user, reached)
     keyed = (
         (at, key, caller, row.tool)
         for at, row in enumerate(rows)
@@ -121,10 +123,14 @@ async def reconcile(
     while batch := list(islice(wanted, _BATCH)):
         async with database.transaction() as tx:
             tx.wait_for_standby_on_exit()  # a runtime corrects its own record by the verdict
-            digests = [
-                (at, (await as_stored(tx, key, caller, tool)).digest(caller, tool))
-                for at, key, caller, tool in batch
-            ]
+            digests = []
+            for at, key, caller, tool in batch:
+                principal = users.principal(caller, scope.user)
+                stored = await as_stored(tx, key, principal, tool)
+                digests += [(at, digest) for digest in stored.digests(principal, tool)]
+            if scope.user is None:
+                others = await of_any_user(tx, [digest for _, digest in digests])
+                digests += [(at, each) for at, own in digests for each in others.get(own, ())]
             named_by = await summaries_by_key(tx, list({digest for _, digest in digests}))
         for at, digest in digests:
             found[at] += named_by.get(digest, ())
@@ -203,7 +209,7 @@ async def _with_known_names(
                 raise invalid(f"{f'Line {line}: ' * bool(line)}{shown(caller)} {why}.")
     return (
         [row._replace(tool=tools[row.tool], caller=callers[row.caller]) for row in rows],
-        Scope(callers[scope.caller], [tools[t] for t in scope.tools], scope.since, scope.until),
+        replace(scope, caller=callers[scope.caller], tools=[tools[t] for t in scope.tools]),
         active,
     )
 
@@ -255,6 +261,7 @@ def _compare_step(row: Row, scope: Scope, found: Sequence[EffectSummary]) -> Jud
     done = [each for each in found if each.state == State.SUCCEEDED and not each.conflict]
     unsettled = [each for each in found if _may_happen(each) and each not in done]
     is_ambiguous = not (row.caller or scope.caller) and len({each.caller for each in found}) > 1
+    is_ambiguous |= len({each.user_id for each in found}) > 1
     picked = [each._replace(follows=None) for each in unsettled or done or found][:1]
     if is_ambiguous:
         picked = [each._replace(follows=None) for each in found]
@@ -285,6 +292,8 @@ def _compare_row(
         row.caller or scope.caller
     ):
         note = f"Several callers used this key ({', '.join(callers)}). Name one."
+    elif len({each.user_id for each in found}) > 1:
+        note = "Several users used this key. Reconcile one user's record at a time."
     elif len(found) > 1:
         note = f"This key was sent for {len(found):,} effects. Name each by its business key."
     elif effect and effect.conflict:

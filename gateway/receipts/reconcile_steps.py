@@ -10,13 +10,14 @@ from urllib.parse import unquote
 
 from gateway.config.mcp import McpTool
 from gateway.config.settings import Config
-from gateway.model import steps
+from gateway.model import steps, users
 from gateway.model.request import keys
 from gateway.model.request.keys import Key
 from gateway.receipts import step_keys
 from gateway.receipts.reconcile_input import Belief, Row
 from gateway.receipts.step_keys import Runtime, Tail
 from gateway.store import reconcile as store
+from gateway.store.keys import of_any_user
 from gateway.store.postgres.database import Database
 from gateway.store.reconcile import EffectSummary
 
@@ -47,7 +48,11 @@ class StepRows:
         self._unbelieved: dict[_Workflow, list[EffectSummary]] = defaultdict(list)
 
     async def find(
-        self, database: Database, callers: Sequence[str], effects: AsyncIterator[EffectSummary]
+        self,
+        database: Database,
+        callers: Sequence[str],
+        user: str | None,
+        effects: AsyncIterator[EffectSummary],
     ) -> None:
         """`effects` are all that these callers' keys have reached."""
         hidden: deque[EffectSummary] = deque(maxlen=_MAX_REQUESTS)
@@ -69,7 +74,7 @@ class StepRows:
                 if isinstance(self._config.tools.get(effect.tool), McpTool):
                     tails = {("tools/call", unquote(request.path[1:]))}
                 self._tails.update((effect.caller, effect.tool, tail) for tail in tails)
-        await self._find_in_runs(database, callers)
+        await self._find_in_runs(database, callers, user)
 
     def rebuilt(self) -> Iterator[tuple[int, Key, str, str]]:
         """Keys that the steps may have had, each with its row, its caller and its tool."""
@@ -116,17 +121,23 @@ class StepRows:
                     self._found[at].append(effect)
                     self._runs[at].add(origin.run)
 
-    async def _find_in_runs(self, database: Database, callers: Sequence[str]) -> None:
+    async def _find_in_runs(
+        self, database: Database, callers: Sequence[str], user: str | None
+    ) -> None:
         """A run's record has each step's effect, whatever its key."""
         wanted = [
-            (at, steps.run_digest(caller, step.workflow), step.id)
+            (at, steps.run_digest(users.principal(caller, user), step.workflow), step.id)
             for at, step in self._steps.items()
             for caller in callers
             if step.runtime is Runtime.RUN and self._rows[at].caller in (None, caller)
         ]
         for start in range(0, len(wanted), _BATCH):
             async with database.transaction() as tx:
-                recorded = await store.steps_of_runs(tx, wanted[start : start + _BATCH])
+                some = wanted[start : start + _BATCH]
+                if user is None:
+                    others = await of_any_user(tx, [run for _, run, _ in some])
+                    some += [(at, e, step) for at, run, step in some for e in others.get(run, ())]
+                recorded = await store.steps_of_runs(tx, some)
             for at, effect in recorded:
                 self._recorded.add(at)
                 if effect and self._rows[at].tool in ("", effect.tool):

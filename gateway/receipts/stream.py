@@ -89,11 +89,10 @@ async def scan(
             return
 
 
-async def prove(tx: Transaction, index: int, caller: str | None) -> Proof:
-    """Of the receipt at `index`, if `caller` is its own or None."""
+async def prove(tx: Transaction, index: int, where: ReceiptFilter) -> Proof:
+    """Of the receipt at `index`, if it matches."""
     head = await signed_head(tx)
     span = range(index, min(index + 1, head.signed_size))
-    where = ReceiptFilter(caller=caller)
     rows = await log_reads.matching(tx, where, [index // BLOCK], span, 1, details=False)
     if not rows:
         raise Problem(Code.NOT_FOUND, f"There is no receipt {index}.")

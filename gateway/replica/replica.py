@@ -74,7 +74,7 @@ class Replica:
 
         self.capacity = Capacity(config)
         self.authenticator = Authenticator(
-            database, server.database_timeout_seconds, config.oidc.values()
+            database, server.database_timeout_seconds, secret, config.oidc.values()
         )
         self.revoked_tokens = RevokedTokenCheck(
             database, self._lease, server.database_timeout_seconds

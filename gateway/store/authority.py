@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 from psycopg.types.json import Jsonb
-from sqlalchemy import delete, func, or_, select, text, tuple_, update
+from sqlalchemy import delete, exists, func, or_, select, text, tuple_, update
 from sqlalchemy.dialects.postgresql import insert
 
 from gateway.model.call import Identity, Role
@@ -21,6 +21,7 @@ from gateway.store.schema.tables import (
     grants,
     operation_keys,
     paused_tools,
+    revoked_users,
 )
 
 _IDENTITIES = """
@@ -90,12 +91,13 @@ async def identities(tx: Transaction, token_digests: Sequence[bytes]) -> dict[by
 
 
 async def live_role(tx: Transaction, identity: Identity) -> Role | None:
-    """None where the credential or its caller is revoked."""
+    """None where the credential, its caller or its user is revoked."""
+    is_withdrawn = exists().where(revoked_users.c.id == (identity.user_id or ""))
     rows = await tx.run(
         select(callers.c.role)
         .join(credentials)
         .where(credentials.c.id == identity.credential_id)
-        .where(credentials.c.revoked_at.is_(None), callers.c.revoked_at.is_(None))
+        .where(credentials.c.revoked_at.is_(None), callers.c.revoked_at.is_(None), ~is_withdrawn)
     )
     return Role(rows[0]["role"]) if rows else None
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from gateway.model import patterns
-from gateway.model.call import Role
+from gateway.model.call import Identity, Role
 from gateway.model.grants import Grant
 from gateway.model.key_records import KeyRecords
 from gateway.store import grant_rows, keys
@@ -32,6 +32,7 @@ class AuthoritySnapshot(Struct, frozen=True):
     paused: frozenset[str]
     callers: dict[str, CallerState]  # by credential
     keys: KeyRecords
+    users: dict[str, bool]  # whether each is revoked
 
 
 # Grants come as strings of JSON, so that a damaged one cannot fail the whole read.
@@ -43,6 +44,9 @@ SELECT json_build_object(
     ),
     'policy_digest', (SELECT policy_digest FROM effect_gateway.gateway WHERE singleton),
     'paused', ARRAY(SELECT tool FROM effect_gateway.paused_tools ORDER BY tool),
+    'revoked_users', ARRAY(
+        SELECT id FROM effect_gateway.revoked_users WHERE id = ANY(string_to_array($5, ' '))
+    ),
     'callers', (
         SELECT coalesce(json_object_agg(credential.id, (
             SELECT json_build_object(
@@ -82,7 +86,7 @@ _parsed = lru_cache(maxsize=256)(grant_rows.decode)
 async def read(
     tx: Transaction,
     owner: str | None,
-    credential_ids: Collection[str],
+    identities: Collection[Identity],
     uses: Mapping[bytes, keys.Use] | None = None,
     *,
     actions: Collection[str],
@@ -90,8 +94,10 @@ async def read(
     """`actions` are those whose calls will be held to the grants' limits."""
     records = keys.queue_read(tx, uses or {})
     stems = "*".join({stem for action in actions for stem in patterns.stems(action)})
+    credentials = " ".join({each.credential_id for each in identities})
+    users = {each.user_id for each in identities if each.user_id}
     # A lock that travels with the read moves `tx.now` on, so time is judged again afterwards.
-    row = await tx.value(_READ, owner, tx.now, " ".join(credential_ids), stems)
+    row = await tx.value(_READ, owner, tx.now, credentials, stems, " ".join(users))
     found = msgspec.json.decode(row)
     return AuthoritySnapshot(
         float(found["lease_until"] or 0) > tx.now.timestamp(),
@@ -99,6 +105,7 @@ async def read(
         frozenset(found["paused"]),
         {credential: _state(each, tx.now) for credential, each in found["callers"].items()},
         records(),
+        {each: each in found["revoked_users"] for each in users},
     )
 
 

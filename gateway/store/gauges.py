@@ -25,7 +25,8 @@ FROM (
            CASE tool WHEN '{RUN_TOOL}' THEN updated_at ELSE coalesce(first_sent_at, created_at) END
                AS sent_at,
            state = 'pending' AND approval IS NULL AS waits
-    FROM effect_gateway.effects WHERE state IN ('pending', 'in_doubt')
+    FROM effect_gateway.effects
+    WHERE state = 'pending' OR state = 'in_doubt' AND NOT terms ? 'observed'
     UNION ALL
     SELECT tool, state, doubt AND tool <> '{RUN_TOOL}', due_at, created_at,
            coalesce(first_sent_at, created_at), false

@@ -13,7 +13,7 @@ import msgspec
 
 from gateway.model.effect import Effect
 from gateway.model.key_records import AddedKey, KeyRecords, Tally
-from gateway.model.request.keys import Key
+from gateway.model.request.keys import CALLER_BYTES, Key
 from gateway.model.states import State
 from gateway.store import effects
 from gateway.store.postgres.connection import ByteArray
@@ -92,6 +92,18 @@ _REACHED = """
 SELECT EXISTS (SELECT FROM effect_gateway.added_keys WHERE effect_key = $1 AND caller = $2)
 """
 
+_HAS_USERS = "SELECT EXISTS (SELECT FROM effect_gateway.effects WHERE user_id IS NOT NULL)"
+
+_OF_ANY_USER = f"""
+SELECT wanted, found FROM unnest($1::bytea[]) AS wanted,
+    LATERAL (SELECT substring(wanted FOR {CALLER_BYTES}) AS low) l,
+    LATERAL (SELECT low || '\\x{"ff" * 32}'::bytea AS high) h, LATERAL (
+        SELECT key_digest FROM effect_gateway.effects WHERE key_digest BETWEEN low AND high
+        UNION SELECT digest FROM effect_gateway.added_keys WHERE digest BETWEEN low AND high
+    ) k (found)
+WHERE found <> wanted
+"""
+
 _decode_latest = msgspec.json.Decoder(list[AddedKey]).decode
 _decode_tallies = msgspec.json.Decoder(dict[bytes, Tally]).decode
 
@@ -142,9 +154,18 @@ async def revived(tx: Transaction, effect: Effect) -> list[Effect]:
     return effects.decode(await tx.value(_REVIVED, effect.follows))
 
 
-async def was_reached(tx: Transaction, effect_key: bytes, caller: str) -> bool:
-    """Whether a key of this caller's was added to the effect."""
-    return bool(await tx.value(_REACHED, effect_key, caller))
+async def was_reached(tx: Transaction, effect_key: bytes, principal: str) -> bool:
+    """Whether a key of theirs was added to the effect."""
+    return bool(await tx.value(_REACHED, effect_key, principal))
+
+
+async def of_any_user(tx: Transaction, digests: Sequence[bytes]) -> dict[bytes, list[bytes]]:
+    """For each digest of a caller's key, those under which its users have used that key."""
+    found: dict[bytes, list[bytes]] = {}
+    if await tx.value(_HAS_USERS):
+        for digest, of_user in await tx.rows(_OF_ANY_USER, ByteArray(digests), binary=True):
+            found.setdefault(digest, []).append(of_user)
+    return found
 
 
 async def as_stored(tx: Transaction, key: Key, caller: str, tool: str) -> Key:
@@ -158,7 +179,7 @@ async def as_stored(tx: Transaction, key: Key, caller: str, tool: str) -> Key:
 
 
 def _lock_id(digest: bytes) -> int:
-    return int.from_bytes(digest[:8]) >> 1
+    return int.from_bytes(digest[-8:]) >> 1
 
 
 def _records(rows: str, latest: str | None, tallies: str | None) -> KeyRecords:

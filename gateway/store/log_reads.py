@@ -6,7 +6,10 @@ from typing import Any
 
 import msgspec
 
+from gateway.model import receipts
+from gateway.model.key_secret import KeySecret
 from gateway.model.receipt_filter import ReceiptFilter
+from gateway.store import authority
 from gateway.store.postgres.database import Transaction
 from gateway.store.schema.tables import BLOCK
 
@@ -39,7 +42,8 @@ SELECT r.id - s.first_id + s.first_index AS index, r.* FROM {_STRETCHES}, LATERA
       AND ($7::text IS NULL OR type = ANY(string_to_array($7, ' ')))
       AND ($8::timestamptz IS NULL OR time >= $8) AND ($9::timestamptz IS NULL OR time < $9)
       AND ($10::uuid IS NULL OR effect_id = $10)
-      AND ($11::text IS NULL
+      AND ($12::text IS NULL OR coalesce(facts->>'user_id', '') = $12)
+      AND ($11::text IS NULL OR type = 'read' AND facts->>'subject_key' = $13
            OR $11 = (SELECT subject FROM effect_gateway.effects e WHERE e.id = effect_id))
     OFFSET 0
 ) r
@@ -53,7 +57,10 @@ SELECT r.index, {COLUMNS}, e.key, e.subject, encode(e.salt, 'hex')
 FROM ({_MATCHING}) r LEFT JOIN LATERAL (
     -- A caller that has only met another's effect, under a shared key, is not shown these.
     SELECT key, subject, salt FROM effect_gateway.effects
-    WHERE id = r.effect_id AND (caller = r.caller OR r.revision IS NOT NULL) OFFSET 0
+    WHERE id = r.effect_id AND (
+        r.revision IS NOT NULL
+        OR caller = r.caller AND user_id IS NOT DISTINCT FROM r.facts->>'user_id'
+    ) OFFSET 0
 ) e ON true
 ORDER BY 1
 """
@@ -69,7 +76,6 @@ ORDER BY block LIMIT $4
 _DAYS = "SELECT min(block), max(block) FROM effect_gateway.log_labels WHERE label BETWEEN $1 AND $2"
 
 _NUMBERED = """
-LATERAL (SELECT id, revision FROM effect_gateway.receipts WHERE effect_id = e.id OFFSET 0) r,
 LATERAL (
     SELECT r.id - first_id + first_index AS index, r.id < first_id + length AS numbered
     FROM effect_gateway.log_stretches WHERE first_id <= r.id ORDER BY first_id DESC LIMIT 1
@@ -79,15 +85,21 @@ WHERE numbered
 
 _BLOCKS_OF = f"""
 SELECT DISTINCT index / {BLOCK} FROM (
-    SELECT $1::uuid AS id
-    UNION ALL SELECT id FROM effect_gateway.effects WHERE subject = $2 AND $1 IS NULL
-) e, {_NUMBERED} AND index / {BLOCK} BETWEEN $3 AND $4
+    SELECT of_effect.id FROM (
+        SELECT $1::uuid AS id
+        UNION ALL SELECT id FROM effect_gateway.effects WHERE subject = $2 AND $1 IS NULL
+    ) e, LATERAL (SELECT id FROM effect_gateway.receipts WHERE effect_id = e.id OFFSET 0) of_effect
+    UNION ALL
+    SELECT id FROM effect_gateway.receipts WHERE type = 'read' AND facts->>'subject_key' = $6
+) r, {_NUMBERED} AND index / {BLOCK} BETWEEN $3 AND $4
 ORDER BY 1 LIMIT $5
 """
 
 _LATEST_CHANGE = f"""
-SELECT max(index) FROM (SELECT $1::uuid AS id) e, {_NUMBERED}
-AND revision IS NOT NULL AND index < $2
+SELECT max(index) FROM (
+    SELECT id FROM effect_gateway.receipts
+    WHERE effect_id = $1::uuid AND revision IS NOT NULL OFFSET 0
+) r, {_NUMBERED} AND index < $2
 """
 
 _LEAF_HASHES = f"""
@@ -125,6 +137,8 @@ async def matching(
         where.until,
         where.effect_id,
         where.subject,
+        where.user,
+        await _subject_key(tx, where),
     )
 
 
@@ -138,7 +152,15 @@ async def candidates(tx: Transaction, where: ReceiptFilter, span: range, limit: 
             return []
         first, last = max(first, low), min(last, high)
     if where.effect_id or where.subject:
-        rows = await tx.rows(_BLOCKS_OF, where.effect_id, where.subject, first, last, limit)
+        rows = await tx.rows(
+            _BLOCKS_OF,
+            where.effect_id,
+            where.subject,
+            first,
+            last,
+            limit,
+            await _subject_key(tx, where),
+        )
     elif labels := _rarest_labels(where):
         rows = await tx.rows(_LABELLED, labels, first, last, limit)
     else:
@@ -168,6 +190,13 @@ async def nodes(
     """By height and first index."""
     rows = await tx.rows(_NODES, msgspec.json.encode(wanted).decode(), binary=True)
     return {(height, index): hashed for height, index, hashed in rows}
+
+
+async def _subject_key(tx: Transaction, where: ReceiptFilter) -> str | None:
+    """How the receipt of a read names the filter's subject."""
+    if where.subject is None or (secret := await authority.key_secret(tx)) is None:
+        return None
+    return receipts.subject_key(where.subject, KeySecret(secret))
 
 
 def _rarest_labels(where: ReceiptFilter) -> list[str]:

@@ -16,7 +16,7 @@ from gateway.store.postgres.database import Transaction
 
 _COLUMNS = """
 id::text, caller, tool, key, state, conflict, state = 'released' AND due_at IS NOT NULL,
-grounds, follows::text
+grounds, follows::text, user_id
 """
 
 _BY_KEY = f"""
@@ -44,6 +44,7 @@ WHERE caller = $1 AND id > $2::uuid AND id < $3::uuid
   AND terms->>'read' IS NULL  -- a run's recorded read is no effect to its caller
   AND (cardinality($4::text[]) = 0 OR tool = ANY($4))
   AND ($5::timestamptz IS NULL OR created_at >= $5) AND ($6::timestamptz IS NULL OR created_at < $6)
+  AND ($8::text IS NULL OR coalesce(user_id, '') = $8)
 ORDER BY e.id LIMIT $7
 """
 
@@ -84,6 +85,7 @@ class EffectSummary(NamedTuple):
     restarts: bool  # released, and the gateway is about to try it again
     grounds: str | None
     follows: str | None
+    user_id: str | None
 
     @property
     def is_run(self) -> bool:
@@ -98,6 +100,7 @@ class Scope:
     tools: Sequence[str] = ()
     since: datetime | None = None  # by the time of the first request
     until: datetime | None = None
+    user: str | None = None  # an id or `users.NOBODY`; in `admin`, also a name
 
 
 async def summaries_by_key(
@@ -150,7 +153,7 @@ async def summaries_of_caller(
     last = least_id(scope.until, 2) if scope.until else str(uuid.UUID(int=2**128 - 1))
     rows = await tx.rows(
         _OF_CALLER,
-        *(caller, first, last, list(scope.tools), scope.since, scope.until, limit),
+        *(caller, first, last, list(scope.tools), scope.since, scope.until, limit, scope.user),
         binary=True,
     )
     return [EffectSummary(*row) for row in rows]

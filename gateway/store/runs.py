@@ -11,6 +11,7 @@ from datetime import datetime
 import msgspec
 
 from gateway.model import schedule
+from gateway.model.call import Identity
 from gateway.model.effect import RUN_TOOL, Effect
 from gateway.model.steps import OpenStep, Step
 from gateway.store import effects, set_aside
@@ -101,6 +102,7 @@ SELECT {effects.AS_JSON}::text FROM (
 _HELD_BY = f"""
 SELECT {effects.AS_JSON}::text FROM effect_gateway.effects e
 WHERE state = 'running' AND tool = '{RUN_TOOL}' AND owner = $1::uuid AND caller = $2
+  AND user_id IS NOT DISTINCT FROM $3::text
 """
 
 # A run whose step waits for a person would only use up its attempts, so it waits too.
@@ -108,7 +110,7 @@ _TAKE_DUE = f"""
 SELECT {effects.AS_JSON}::text FROM (
     SELECT * FROM effect_gateway.effects r
     WHERE due_at <= $1 AND tool = '{RUN_TOOL}' AND caller = $2 AND action = ANY($3::text[])
-      AND id <> ALL($4::uuid[])
+      AND user_id IS NOT DISTINCT FROM $5::text AND id <> ALL($4::uuid[])
       AND NOT EXISTS (
           SELECT FROM effect_gateway.steps s JOIN effect_gateway.effects e USING (key_digest)
           WHERE s.run = r.id AND s.note IS NULL AND (
@@ -195,10 +197,13 @@ async def take_silent(tx: Transaction, limit: int) -> list[Effect]:
     return [run for run in readable if schedule.past_deadline(run, tx.now, tx.clock) > 0]
 
 
-async def held_by(tx: Transaction, caller: str, worker: str) -> Effect | None:
-    return next(iter(effects.decode(await tx.value(_HELD_BY, worker, caller))), None)
+async def held_by(tx: Transaction, who: Identity, worker: str) -> Effect | None:
+    rows = await tx.value(_HELD_BY, worker, who.caller, who.user_id)
+    return next(iter(effects.decode(rows)), None)
 
 
-async def take_due(tx: Transaction, caller: str, actions: Sequence[str]) -> Effect | None:
-    rows = await tx.value(_TAKE_DUE, tx.now, caller, list(actions), set_aside.ids())
+async def take_due(tx: Transaction, who: Identity, actions: Sequence[str]) -> Effect | None:
+    rows = await tx.value(
+        _TAKE_DUE, tx.now, who.caller, list(actions), set_aside.ids(), who.user_id
+    )
     return next(iter(set_aside.readable(effects.decode(rows))), None)

@@ -45,6 +45,7 @@ class Filter:
     conflict: bool | None = None
     before: str | None = None  # a cursor: the id of the last effect seen
     run: str | None = None  # the id of a run's effect, for its steps
+    user: str | None = None  # an id or `users.NOBODY`; in `admin`, also a name
 
 
 class Queue(StrEnum):
@@ -57,7 +58,7 @@ class Queue(StrEnum):
 
 _QUEUES = {
     Queue.APPROVAL: text("state = 'pending' AND approval IS NULL"),
-    Queue.DOUBT: text("state = 'in_doubt' AND due_at IS NULL"),
+    Queue.DOUBT: text("state = 'in_doubt' AND due_at IS NULL AND NOT terms ? 'observed'"),
     Queue.CONFLICT: text("conflict"),
 }
 _decode_facts = msgspec.json.Decoder(dict[str, Any]).decode
@@ -74,6 +75,8 @@ async def find_effects(
     for name in ("caller", "tool", "state", "subject", "conflict"):
         if (value := getattr(where, name)) is not None:
             matching = matching.where(_is(name, value))
+    if where.user is not None:
+        matching = matching.where(_for_user(where.user))
     if where.run is not None:
         # Not by the effect's own `run`: under a business key, several runs share one effect.
         bound = select(steps.c.key_digest).where(steps.c.run == where.run).scalar_subquery()
@@ -104,6 +107,8 @@ def _sources(
         yield _along(matching.where(effects.c.conflict), limit)
     elif where.subject is not None:
         yield _along(matching, limit, "subject")
+    elif where.user:
+        yield _along(matching, limit, "user_id")
     elif where.tool is None and where.state in (None, State.SUCCEEDED):
         yield _along(matching, limit, None if where.caller is None else "caller")
     elif where.state is State.RUNNING:
@@ -118,6 +123,10 @@ def _sources(
 def _is(name: str, value: object) -> ColumnElement[bool]:
     """Not written as an equality, which would let the planner drop the column from an order."""
     return effects.c[name] == any_(array([cast(value, effects.c[name].type)]))
+
+
+def _for_user(user_id: str) -> ColumnElement[bool]:
+    return _is("user_id", user_id) if user_id else effects.c.user_id.is_(None)
 
 
 def _along(matching: Select[Any], limit: int, leading: str | None = None) -> Select[Any]:
@@ -181,6 +190,8 @@ async def unsettled(tx: Transaction, where: Filter, grant_id: str | None = None)
     for name in ("caller", "tool"):
         if (value := getattr(where, name)) is not None:
             query = query.where(effects.c[name] == value)
+    if where.user is not None:
+        query = query.where(_for_user(where.user))
     if grant_id is not None:
         # A re-send may run under another grant than the attempt that is in doubt.
         earlier = exists().where(

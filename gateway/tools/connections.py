@@ -12,6 +12,7 @@ from gateway.config.credentials import Credentials
 from gateway.config.proxy import Proxy
 from gateway.config.remote import RemoteTool
 from gateway.config.secret_files import BadSecretFile, Contents
+from gateway.model import users
 from gateway.model.errors import GatewayError
 from gateway.model.messages import Headers, Request
 from gateway.model.request.paths import READ_METHODS
@@ -61,10 +62,16 @@ class ToolConnections:
             seconds = sending.credential_by - time.monotonic()
         return await self._authorizer.login(self.tool, seconds)
 
-    async def open(self, request: Request, added: Headers, sending: SendState) -> Response:
-        """Send `request`, with `added` in place of its headers of those names."""
+    async def open(
+        self, request: Request, added: Headers, sending: SendState, user: str | None
+    ) -> Response:
+        """Send `request` for that user, with `added` in place of its headers of those names."""
         login = await self.prepare(sending)
         own, replaced = self._own, dict(added)
+        if names := self.tool.user_headers:
+            if user is None:  # without the header, the tool would act with all our rights
+                raise NoCredential("its headers name a user, and this request is for none")
+            own = own | {name: users.filled(own[name], user) for name in names}
         if request.body or request.method not in READ_METHODS:
             replaced["content-length"] = str(len(request.body))
         pairs = [pair for pair in request.headers if pair[0] not in replaced]

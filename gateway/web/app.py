@@ -30,6 +30,7 @@ from gateway.web.api import (
     runs,
     signing_keys,
     tickets,
+    users,
     webhooks,
 )
 from gateway.web.api.routing import problem_response
@@ -54,6 +55,7 @@ def routes() -> FastAPI:
     api.include_router(effects.router)
     api.include_router(runs.router)
     api.include_router(authority.router)
+    api.include_router(users.router)
     api.include_router(policy.router)
     api.include_router(receipts.router)
     api.include_router(reconcile.router)

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
 from gateway.authority.access import ANYONE
@@ -117,8 +118,8 @@ class Proxy:
             raise invalid(f"The method {scope['method']} is not one of {', '.join(METHODS)}.")
         if path[:1] not in ("", "/"):
             raise invalid("A path begins with a slash.")
-        limits = self._config.limits
-        passed = headers.for_tool(scope["headers"], self._config.tools[tool])
+        limits, settings = self._config.limits, self._config.tools[tool]
+        passed = headers.for_tool(scope["headers"], settings)
         check = partial(self._replica.revoked_tokens.require, identity, tool)
         body = await asgi.read_body(
             scope, receive, limits.max_body_bytes, limits.request_seconds, slot.hold_body, check
@@ -127,16 +128,23 @@ class Proxy:
         slot.arrive()
         request = Request(scope["method"], path, scope["query_string"].decode(), passed, body)
         keys = asgi.values(scope, b"idempotency-key")
-        return await understand.understand(
+        # A client of the API itself may know only the header in which the API takes a key.
+        native = (
+            asgi.values(scope, settings.key_header.encode())
+            if isinstance(settings, HttpTool)
+            else []
+        )
+        call = await understand.understand(
             self._config,
             identity,
             tool,
             request,
-            keys,
+            keys or native,
             slot,
             asgi.trace_id(scope),
             asgi.step_ref(scope),
         )
+        return replace(call, own_key=", ".join(native or keys)) if call.terms.observed else call
 
     async def _answer(
         self, scope: Scope, receive: Receive, send: Send, reply: Reply, name: str, path: str

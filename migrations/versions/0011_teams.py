@@ -1,4 +1,4 @@
-"""Approvers' groups, and approvals by several people."""
+"""Approvers' groups, approvals by several people, users, and receipts of reads."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -16,5 +16,20 @@ def upgrade() -> None:
         ("grants", sa.Column("approvers", sa.Text())),
         ("grants", sa.Column("approvals", sa.Integer(), nullable=False, server_default="1")),
         ("effects", sa.Column("review", JSONB())),
+        ("effects", sa.Column("user_id", sa.Text())),
     ):
         op.add_column(table, column, schema=SCHEMA)
+    op.create_table(
+        "revoked_users",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("issuer", sa.Text()),
+        sa.Column("name", sa.Text()),
+        sa.Column("revoked_at", sa.DateTime(timezone=True), nullable=False),
+        schema=SCHEMA,
+    )
+    for name, table, columns, rows in (
+        ("effects_by_user", "effects", ["user_id", "id"], "user_id IS NOT NULL"),
+        ("receipts_of_reads", "receipts", [sa.text("(facts ->> 'subject_key')")], "type = 'read'"),
+        ("receipts_observed", "receipts", ["id"], "facts ? 'would'"),
+    ):
+        op.create_index(name, table, columns, postgresql_where=sa.text(rows), schema=SCHEMA)

@@ -92,6 +92,7 @@ def document(
                 "role": offer.role,
                 "claims": msgspec.Raw(call.identity.claims or b"{}"),
             },
+            "user": call.identity.user_name,
             "action": call.action,
             "tool": call.tool,
             "operation": call.operation,

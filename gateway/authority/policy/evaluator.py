@@ -11,7 +11,8 @@ from gateway.authority.policy import bundles, documents
 from gateway.authority.policy.engine import Deferred, PolicyEngine
 from gateway.authority.policy.wasm import WasmPolicy
 from gateway.config.policy import Policy
-from gateway.model.call import Call, Identity, Unmatched
+from gateway.model import patterns
+from gateway.model.call import Call, Identity, Role, Unmatched, only_agents
 from gateway.model.decisions import Decision, Phase, Question, Rule, deny
 from gateway.model.grants import deciding_grants, hold_to_grants
 from gateway.model.messages import header
@@ -102,7 +103,7 @@ class PolicyEvaluator:
     async def lock_and_read(
         self,
         tx: Transaction,
-        credentials: Collection[str],
+        identities: Collection[Identity],
         actions: Collection[str],
         keys: Mapping[bytes, Use] | None = None,
         owner: str | None = None,
@@ -110,7 +111,7 @@ class PolicyEvaluator:
         """How every decision begins, in one round trip. No change of authority can commit between
         this and the end of `tx`. Run that transaction under `retry_on_new_policy`."""
         tx.queue_lock(Lock.SHARED)
-        snapshot = await authority_snapshot.read(tx, owner, credentials, keys, actions=actions)
+        snapshot = await authority_snapshot.read(tx, owner, identities, keys, actions=actions)
         if self._engine is None or not self._holds(snapshot.policy_digest):
             raise _PolicyChanged
         return Evaluation(self._engine, snapshot, tx.now, self._settings)
@@ -146,6 +147,10 @@ def revocation(snapshot: AuthoritySnapshot, identity: Identity) -> Decision | No
             Rule.TOKEN_REVOKED,
             "This token is revoked, or its subject is unlinked. Use the one that replaced it.",
         )
+    if identity.user_id is not None and snapshot.users[identity.user_id]:
+        return deny(Rule.USER_REVOKED, "The access of this token's user is revoked.")
+    if identity.user_id is not None and caller.role is not Role.AGENT:
+        return deny(Rule.TOKEN_REVOKED, only_agents(identity, caller.role))
     return None
 
 
@@ -204,6 +209,17 @@ class Evaluation:
             each if isinstance(each, Decision) else await self.decide_patiently(question)
             for question, each in zip(questions, await self.decide(questions), strict=True)
         ]
+
+    def may_observe(self, call: Call, decision: Decision) -> bool:
+        """Observing sets the policy and the limits aside, for a caller that may use the tool."""
+        if not call.terms.observed or revocation(self.snapshot, call.identity):
+            return False
+        grants = self.snapshot.callers[call.identity.credential_id].grants
+        may_use = decision.allow or any(
+            grant.covers(call.action) or patterns.contains(grant.pattern.split(".")[0], call.tool)
+            for grant in grants
+        )
+        return may_use and call.tool not in self.snapshot.paused
 
     def _document(self, question: Question) -> bytes:
         return documents.document(question, self._offer(question), self._now, self._local)

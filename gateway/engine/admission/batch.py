@@ -10,10 +10,10 @@ from gateway.authority.budgets import BudgetReservations, refusal_to_give
 from gateway.authority.policy.engine import Deferred
 from gateway.authority.policy.evaluator import Evaluation
 from gateway.config.settings import Config
-from gateway.engine.admission import key_lookups, rules
+from gateway.engine.admission import key_lookups, observing, rules
 from gateway.engine.admission.matching import Match
 from gateway.engine.admission.queue import AdmissionRequest
-from gateway.engine.admission.rules import Admission, Case, Step
+from gateway.engine.admission.rules import Admission, Case, Step, Verdict
 from gateway.engine.admission.run_steps import RunStepGuard
 from gateway.engine.shares import PendingShares
 from gateway.model.call import Call
@@ -84,6 +84,8 @@ class AdmissionBatch:
                     member.result = decision
                     continue
                 if admission := await self._admit(member, decision):
+                    if observing.applies(member.case):
+                        admission = self._observed(member, admission, decision)
                     member.result = self._noted(member, admission)
         if self._steps is not None:
             await self._bind(self._steps)
@@ -121,7 +123,22 @@ class AdmissionBatch:
                 return await self._park(member, decision)
             case Step.ANSWER:
                 first = rules.make_way(member.case, self._tx.now)
-                return first or rules.answer(member.case, self._context)
+                context = replace(self._context, grant_id=decision.grant)
+                return first or rules.answer(member.case, context)
+
+    def _observed(self, member: _Member, enforced: Admission, decision: Decision) -> Admission:
+        case = member.case
+        if enforced.verdict is Verdict.AGAIN or not self._evaluation.may_observe(
+            case.call, decision
+        ):
+            return enforced
+        context = replace(self._context, grant_id=decision.grant if decision.allow else None)
+        if case.call.intent is None:
+            return observing.read(case, enforced, decision, context)
+        if not self._may_start:
+            return Admission(Problem(Code.UNAVAILABLE, _CANNOT_START))
+        member.case, admission = observing.write(case, enforced, decision, context)
+        return admission
 
     def _noted(self, member: _Member, admission: Admission) -> Admission:
         """With the keys that it adds. Members that these or its change concern must come again."""
@@ -200,8 +217,9 @@ class AdmissionBatch:
     async def _lock_budgets(self) -> BudgetReservations:
         if self._budgets is None:
             # Those of the whole batch at once, so that the meters are locked in order.
-            grants = {one.id: one for each in self._members for one in self._grants(each.case.call)}
-            locked = BudgetReservations.queue_lock(self._tx, grants.values())
+            calls = [each.case.call for each in self._members]
+            grants = [(one, call.identity.user_id) for call in calls for one in self._grants(call)]
+            locked = BudgetReservations.queue_lock(self._tx, grants)
             # Whoever held the meters may have started one of our keys: that is no lack of budget.
             keys = [member.key for member in self._members if member.key]
             latest = await effects.by_key(self._tx, keys)

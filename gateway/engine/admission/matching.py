@@ -170,7 +170,7 @@ def _new_keys(
     call: Call, records: KeyRecords, own: bytes, with_business: bool, free: Collection[Effect]
 ) -> Iterator[AddedKey]:
     """Those that are unused, and the business keys of the holders that are `free`."""
-    intent, caller = call.intent, call.identity.caller
+    intent, caller = call.intent, call.identity.principal
     assert intent is not None
     # A header may be read in two ways. Once one has an effect, the other is left to another intent.
     if not records.holders(intent.header_keys):
@@ -186,8 +186,9 @@ def _new_keys(
 def _is_known(call: Call, effect: Effect, records: KeyRecords) -> bool:
     intent = call.intent
     assert intent is not None
-    own = [d for d, scope in intent.business.digests.items() if scope] if intent.business else []
-    is_own = effect.caller == call.identity.caller
+    principal, scopes = call.identity.principal, intent.business.digests if intent.business else {}
+    own = [digest for digest, scope in scopes.items() if scope == principal]
+    is_own = effect.principal == principal
     return is_own or records.has_any(effect, (*intent.header_keys, *own))
 
 

@@ -43,7 +43,7 @@ class Case(Struct, frozen=True):
     @property
     def is_own(self) -> bool:
         """Under a shared key, the effect may be another caller's."""
-        return self.effect is None or self.effect.caller == self.call.identity.caller
+        return self.effect is None or self.effect.principal == self.call.identity.principal
 
     @property
     def known(self) -> Effect | None:
@@ -82,7 +82,7 @@ class Admission(Struct, frozen=True):
 
 
 AGAIN = Admission(Verdict.AGAIN)
-_CREDENTIAL_ENDED = (Rule.CALLER_REVOKED, Rule.TOKEN_REVOKED)
+_CREDENTIAL_ENDED = (Rule.CALLER_REVOKED, Rule.TOKEN_REVOKED, Rule.USER_REVOKED)
 _UNDECIDED = (
     "An earlier call had this business key. A later one that would undo it has no outcome yet, so "
     "this call may be a retry or a new intent. It was not sent. Ask again once that one is settled."
@@ -196,7 +196,12 @@ def park(case: Case, context: ClaimContext, wait_seconds: float, allowed: Decisi
 def answer(case: Case, context: ClaimContext) -> Admission:
     call, effect, now = case.call, case.effect, context.now
     if effect is None:
-        return Admission(Verdict.READ)
+        if call.read_of is None or case.waited:
+            return Admission(Verdict.READ)
+        facts = {"grant_id": context.grant_id, "policy_digest": context.policy_digest}
+        return Admission(
+            Verdict.READ, key_receipt=receipts.of_read(call, now, context.secret, facts)
+        )
     if case.kind is Kind.MISMATCH:
         receipt = receipts.of_refusal(Type.PAYLOAD_MISMATCH, now, call, effect, context.secret)
         verdict = Verdict.TAKEN if case.match.by_business_key else Verdict.MISMATCH
@@ -213,8 +218,7 @@ def with_keys(case: Case, admission: Admission, context: ClaimContext) -> Admiss
         return admission
     if change is not None and change.before is None:
         return replace(admission, keys=added, change=keys.with_keys(change, added, context.secret))
-    caller = case.call.identity.caller
-    receipt = keys.added(effect, added, caller, context.secret, context.now)
+    receipt = keys.added(effect, added, case.call.identity, context.secret, context.now)
     return replace(admission, keys=added, key_receipt=receipt)
 
 
@@ -249,7 +253,7 @@ def _brings_new_claims(case: Case, effect: Effect) -> bool:
     return (
         (effect.state in (State.PENDING, State.IN_DOUBT) or effect.restarts)
         and not (case.waited or effect.erased)
-        and effect.credential_id == identity.credential_id
+        and (effect.credential_id, effect.user_id) == (identity.credential_id, identity.user_id)
         and token_order.replaces(identity, effect)
     )
 

@@ -129,7 +129,7 @@ class RunStepGuard:
 
 def _run_digest(call: Call) -> bytes:
     assert call.step_ref is not None
-    return steps.run_digest(call.identity.caller, call.step_ref.run_id)
+    return steps.run_digest(call.identity.principal, call.step_ref.run_id)
 
 
 def _fits(step: Step, call: Call, effect: Effect | None) -> bool:

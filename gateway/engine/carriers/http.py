@@ -50,14 +50,14 @@ class HttpCarrier:
     async def attempt(self, attempt: Attempt) -> AttemptResult:
         effect, deadline, space = attempt.effect, attempt.deadline, attempt.slot.answer
         assert effect.upstream_key is not None
-        added = ((self.tool.key_header, effect.upstream_key), ("effect-id", effect.id), _PLAIN)
+        added = (*attempt.marks(self.tool.key_header), _PLAIN)
         sending = attempt.sending()
         request, reader, outcome = self._for_record(attempt.request), None, None
-        if effect.terms.key_field is not None:
+        if effect.terms.key_field is not None and not effect.terms.observed:
             request = key_fields.with_key(effect.terms.key_field, request, effect.upstream_key)
         try:
             async with http_client.until(deadline, space):
-                response = await self._connections.open(request, added, sending)
+                response = await self._connections.open(request, added, sending, effect.user_name)
                 status = response.head.code
                 may_succeed = status < 304 or status in self.tool.succeeded_statuses
                 redactor = self.redactors.of(may_succeed)
@@ -74,7 +74,11 @@ class HttpCarrier:
         except http_client.FAULTS as error:
             seen = None if reader is None else reader.seen()
             return AttemptResult(replace(lost(self._name, error, sending), answer=seen))
-        if 300 <= answer.status < 400 and answer.status not in (302, 303):
+        if (
+            300 <= answer.status < 400
+            and answer.status not in (302, 303)
+            and not effect.terms.observed
+        ):
             answer = headers.without_redirect(answer)
         outcome = outcome or await answered(self.tool, effect, answer, self._max_answer_bytes)
         rules = self.tool.rules_for(effect)
@@ -103,7 +107,8 @@ class HttpCarrier:
                     if part is not None:
                         await self._connections.prepare(sending)  # the margin must fit the token
                         added = (_PLAIN, (asked[0], part.widened(self.redactors.successes.reach)))
-                response = await self._connections.open(request, added, sending)
+                user = call.identity.user_name
+                response = await self._connections.open(request, added, sending, user)
                 if part is not None and response.head.code == 206:
                     answer, rest = part.cut(*self._streamed(request, response, padded=True))
                 else:
@@ -125,14 +130,17 @@ class HttpCarrier:
         self, effect: Effect, probe: LookUp | None, slot: Slot, now: datetime
     ) -> Outcome | None:
         assert probe is not None
-        answer = await self.fetch(probe.request, effect.terms.timeout_seconds, slot.answer)
+        seconds = effect.terms.timeout_seconds
+        answer = await self.fetch(probe.request, seconds, slot.answer, effect.user_name)
         return await probed(effect, probe, answer)
 
-    async def fetch(self, request: Request, timeout_seconds: float, space: Space) -> Answer | None:
+    async def fetch(
+        self, request: Request, timeout_seconds: float, space: Space, user: str | None = None
+    ) -> Answer | None:
         request, sending = self._for_record(request), http_client.SendState()
         try:
             async with http_client.until(time.monotonic() + timeout_seconds, space):
-                response = await self._connections.open(request, (_PLAIN,), sending)
+                response = await self._connections.open(request, (_PLAIN,), sending, user)
                 reader = Reader.of(response, self.redactors.of(response.head.code == 200))
                 if self._is_part(request, response):
                     reader.close()

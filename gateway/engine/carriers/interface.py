@@ -12,7 +12,7 @@ from gateway.engine.capacity import Slot
 from gateway.model.call import Call
 from gateway.model.changes.outcomes import Outcome
 from gateway.model.effect import Effect, Recovery
-from gateway.model.messages import Answer, Request
+from gateway.model.messages import Answer, Headers, Request
 from gateway.model.probes import LookUp
 from gateway.tools.http_client import SendState
 from gateway.tools.redaction import Redactors
@@ -26,6 +26,17 @@ class Attempt(Struct, frozen=True):
     slot: Slot
     may_send: Callable[[], bool] = lambda: True  # asked just before the first byte
     call: Call | None = None  # None for a request of the gateway's own, such as a probe
+
+    @property
+    def key(self) -> str | None:
+        """What the tool is sent. While observing that is the caller's own key, if it has one."""
+        if self.effect.terms.observed and self.call is not None:
+            return self.call.own_key
+        return self.effect.upstream_key
+
+    def marks(self, key_header: str) -> Headers:
+        keyed = ((key_header, self.key),) if self.key else ()
+        return *keyed, ("effect-id", self.effect.id)
 
     def sending(self) -> SendState:
         """It waits for a credential for half of its time: sent later, it could end in doubt."""

@@ -74,23 +74,17 @@ class McpCarrier:
     async def attempt(self, attempt: Attempt) -> AttemptResult:
         request, effect, deadline = attempt.request, attempt.effect, attempt.deadline
         client, space = attempt.call.client if attempt.call else None, attempt.slot.answer
-        assert effect.upstream_key is not None
-        meta = {
-            mcp_meta.KEY: effect.upstream_key,
-            mcp_meta.EFFECT_ID: effect.id,
-            **trace_context(),
-        }
+        meta = {mcp_meta.KEY: attempt.key} if attempt.key else {}
+        meta |= {mcp_meta.EFFECT_ID: effect.id, **trace_context()}
         if ticket := header(request.headers, tickets.TICKET_HEADER):
             meta |= {mcp_meta.TICKET: ticket, mcp_meta.ARGUMENTS: request.body.decode()}
-        added = ((self.tool.key_header, effect.upstream_key), ("effect-id", effect.id))
+        added = attempt.marks(self.tool.key_header)
         sending = attempt.sending()
         try:
             async with http_client.until(deadline, space):
                 if self._connections and client is None:  # or opening a session would wait for it
                     await self._connections.prepare(sending)
-                reply = await self._call(
-                    effect.caller, client, request, sending, space, meta, added
-                )
+                reply = await self._call(effect, client, request, sending, space, meta, added)
         except http_client.NotSent:
             return AttemptResult(NOT_SENT)
         except http_client.FAULTS as error:
@@ -168,12 +162,10 @@ class McpCarrier:
         try:
             async with (
                 http_client.until(time.monotonic() + seconds, space),
-                self.transport.own_session(effect.caller, None) as client,
+                self.transport.own_session(effect.principal, effect.user_name, None) as client,
             ):
                 added = await self._mirrored(probe.request, client)
-                reply = await self._call(
-                    effect.caller, client, probe.request, sending, space, {}, added
-                )
+                reply = await self._call(effect, client, probe.request, sending, space, {}, added)
         except http_client.FAULTS as error:
             lost(self._name, error, sending)
             return None
@@ -183,11 +175,11 @@ class McpCarrier:
         found = mcp_results.document(reply.result)
         return await probed(effect, probe, found and found.start(self._max_answer_bytes))
 
-    async def tools(self, caller: str) -> list[Members]:
+    async def tools(self, caller: str, user: str | None = None) -> list[Members]:
         """All that the server lists."""
         async with (
             self.reaching(self.tool.terms[None].timeout_seconds),
-            self.transport.own_session(caller, None) as client,
+            self.transport.own_session(caller, user, None) as client,
         ):
             return await self.listed(client)
 
@@ -231,7 +223,7 @@ class McpCarrier:
 
     async def _call(
         self,
-        caller: str,
+        effect: Effect,
         waiting: McpClient | None,
         request: Request,
         sending: SendState,
@@ -240,7 +232,8 @@ class McpCarrier:
         added: Headers = (),
     ) -> ServerReply:
         envelope = Envelope.of(request)
-        own_session = self.transport.own_session(caller, envelope.version if envelope else None)
+        version = envelope.version if envelope else None
+        own_session = self.transport.own_session(effect.principal, effect.user_name, version)
         async with nullcontext(waiting) if waiting else own_session as client:
             params = (envelope or Envelope(mcp.CALL, "", {})).params_of(request)
             message = jsonrpc.request(transport.new_id(), mcp.CALL, _fitted(params, client, meta))

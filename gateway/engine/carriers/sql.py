@@ -108,8 +108,7 @@ class SqlCarrier:
         """The second check. Gives what the receipt says of it."""
         privileges.scope_to_effect(tx, claimed)
         tx.queue_settings()
-        credentials = [call.identity.credential_id]
-        evaluation = await self._evaluator.lock_and_read(tx, credentials, [call.action])
+        evaluation = await self._evaluator.lock_and_read(tx, [call.identity], [call.action])
         (decision,) = await evaluation.decide_all([decisions.at_commit(call, claimed)])
         decision = decisions.confirm(decision, claimed)
         if not decision.allow:

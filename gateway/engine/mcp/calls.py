@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ from gateway.model.mcp_schemas import ToolSchemas
 from gateway.model.messages import RECORD, Headers, Request
 from gateway.model.problems import Code, Problem
 from gateway.model.request import content
+from gateway.model.request.keys import from_header
 from gateway.model.states import State
 from gateway.model.steps import StepRef
 from gateway.store.postgres.database import Database
@@ -68,7 +70,9 @@ class McpCalls:
         operation = matched.operation
         has_key = bool(keys or step_ref or (operation and operation.key))
         is_read = await self._is_read(identity, tool, request, operation, has_key)
-        if not (is_read or has_key):
+        settings = self.carriers[tool].tool
+        is_observed = settings.terms_for(matched.name if operation else None, None).observed
+        if not (is_read or has_key or is_observed):
             await self._check_credential(identity)
             raise Problem(
                 Code.KEY_MISSING,
@@ -86,7 +90,7 @@ class McpCalls:
             is_read=is_read,
             simplify=(schemas or ToolSchemas({})).without_defaults,
         )
-        call = replace(call, client=client)
+        call = replace(call, client=client, own_key=_own_key(keys) if is_observed else None)
         if not (call.is_read or call.objection):
             call = replace(call, objection=await self._objection(call, client))
         reply = await self._performer.perform(call, slot)
@@ -175,8 +179,12 @@ class McpCalls:
     async def _decide(self, identity: Identity, questions: list[Question]) -> list[Decision]:
         async def decide() -> list[Decision]:
             async with self._database.transaction(lazy=True) as tx:
-                evaluation = await self._evaluator.lock_and_read(tx, [identity.credential_id], ())
-                return await evaluation.decide_all(questions)
+                evaluation = await self._evaluator.lock_and_read(tx, [identity], ())
+                decided = await evaluation.decide_all(questions)
+            return [
+                Decision(True) if evaluation.may_observe(question.call, decision) else decision
+                for question, decision in zip(questions, decided, strict=True)
+            ]
 
         return await self._evaluator.retry_on_new_policy(decide)
 
@@ -199,7 +207,7 @@ class McpCalls:
         if time.monotonic() >= until:
             await self._check_credential(identity)
             try:
-                listed = await self.carriers[tool].tools(identity.caller)
+                listed = await self.carriers[tool].tools(identity.principal, identity.user_name)
             except Problem:
                 if has_key:
                     return False  # only its key's record can say that nothing happened
@@ -215,6 +223,12 @@ class McpCalls:
     async def _check_credential(self, identity: Identity) -> None:
         async with self._database.transaction() as tx:
             await access.role_of(tx, identity, access.ANYONE)
+
+
+def _own_key(values: Sequence[str]) -> str | None:
+    with suppress(Problem):
+        return from_header(values).text
+    return None
 
 
 def _faults(schemas: ToolSchemas | None, arguments: bytes) -> list[str]:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from gateway.engine.carriers.mcp import McpCarrier
 from gateway.engine.waiters import Waiters
+from gateway.model import users
 from gateway.model.jsonrpc import Message
 from gateway.model.mcp import McpClient, McpSession
 from gateway.model.problems import Code, Problem
@@ -64,7 +65,8 @@ class Sessions:
     async def end(self, carrier: McpCarrier, tool: str, client: McpClient) -> int:
         """The server's status. It would stop the session's tools halfway, so those end first."""
         async with self._database.transaction() as tx:
-            where = search.Filter(client.caller, tool, State.RUNNING)
+            caller, user_id = users.parts(client.caller)
+            where = search.Filter(caller, tool, State.RUNNING, user=user_id)
             running = await search.find_effects(tx, where, _MAX_ENDING)
         seconds = carrier.tool.terms[None].timeout_seconds
 

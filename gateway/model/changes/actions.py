@@ -6,6 +6,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from gateway.model import users
 from gateway.model.call import Identity
 from gateway.model.change import Change, change
 from gateway.model.changes import permits
@@ -52,7 +53,7 @@ def cancel(effect: Effect, actor: Actor, now: datetime) -> Change | None:
     stops = effect.state is State.RUNNING and is_sql and not effect.doubt
     if not stops and effect.state not in (State.RELEASED, State.PENDING, State.SUSPENDED):
         return None
-    by_caller = actor.identity is not None and actor.identity.caller == effect.caller
+    by_caller = actor.identity is not None and actor.identity.principal == effect.principal
     grounds = Grounds.CALLER if by_caller else Grounds.OPERATOR
     after = replace(effect, state=State.CANCELLED, grounds=grounds, due_at=None)
     recovery = effect.terms.recovery if stops else None  # shows a verifier why it could be stopped
@@ -73,14 +74,16 @@ def _withhold_permit(current: Effect, actor: Actor, now: datetime) -> Change | N
 
 
 def unused(
-    caller: str, tool: str, key: str, digest: bytes, secret: KeySecret, now: datetime
+    principal: str, tool: str, key: str, digest: bytes, secret: KeySecret, now: datetime
 ) -> Effect:
     """The start of a row for a key that no call has used."""
+    caller, user_id = users.parts(principal)
     return Effect(
         id=new_id(now),
         key_digest=digest,
         keyed_digest=secret.keyed(digest),
         caller=caller,
+        user_id=user_id or None,
         tool=tool,
         key=key,
         header_digests={},

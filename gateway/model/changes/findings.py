@@ -140,6 +140,8 @@ def correct_unused(
 
 def by_rules(current: Effect, attempts: Mapping[int, Outcome]) -> Outcome | None:
     """What an effect in doubt comes to, given what today's rules make of each attempt."""
+    if current.terms.overlapped:
+        attempts = {n: each for n, each in attempts.items() if each.state is State.SUCCEEDED}
     wanted = range(max(current.first_attempt, 1), current.attempt + 1)
     known = [attempts[each] for each in wanted if each in attempts]
     ruled = [each for each in known if "setting" in each.facts]

@@ -6,6 +6,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from gateway.model import receipts
+from gateway.model.call import Identity
 from gateway.model.change import Change, change
 from gateway.model.effect import Effect
 from gateway.model.key_records import AddedKey
@@ -29,11 +30,13 @@ def with_keys(first: Change, keys: Sequence[AddedKey], secret: KeySecret) -> Cha
 
 
 def added(
-    effect: Effect, keys: Sequence[AddedKey], caller: str, secret: KeySecret, now: datetime
+    effect: Effect, keys: Sequence[AddedKey], by: Identity, secret: KeySecret, now: datetime
 ) -> Receipt:
     """It is no change to the effect's row, which an attempt under way could then not settle."""
     facts = {**receipts.of_key(effect), "action": effect.action, "keys": _stated(keys, secret)}
-    made = receipts.receipt(Type.KEY_ADDED, now, caller, effect.tool, **facts)
+    made = receipts.receipt(
+        Type.KEY_ADDED, now, by.caller, effect.tool, user_id=by.user_id, **facts
+    )
     return replace(made, effect_id=effect.id)
 
 

@@ -65,7 +65,8 @@ def _settle_in_time(current: Effect, claimed: Effect, outcome: Outcome, now: dat
         after = replace(after, tries=max(after.tries - 1, 1))
     if outcome.final:
         after = replace(after, tries=max(after.tries, claimed.terms.max_attempts))
-    state = State.IN_DOUBT if claimed.doubt and not _ends_doubt(claimed, outcome) else outcome.state
+    doubt = claimed.doubt or current.terms.overlapped
+    state = State.IN_DOUBT if doubt and not _ends_doubt(claimed, outcome) else outcome.state
     kind = Type.DENIED if outcome.grounds is Grounds.DENIED else Type(state)
     return conclude(current, after, state, outcome, now, kind)
 

@@ -107,12 +107,13 @@ def begin(
     secret: KeySecret,
     now: datetime,
 ) -> Change:
-    digest = steps.run_digest(identity.caller, run_id)
+    digest = steps.run_digest(identity.principal, run_id)
     run = Effect(
         id=new_id(now),
         key_digest=digest,
         keyed_digest=secret.keyed(digest),
         caller=identity.caller,
+        user_id=identity.user_id,
         tool=RUN_TOOL,
         action=action(what.function),
         key=run_id,
@@ -240,6 +241,7 @@ def _start(
         deadline=now + timedelta(seconds=run.terms.timeout_seconds),
         due_at=None,
         credential_id=identity.credential_id,
+        claims=identity.claims if identity.user_id else None,  # for the user's name
     )
     return change(
         current,

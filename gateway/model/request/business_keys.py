@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from gateway.model import users
 from gateway.model.problems import Code, Problem
 from gateway.model.request import exact_json, fingerprint, forms
 from gateway.model.request.content import BodyKind, Content
@@ -32,6 +33,7 @@ class KeyRules(Struct, frozen=True):
     superseded_by: tuple[str, ...] = ()  # operations
     is_shared: bool = False
     share_answer: bool = False
+    by_user: bool = False
 
 
 class BusinessKey(Struct, frozen=True):
@@ -42,7 +44,10 @@ class BusinessKey(Struct, frozen=True):
     digests: dict[bytes, str | None]
 
     @classmethod
-    def of(cls, spellings: Sequence[Key], rules: KeyRules, caller: str, tool: str) -> "BusinessKey":
+    def of(
+        cls, spellings: Sequence[Key], rules: KeyRules, principal: str, tool: str
+    ) -> "BusinessKey":
+        caller = principal if rules.by_user else users.parts(principal)[0]
         scopes = (None, caller) if rules.is_shared else (caller,)
         digests = {key.digest(scope, tool): scope for key in spellings for scope in scopes}
         return cls(spellings[0], rules, digests)

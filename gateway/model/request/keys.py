@@ -7,10 +7,14 @@ from collections.abc import Sequence
 import msgspec
 
 from effect_client.protocol.key_header import unrepeated
+from gateway.model import users
 from gateway.model.problems import Code, Problem
 from gateway.model.request import exact_json
 
 MAX_KEY_LENGTH = 255
+# A user's digest starts as the caller's own would, so that an operator can find a key without its
+# user. That is less than a block of the cipher, so keyed digests do not show it.
+CALLER_BYTES = 12
 
 _PRINTABLE = re.compile(rf"[ -~]{{1,{MAX_KEY_LENGTH}}}")
 _QUOTED = re.compile(r'"((?:[^"\\]|\\["\\])*)"')
@@ -33,13 +37,22 @@ class Key(msgspec.Struct, frozen=True):
         once = unrepeated(self.values[0]) if "," in self.values[0] else self.values[0]
         return Key((once,)) if self.operation is None and once != self.values[0] else None
 
-    def digest(self, caller: str | None, tool: str) -> bytes:
+    def digest(self, principal: str | None, tool: str) -> bytes:
         """What effects are stored and found by. Changing this would make old retries new.
 
-        A key that callers share has none.
+        A key that callers share has no principal.
         """
-        scope = ["effect-key/1", caller, tool, self.operation, self.values]
-        return hashlib.sha256(exact_json.canonical(scope)).digest()
+        scope = ["effect-key/1", principal, tool, self.operation, self.values]
+        digest = hashlib.sha256(exact_json.canonical(scope)).digest()
+        caller, user_id = users.parts(principal or "")
+        if user_id:
+            return self.digest(caller, tool)[:CALLER_BYTES] + digest[CALLER_BYTES:]
+        return digest
+
+    def digests(self, principal: str, tool: str) -> list[bytes]:
+        """Those that it may be stored under. A business key is usually one for all users."""
+        scopes = [principal, users.parts(principal)[0]] if self.operation else [principal]
+        return [self.digest(scope, tool) for scope in dict.fromkeys(scopes)]
 
 
 def from_header(values: Sequence[str]) -> Key:

@@ -34,6 +34,7 @@ _OF_TOOLS = {
     "SELECT": ["paused_tools", "callers", "grants", "effects"],
     "SELECT (singleton, authority_version, policy_digest)": ["gateway"],
     "SELECT (id, caller, revoked_at)": ["credentials"],
+    "SELECT (id)": ["revoked_users"],
     "SELECT (id, ended_at, lease_until)": ["owners"],
     "INSERT": ["effects", "payloads", "receipts"],
     # By column, since UPDATE on a whole table allows any lock on it.

@@ -85,6 +85,15 @@ credentials = Table(
     Index("credentials_by_caller", "caller"),
 )
 
+revoked_users = Table(
+    "revoked_users",
+    metadata,
+    Column("id", Text, primary_key=True),  # see gateway.model.users
+    Column("issuer", Text),
+    Column("name", Text),
+    _required("revoked_at", TIME),
+)
+
 grants = Table(
     "grants",
     metadata,
@@ -218,6 +227,7 @@ effects = Table(
     _required("replaced", Boolean),
     _required("rejections", JSONB),
     Column("review", JSONB),
+    Column("user_id", Text),
     UniqueConstraint("key_digest", name="effects_one_per_key"),
     CheckConstraint(
         "state IN ('pending', 'running', 'suspended', 'succeeded', 'failed', 'released', "
@@ -233,6 +243,7 @@ effects = Table(
     CheckConstraint("state = 'running' OR doubt = (state = 'in_doubt')", name="effects_doubt"),
     CheckConstraint("NOT erased OR (key IS NULL AND subject IS NULL)", name="effects_erased"),
     Index("effects_by_caller", "caller", "id"),
+    Index("effects_by_user", "user_id", "id", postgresql_where=text("user_id IS NOT NULL")),
     Index("effects_running", "id", postgresql_where=text("state = 'running'")),
     Index("effects_due", "due_at", postgresql_where=text("due_at IS NOT NULL")),
     Index("effects_waiting", "id", postgresql_where=text("state IN ('pending', 'in_doubt')")),
@@ -305,6 +316,12 @@ receipts = Table(
     Column("tool", Text),
     _required("facts", JSONB),
     Index("receipts_by_effect", "effect_id", postgresql_where=text("effect_id IS NOT NULL")),
+    Index(
+        "receipts_of_reads",
+        text("(facts ->> 'subject_key'::text)"),
+        postgresql_where=text("type = 'read'"),
+    ),
+    Index("receipts_observed", "id", postgresql_where=text("facts ? 'would'")),
 )
 
 # See gateway.store.mcp_mailbox.

@@ -100,7 +100,9 @@ class StdioTransport:
         return ServerReply(405)  # a session is only a token, which goes on working
 
     @asynccontextmanager
-    async def own_session(self, caller: str, version: str | None) -> AsyncIterator[McpClient]:
+    async def own_session(
+        self, caller: str, user: str | None, version: str | None
+    ) -> AsyncIterator[McpClient]:
         yield McpClient(caller, McpSession(version or mcp.SESSION_VERSIONS[-1]))
 
     async def _initialize(self, request: Message, client: McpClient) -> ServerReply:

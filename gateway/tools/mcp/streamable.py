@@ -5,6 +5,7 @@ import base64
 import re
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import httpx2
@@ -83,18 +84,21 @@ class StreamableTransport:
         return await self._whole(await self._open("DELETE", client))
 
     @asynccontextmanager
-    async def own_session(self, caller: str, version: str | None) -> AsyncIterator[McpClient]:
+    async def own_session(
+        self, caller: str, user: str | None, version: str | None
+    ) -> AsyncIterator[McpClient]:
+        client_in = partial(McpClient, caller, user_name=user)
         if version is not None and mcp.is_stateless(version):
-            yield McpClient(caller, McpSession(version))
+            yield client_in(McpSession(version))
             return
         handshake = transport.initialize(version or mcp.SESSION_VERSIONS[-1])
-        reply = await self.ask(handshake, McpClient(caller, McpSession("")), SendState())
+        reply = await self.ask(handshake, client_in(McpSession("")), SendState())
         agreed = jsonrpc.member(reply.result, "protocolVersion", str) or ""
         if agreed in mcp.SESSION_VERSIONS:
-            client = McpClient(caller, McpSession(agreed, reply.session))
+            client = client_in(McpSession(agreed, reply.session))
         elif version is None and reply.response is not None:
             # It speaks MCP, but has no sessions.
-            yield McpClient(caller, McpSession(mcp.STATELESS_VERSION))
+            yield client_in(McpSession(mcp.STATELESS_VERSION))
             return
         else:
             raise await wrong_url.cause(reply, self._connections) or BadResponse(
@@ -127,7 +131,9 @@ class StreamableTransport:
             if name := jsonrpc.member(message.params, mcp.NAMED_BY.get(message.method, ""), str):
                 added.append(("mcp-name", _header_value(name)))
         request = Request(method, "", "", headers, message.encode() if message else b"")
-        return await self._connections.open(request, tuple(added), sending or SendState())
+        return await self._connections.open(
+            request, tuple(added), sending or SendState(), client.user_name
+        )
 
     async def _whole(
         self,

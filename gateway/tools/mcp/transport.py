@@ -63,7 +63,7 @@ class McpTransport(Protocol):
         """End a session."""
 
     def own_session(
-        self, caller: str, version: str | None
+        self, caller: str, user: str | None, version: str | None
     ) -> AbstractAsyncContextManager[McpClient]:
         """A session of the gateway's own, in that revision or in any that the server speaks."""
 

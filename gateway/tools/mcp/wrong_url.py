@@ -71,7 +71,7 @@ def _redirect(reply: ServerReply, connections: ToolConnections) -> str:
 
 async def _first_event(connections: ToolConnections) -> str | None:
     """As the protocol tells clients to find an old server."""
-    response = await connections.open(Request("GET", "", "", (), b""), _LISTEN, SendState())
+    response = await connections.open(Request("GET", "", "", (), b""), _LISTEN, SendState(), None)
     try:
         start = b""
         while response.head.code == 200 and len(start) < _LOOK_BYTES:

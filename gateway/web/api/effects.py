@@ -23,6 +23,7 @@ class Keyed(Reasoned):
     tool: str
     key: str | int | list[Any] = Field(description="A key, or a business key's values.")
     operation: str | None = Field(default=None, description="Needed for a business key.")
+    user: str | None = Field(default=None, description="For an operator: whose key it is.")
 
     @property
     def values(self) -> list[str]:
@@ -88,6 +89,7 @@ async def list_effects(
     operation: str | None = None,
     state: State | None = None,
     caller: str | None = None,
+    user: str | None = None,
     own: Annotated[bool, Query(description="In place of `caller`: the token's own.")] = False,
     subject: str | None = None,
     conflict: bool | None = None,
@@ -98,7 +100,13 @@ async def list_effects(
     if own:
         caller = who.caller
     where = Filter(
-        caller or None, tool or None, state, subject or None, conflict, before=before or None
+        caller or None,
+        tool or None,
+        state,
+        subject or None,
+        conflict,
+        before=before or None,
+        user=user or None,
     )
     return await effects.find(access, who, where, limit, key if key and any(key) else (), operation)
 
@@ -107,7 +115,7 @@ async def list_effects(
 async def cancel(access: TheAccess, who: Who, body: Cancel, response: Response) -> EffectView:
     """Say what happened under a key or, if nothing did, make sure that nothing ever will."""
     found = await key_actions.cancel(
-        access, body.by(who), body.tool, body.values, body.operation, body.caller
+        access, body.by(who), body.tool, body.values, body.operation, body.caller, body.user
     )
     return _with_headers(response, found)
 
@@ -126,6 +134,7 @@ async def correct_key(
         body.operation,
         body.finding,
         body.subject,
+        body.user,
     )
     return _with_headers(response, corrected)
 

@@ -54,6 +54,7 @@ class Explain(Chosen):
     phase: Phase | None = None
     time: str | None = Field(default=None, examples=["2031-01-31T17:00Z"])
     claims: dict[str, Any] | None = None
+    user: str | None = None
     approved_by: str | None = None
 
 
@@ -110,6 +111,7 @@ async def explain_call(access: TheAccess, who: Who, body: Explain) -> Response:
         body.time,
         exact_json.canonical(body.claims) if body.claims else None,
         body.approved_by,
+        body.user,
     )
     explained = await explain.explain(access, who, made_up, body.policy())
     return Response(explained, media_type="application/json")

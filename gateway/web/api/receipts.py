@@ -65,8 +65,9 @@ async def _filter(
     effect_id: str | None = None,
     since: Annotated[str | None, Query(description="A date, or a time with its offset.")] = None,
     until: Annotated[str | None, Query(description="Exclusive.")] = None,
+    user: str | None = None,
 ) -> ReceiptFilter:
-    given = (caller, tool, subject, effect_id, since, until)
+    given = (caller, tool, subject, effect_id, since, until, user)
     return ReceiptFilter.parse(list(filter(None, types or ())), *(each or None for each in given))
 
 

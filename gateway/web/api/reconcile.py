@@ -33,8 +33,9 @@ async def reconcile(
     tool: Annotated[list[str] | None, Query(description="The record covers only these.")] = None,
     since: str | None = None,
     until: str | None = None,
+    user: Annotated[str | None, Query(description="The record covers only this user.")] = None,
 ) -> Reconciliation:
     """Compare a record (CSV, JSON lines or a JSON array: tool, key, state) with what happened."""
-    scope = Scope(caller or None, tool or (), *period(since or None, until or None))
+    scope = Scope(caller or None, tool or (), *period(since or None, until or None), user or None)
     record = await read_body(request, _MAX_RECORD_BYTES)
     return await receipts.compare(access, who, record, scope, _MAX_UNMENTIONED)

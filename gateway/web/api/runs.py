@@ -63,11 +63,12 @@ async def list_runs(
     who: Who,
     state: State | None = None,
     caller: str | None = None,
+    user: str | None = None,
     before: str | None = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> RunPage:
     """Newest first. An agent sees only its own."""
-    where = Filter(caller or None, state=state, before=before or None)
+    where = Filter(caller or None, state=state, before=before or None, user=user or None)
     return await runs.find(access, who, where, limit)
 
 
@@ -77,11 +78,12 @@ async def show_run(
     who: Who,
     run_id: str,
     caller: str | None = None,
+    user: str | None = None,
     after: Annotated[int, Query(ge=0, lt=2**63)] = 0,
     limit: Annotated[int, Query(ge=1, le=1000)] = 1000,
 ) -> RunStory:
     """A run with its steps in order, by its own id or its effect's."""
-    return await runs.show(access, who, run_id, caller or None, after, limit)
+    return await runs.show(access, who, run_id, caller or None, after, limit, user or None)
 
 
 @router.post("/runs/claim")

@@ -34,6 +34,7 @@ _TITLES: dict[str, str] = {
     Type.CORRECTED: "Corrected from {previous_state} to {resolution} by {actor}",
     Type.REOPENED: "Reopened by {actor}",
     Type.ERASED: "Erased by {actor}",
+    Type.OBSERVED: "A repeat was forwarded before its outcome was known",
 }
 _GROUNDS: dict[str, str] = {
     Grounds.TOOL_ANSWERED: "The tool answered",
@@ -79,6 +80,8 @@ _FACTS = {
     "setting": "Setting",
     "credential_id": "Credential",
     "follows": "Follows",
+    "would": "Only observed. Enforcing would",
+    "repeats": "Repeats",
     "approved_by": "Approved by",
     "status": "Status",
     "forced": "Forced",

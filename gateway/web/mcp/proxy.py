@@ -166,7 +166,7 @@ class _Exchange:
         return message
 
     async def _client(self, message: Message | None) -> McpClient:
-        caller, session = self._identity.caller, None
+        caller, session = self._identity.principal, None
         initializes = message is not None and message.method == "initialize"
         if (tokens := asgi.values(self._scope, b"mcp-session-id")) and not initializes:
             session = await self._calls.sessions.read(caller, self._tool, ",".join(tokens))
@@ -180,11 +180,12 @@ class _Exchange:
         elif session is None or mcp.is_stateless(version):
             session = McpSession(version)
         asked = message.id if message and isinstance(message.id, jsonrpc.Id) else None
-        return McpClient(caller, session, asked, await self._forwarder(message), self._slot.answer)
+        forward, space = await self._forwarder(message), self._slot.answer
+        return McpClient(caller, session, asked, forward, space, self._identity.user_name)
 
     async def _forwarder(self, message: Message | None) -> Callable[[Message], bool]:
         """What passes the server's requests and notifications on to this client."""
-        seal = await self._calls.sessions.sealer(self._identity.caller, self._tool)
+        seal = await self._calls.sessions.sealer(self._identity.principal, self._tool)
         terms, began = self._carrier.tool.terms, time.time()
         name = jsonrpc.member(message.params, "name", str) if message else None
         seconds = (terms.get(name) or terms[None]).timeout_seconds

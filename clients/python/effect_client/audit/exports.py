@@ -190,6 +190,11 @@ def _summarize(invariants: Invariants, report: Report) -> None:
             f"{invariants.in_state('succeeded'):,} succeeded, "
             f"{invariants.in_state('in_doubt'):,} in doubt."
         )
+    if invariants.observed:
+        report.notes.append(
+            f"Calls that were only observed: {invariants.observed:,}. They were forwarded whatever "
+            "their keys and grants said, so their receipts promise nothing."
+        )
     if invariants.corrections:
         report.notes.append(
             f"Operators' corrections: {invariants.corrections:,}. Each is a receipt of the type "

@@ -69,6 +69,7 @@ class Invariants:
         self.restores: list[Receipt] = []
         self.conflicts: dict[str, int] = {}  # by effect, until an operator acknowledges it
         self.corrections = 0
+        self.observed = 0  # calls that were forwarded with nothing enforced
         self._keys: dict[bytes, _Key] = {}
         self._holders: dict[bytes, bytes] = {}  # by each added key, the own key of its effect
         self._shared: set[bytes] = set()  # the own keys of effects that have had a shared key
@@ -88,9 +89,11 @@ class Invariants:
 
     def broken_by(self, receipt: Receipt) -> list[str]:
         """The invariants that the next receipt breaks."""
+        self.observed += "would" in receipt and receipt.get("count", 1)
         if "revision" not in receipt and receipt["type"] not in _CHANGES:
             self._track_authority(receipt)
-            return list(self._added_keys(receipt))
+            unauthorized = self._unauthorized(receipt) if receipt["type"] == "read" else ()
+            return [*self._added_keys(receipt), *unauthorized]
         broken = [*self._succession(receipt), *self._permit(receipt), *self._move(receipt)]
         broken += [*self._added_keys(receipt), *self._step(receipt)]
         # A change that names a policy records that the policy allowed it, unless it is a denial.
@@ -216,17 +219,17 @@ class Invariants:
             )
 
     def _unauthorized(self, receipt: Receipt) -> Iterator[str]:
-        effect = receipt["effect_id"]
-        for name in ("grant_id", "credential_id", "caller", "tool"):
+        what = f"Effect {receipt['effect_id']}" if "effect_id" in receipt else "A read"
+        for name in ("grant_id", "credential_id", "caller", "user_id", "tool"):
             if (index := self._withdrawn.get((name, receipt.get(name, "")))) is not None:
                 yield (
-                    f"Effect {effect} is authorized although receipt {index} "
+                    f"{what} is authorized although receipt {index} "
                     f"{'paused' if name == 'tool' else 'revoked'} its "
                     f"{name.removesuffix('_id')} {receipt[name]}."
                 )
         expiry = self._expiries.get(receipt.get("grant_id", ""))
         if expiry is not None and datetime.fromisoformat(receipt["time"]) >= expiry:
-            yield f"Effect {effect} is authorized by the expired grant {receipt['grant_id']}."
+            yield f"{what} is authorized by the expired grant {receipt['grant_id']}."
 
     def _track_authority(self, receipt: Receipt) -> None:
         index = receipt["index"]
@@ -239,6 +242,10 @@ class Invariants:
                 self._withdrawn["grant_id", receipt["grant_id"]] = index
             case "caller_revoked":
                 self._withdrawn["caller", receipt["caller"]] = index
+            case "user_revoked":
+                self._withdrawn["user_id", receipt["user_id"]] = index
+            case "user_reinstated":
+                self._withdrawn.pop(("user_id", receipt["user_id"]), None)
             case "tool_paused":
                 self._withdrawn["tool", receipt["tool"]] = index
             case "tool_resumed":

@@ -1,0 +1,39 @@
+"""Users whose access is withdrawn. Any other user needs no row."""
+
+from datetime import datetime
+
+import msgspec
+from sqlalchemy import delete, select
+from sqlalchemy.dialects.postgresql import insert
+
+from gateway.store.postgres.database import Transaction
+from gateway.store.schema.tables import revoked_users
+
+
+class RevokedUser(msgspec.Struct, frozen=True):
+    id: str
+    issuer: str | None
+    name: str | None
+    revoked_at: datetime
+
+
+async def revoked(tx: Transaction) -> list[RevokedUser]:
+    rows = await tx.run(select(revoked_users).order_by(revoked_users.c.revoked_at))
+    return msgspec.convert(rows, list[RevokedUser])
+
+
+async def revoke(tx: Transaction, user: RevokedUser) -> bool:
+    """False where it was revoked already."""
+    adding = insert(revoked_users).values(msgspec.structs.asdict(user)).on_conflict_do_nothing()
+    return bool(await tx.run(adding.returning(revoked_users.c.id)))
+
+
+async def reinstate(tx: Transaction, user_id: str) -> bool:
+    """False where it was not revoked."""
+    removing = delete(revoked_users).where(revoked_users.c.id == user_id)
+    return bool(await tx.run(removing.returning(revoked_users.c.id)))
+
+
+async def has_effects(tx: Transaction, user_id: str) -> bool:
+    query = "SELECT EXISTS (SELECT FROM effect_gateway.effects WHERE user_id = $1)"
+    return bool(await tx.value(query, user_id))
