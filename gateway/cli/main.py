@@ -18,6 +18,7 @@ from gateway.cli import (
     policy,
     receipts,
     reconcile,
+    report,
     runs,
     server,
     tickets,
@@ -41,6 +42,7 @@ app.add_typer(effects.app, name="effects")
 app.add_typer(runs.app, name="runs")
 app.add_typer(receipts.app, name="receipts")
 app.add_typer(reconcile.app)
+app.add_typer(report.app)
 app.add_typer(webhooks.app, name="webhooks")
 
 

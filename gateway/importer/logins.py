@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from gateway.config.toml_text import Hint, one_line
 from gateway.importer.document import Table, table, text
-from gateway.importer.toml_text import Hint, one_line
 from gateway.model.request.header_names import acts_as_another
 
 _MAX_HINTS = 4

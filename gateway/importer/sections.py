@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from itertools import zip_longest
 
+from gateway.config.toml_text import Hint, comment, one_line, setting
 from gateway.importer import logins, names
 from gateway.importer.description import Description
 from gateway.importer.operations import Imported
 from gateway.importer.plan import Plan, Verdict
 from gateway.importer.suggestions import Suggestions, key_parameter
-from gateway.importer.toml_text import Hint, comment, one_line, setting
 from gateway.model.errors import GatewayError
 
 _MARKS_IN_A_LINE = 8

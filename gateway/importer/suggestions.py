@@ -7,11 +7,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from gateway.config.toml_text import Hint, Value
 from gateway.importer.description import Description, Parameter, Write
 from gateway.importer.document import text
 from gateway.importer.names import words
 from gateway.importer.operations import Imported
-from gateway.importer.toml_text import Hint, Value
 
 _WINDOW_SECONDS = 600
 _MAX_SUPERSEDING = 4

@@ -27,6 +27,7 @@ from gateway.web.api import (
     policy,
     receipts,
     reconcile,
+    report,
     runs,
     signing_keys,
     tickets,
@@ -59,6 +60,7 @@ def routes() -> FastAPI:
     api.include_router(policy.router)
     api.include_router(receipts.router)
     api.include_router(reconcile.router)
+    api.include_router(report.router)
     api.include_router(signing_keys.router)
     api.include_router(webhooks.router)
     api.include_router(tickets.router)

@@ -1,4 +1,4 @@
-"""Writing TOML in which a description's text stays text."""
+"""Writing TOML in which other people's text stays text."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 _WIDTH = 100
 _BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
 
-Value = str | int | list[str] | Mapping[str, str]
+Value = str | int | float | list[str] | Mapping[str, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +26,15 @@ class Hint:
 
 def setting(key: str, value: Value) -> str:
     """`${NAME}` is written as it is, so a value from a description must not hold one."""
-    name = key if _BARE_KEY.fullmatch(key) else _value(key)
-    return f"{name} = {_value(value)}"
+    return f"{_key(key)} = {_value(value)}"
+
+
+def table(*keys: str) -> str:
+    return f"[{'.'.join(map(_key, keys))}]"
+
+
+def _key(key: str) -> str:
+    return key if _BARE_KEY.fullmatch(key) else _value(key)
 
 
 def _value(value: Value) -> str:

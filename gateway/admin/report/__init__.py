@@ -1,0 +1,1 @@
+"""What observe mode has seen, and the settings that would fit it."""
