@@ -1,53 +1,67 @@
 """Callers and their tokens."""
 
+from collections.abc import Iterable
+
 import msgspec
 
-from gateway.admin import barrier
-from gateway.admin.views import Barrier, CallerView, NewToken, SubjectView
-from gateway.authority import tokens
-from gateway.authority.access import AUDITORS, Access, record
+from gateway.admin import barrier, grant_warnings
+from gateway.admin.authority_edit import Edit
+from gateway.admin.views import CallerView, NewToken, Revocation, SubjectView
+from gateway.authority.access import AUDITORS, Access
+from gateway.model import grant_text
 from gateway.model.call import Identity, Role
 from gateway.model.changes.actions import Actor
 from gateway.model.grant_text import check_caller_name, is_caller_name
 from gateway.model.grants import Caller
 from gateway.model.problems import Code, Problem, shown
-from gateway.model.receipts import Type
 from gateway.store import authority, search, subject_links
 from gateway.store.postgres.database import Transaction
 
 
-async def add(access: Access, actor: Actor, name: str, role: Role = Role.AGENT) -> NewToken:
+class Regrouped(CallerView):
+    warnings: list[str]
+
+
+async def add(
+    access: Access, actor: Actor, name: str, role: Role = Role.AGENT, groups: Iterable[str] = ()
+) -> NewToken:
     async with access.changing_authority(actor) as tx:
-        await create(tx, name, role)
-        token, credential_id = await _issue(tx, name)
-        await record(
-            tx, Type.CALLER_ADDED, actor, caller=name, role=role, credential_id=credential_id
-        )
+        await check_unused(tx, name)
+        edit = Edit(tx, actor)
+        token = edit.add_caller(name, role, grant_text.groups(role, groups))
+        await edit.save()
     return NewToken(caller=name, token=token)
 
 
 async def rotate(access: Access, actor: Actor, name: str) -> NewToken:
     async with access.changing_authority(actor) as tx:
         await active(tx, name)
-        revoked = await authority.revoke_tokens(tx, name)
-        token, credential_id = await _issue(tx, name)
-        await record(
-            tx,
-            Type.TOKEN_ROTATED,
-            actor,
-            caller=name,
-            credential_id=credential_id,
-            revoked_credentials=revoked,
-        )
+        edit = Edit(tx, actor)
+        token = edit.rotate(name, await authority.revoke_tokens(tx, name))
+        await edit.save()
     return NewToken(caller=name, token=token)
 
 
-async def revoke(access: Access, actor: Actor, name: str, wait: bool = False) -> Barrier:
+async def set_groups(access: Access, actor: Actor, name: str, groups: Iterable[str]) -> Regrouped:
     async with access.changing_authority(actor) as tx:
-        if (await known(tx, name)).revoked_at is None:
-            await authority.revoke_caller(tx, name)
-            await record(tx, Type.CALLER_REVOKED, actor, caller=name)
-    return await barrier.admitted_earlier(access, search.Filter(caller=name), wait)
+        caller, edit = await active(tx, name), Edit(tx, actor)
+        if (wanted := grant_text.groups(caller.role, groups)) != caller.groups:
+            edit.set_groups(caller, wanted)
+            await edit.save()
+        warnings = await grant_warnings.on_leaving(tx, caller)
+        (view,) = await _described(tx, [await known(tx, name)])
+    return Regrouped(**dict(view), warnings=warnings)
+
+
+async def revoke(access: Access, actor: Actor, name: str, wait: bool = False) -> Revocation:
+    async with access.changing_authority(actor) as tx:
+        caller, edit = await known(tx, name), Edit(tx, actor)
+        if caller.revoked_at is None:
+            edit.revoke_caller(name)
+            await edit.save()
+        warnings = await grant_warnings.on_leaving(tx, caller)
+    left = await barrier.admitted_earlier(access, search.Filter(caller=name), wait)
+    return Revocation(**dict(left), warnings=warnings)
 
 
 async def find(access: Access, identity: Identity | None) -> list[CallerView]:
@@ -73,13 +87,12 @@ async def _described(tx: Transaction, found: list[Caller]) -> list[CallerView]:
     return list(views.values())
 
 
-async def create(tx: Transaction, name: str, role: Role) -> None:
+async def check_unused(tx: Transaction, name: str) -> None:
     check_caller_name(name)
     for taken in await authority.find_callers(tx, name):
         fix = "a name is never reused" if taken.revoked_at else "rotate it for a new token"
         state = "was revoked" if taken.revoked_at else "exists"
         raise Problem(Code.CONFLICT, f"The caller {name} {state}; {fix}.")
-    await authority.add_caller(tx, name, role)
 
 
 async def known(tx: Transaction, name: str) -> Caller:
@@ -94,9 +107,3 @@ async def active(tx: Transaction, name: str) -> Caller:
     if caller.revoked_at is not None:
         raise Problem(Code.CONFLICT, f"The caller {name} is revoked.")
     return caller
-
-
-async def _issue(tx: Transaction, caller: str) -> tuple[str, str]:
-    token, identity = tokens.mint(), Identity(caller, tokens.new_id("cred"))
-    await authority.add_credential(tx, identity, tokens.digest(token))
-    return token, identity.credential_id

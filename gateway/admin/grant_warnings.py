@@ -1,4 +1,4 @@
-"""Where grants do not do what they seem to: for `grants` and `check --database`."""
+"""Where grants do not do what they seem to: for `grants`, `apply` and `check --database`."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
@@ -8,14 +8,15 @@ from itertools import combinations
 from gateway.authority.access import Access
 from gateway.config.settings import Config
 from gateway.model import patterns
-from gateway.model.grants import Grant, by_caller, renewal, still_binding
+from gateway.model.call import Role
+from gateway.model.grants import Caller, Grant, by_caller, renewal, still_binding
 from gateway.model.request.fields import field
 from gateway.model.request.paths import METHODS
 from gateway.store import authority, policies
 from gateway.store.postgres.database import Transaction
 
 
-def on_adding(config: Config, added: Grant, before: Sequence[Grant]) -> list[str]:
+def beside_others(added: Grant, before: Sequence[Grant]) -> list[str]:
     now, warnings = added.created_at, []
     for other in _distinct(each for each in before if each.live(now)):
         warnings += [*_restraints(other, added), *_escapes(other, added)]
@@ -31,13 +32,27 @@ def on_adding(config: Config, added: Grant, before: Sequence[Grant]) -> list[str
                 )
         elif patterns.cross(added.pattern, ended.pattern):
             warnings.append(_still_binds(ended, _named(added)))
-    alike = [other for other in before if other.pattern == added.pattern]
-    counted = {(each.field, each.window) for other in alike for each in other.budgets}
-    warnings += [
+    return warnings + uncounted_budgets(added, before)
+
+
+def uncounted_budgets(added: Grant, before: Sequence[Grant]) -> list[str]:
+    alike = [each for other in before if other.pattern == added.pattern for each in other.budgets]
+    counted = {(each.field, each.by_user, each.window) for each in alike}
+    return [
         f"The budget {budget} counts from now: {added.pattern} has been counted by another period."
         for budget in added.budgets
-        if (budget.field, budget.window) not in counted and budget.field in dict(counted)
+        if (budget.field, budget.by_user, budget.window) not in counted
+        and any((each.field, each.by_user) == (budget.field, budget.by_user) for each in alike)
     ]
+
+
+def by_itself(config: Config, added: Grant) -> list[str]:
+    warnings = []
+    if names_approvers(added) and not added.approve_over:
+        warnings.append(
+            f"The grant for {added.action} says who approves, but has no amount to approve over. "
+            "Its calls wait for approval only if the policy asks for it."
+        )
     if not any(map(added.covers, _actions(config, added))):
         warnings.append(f"{added.action} matches no action of the configured tools.")
     warnings += [
@@ -50,14 +65,47 @@ def on_adding(config: Config, added: Grant, before: Sequence[Grant]) -> list[str
     return warnings
 
 
-async def on_revoking(config: Config, tx: Transaction, revoked: Grant) -> list[str]:
-    left = await authority.unlifted_grants(tx, [revoked.caller])
-    live, warnings = _distinct(each for each in left if each.live(tx.now)), []
+def names_approvers(grant: Grant) -> bool:
+    return grant.approvers is not None or grant.approvals > 1
+
+
+def too_few_approvers(found: Iterable[Grant], callers: Iterable[Caller]) -> Iterator[str]:
+    able: dict[str | None, set[str]] = {}
+    for caller in callers:
+        if _approves(caller) and caller.revoked_at is None:
+            for group in (None, *caller.groups):
+                able.setdefault(group, set()).add(caller.name)
+    for grant in filter(names_approvers, found):
+        names = able.get(grant.approvers, set())
+        if (count := len(names) - (grant.caller in names)) < grant.approvals:  # not its own
+            among = f" from the group {grant.approvers}" if grant.approvers else ""
+            yield (
+                f"{_named(grant)} needs {grant.approvals} approval{'s' * (grant.approvals > 1)}"
+                f"{among}, and {f'only {count}' if count else 'none'} of the live callers could "
+                "give one."
+            )
+
+
+async def on_leaving(tx: Transaction, was: Caller) -> list[str]:
+    """Once a caller is revoked, or its groups are changed."""
+    if not _approves(was):
+        return []
+    found = await authority.grants_naming_approvers(tx)
+    served = [grant for grant in found if grant.approvers in (None, *was.groups)]
+    return list(too_few_approvers(served, await authority.approvers(tx)))
+
+
+def _approves(caller: Caller) -> bool:
+    return caller.role in (Role.APPROVER, Role.OPERATOR)
+
+
+def on_revoking(revoked: Grant, left: Sequence[Grant], by_policy: bool, now: datetime) -> list[str]:
+    live, warnings = _distinct(each for each in left if each.live(now)), []
     if others := [each for each in live if patterns.overlap(each.pattern, revoked.pattern)]:
         named = " and ".join(map(_named, others))
         warnings.append(f"Calls to {revoked.action} can go on under {named}.")
-    binds = any(each.id == revoked.id for each in still_binding(left, tx.now))
-    if binds and (allowing := _allowing(revoked, live, await _has_policy(config, tx))):
+    binds = any(each.id == revoked.id for each in still_binding(left, now))
+    if binds and (allowing := _allowing(revoked, live, by_policy)):
         warnings.append(_still_binds(revoked, allowing))
     return warnings
 
@@ -66,19 +114,19 @@ async def on_upgrading(access: Access) -> list[str]:
     """The grants that decide otherwise than if any one grant sufficed, and a policy could too."""
     async with access.database.transaction(by_index=False) as tx:
         found = await authority.grants_in_any_schema(tx)
-        has_policy = bool(found) and await _has_policy(access.config, tx)
+        by_policy = bool(found) and await has_policy(access.config, tx)
     return [
         f"{own[0].caller}: {warning}"
         for own in by_caller(found)
-        for warning in _differences(own, has_policy, tx.now)
+        for warning in _differences(own, by_policy, tx.now)
     ]
 
 
-async def _has_policy(config: Config, tx: Transaction) -> bool:
+async def has_policy(config: Config, tx: Transaction) -> bool:
     return bool(config.policy.opa or await policies.active(tx))
 
 
-def _differences(grants: Sequence[Grant], has_policy: bool, now: datetime) -> Iterator[str]:
+def _differences(grants: Sequence[Grant], by_policy: bool, now: datetime) -> Iterator[str]:
     live = _distinct(grant for grant in grants if grant.live(now))
     for one, other in combinations(live, 2):
         yield from _restraints(one, other)
@@ -91,7 +139,7 @@ def _differences(grants: Sequence[Grant], has_policy: bool, now: datetime) -> It
         end = ended.ends_at or now
         if any(each.created_at > end and each.covers(ended.pattern) for each in newest):
             continue
-        if allowing := _allowing(ended, live, has_policy):
+        if allowing := _allowing(ended, live, by_policy):
             yield _still_binds(ended, allowing)
     spent_earlier = {
         grant.meter(budget, grant.ends_at or now): grant
@@ -106,7 +154,7 @@ def _differences(grants: Sequence[Grant], has_policy: bool, now: datetime) -> It
                     f"What was spent this {budget.window} under {earlier.id}, which has ended, "
                     f"counts toward the budget {budget} of {_named(grant)}."
                 )
-    if has_policy and (limited := [_named(grant) for grant in live if grant.is_limited]):
+    if by_policy and (limited := [_named(grant) for grant in live if grant.is_limited]):
         yield (
             f"The limits of {', '.join(limited)} hold whatever the policy allows. If it is meant "
             "to allow more, replace the grant with a looser one."
@@ -164,18 +212,18 @@ def _distinct(grants: Iterable[Grant]) -> list[Grant]:
     copies: dict[object, list[Grant]] = {}
     for grant in grants:
         terms = grant.pattern, grant.budgets, (*grant.max.items(),), (*grant.approve_over.items(),)
-        copies.setdefault(terms, []).append(grant)
+        copies.setdefault((terms, grant.approvers, grant.approvals), []).append(grant)
     return [grant for alike in copies.values() for grant in alike[:2]]
 
 
-def _allowing(ended: Grant, live: Iterable[Grant], has_policy: bool) -> str:
+def _allowing(ended: Grant, live: Iterable[Grant], by_policy: bool) -> str:
     """What may allow a call that the ended grant binds."""
     named = [
         _named(each)
         for each in live
         if each.covers(ended.pattern) or patterns.cross(each.pattern, ended.pattern)
     ]
-    return " or ".join(named + ["the policy"] * has_policy)
+    return " or ".join(named + ["the policy"] * by_policy)
 
 
 def _still_binds(ended: Grant, allowing: str) -> str:
@@ -194,12 +242,17 @@ def _is_narrower(one: Grant, other: Grant) -> bool:
 
 
 def _is_looser(one: Grant, other: Grant) -> bool:
-    """Whether it would allow, unasked, something that the other would not."""
+    """Whether it would allow something that the other would deny, or ask more people about."""
     return (
         _exceeds(one.max, other.max)
         or _exceeds(one.max | one.approve_over, other.approve_over)
         or _exceeds(_allowances(one), _allowances(other))
+        or (bool(one.approve_over and other.approve_over) and _is_easier_to_approve(one, other))
     )
+
+
+def _is_easier_to_approve(one: Grant, other: Grant) -> bool:
+    return one.approvals < other.approvals or other.approvers not in (None, one.approvers)
 
 
 def _exceeds(own: dict[str, Decimal], others: dict[str, Decimal]) -> bool:
@@ -207,7 +260,7 @@ def _exceeds(own: dict[str, Decimal], others: dict[str, Decimal]) -> bool:
 
 
 def _allowances(grant: Grant) -> dict[str, Decimal]:
-    return {f"{each.field}/{each.window}": each.limit for each in grant.budgets}
+    return {f"{each.field}/{each.window}/{each.by_user}": each.limit for each in grant.budgets}
 
 
 def _actions(config: Config, grant: Grant) -> Iterator[str]:

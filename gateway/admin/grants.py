@@ -1,27 +1,25 @@
 """Adding, revoking and listing grants."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
 import msgspec
 
 from gateway.admin import barrier, callers, grant_warnings
+from gateway.admin.authority_edit import Edit
 from gateway.admin.views import BudgetView, GrantView, NewGrant, Revocation
-from gateway.authority import tokens
-from gateway.authority.access import ANYONE, AUDITORS, Access, record
+from gateway.authority.access import ANYONE, AUDITORS, Access
 from gateway.model import grant_text, grants
 from gateway.model.call import Identity
 from gateway.model.changes.actions import Actor
+from gateway.model.grant_text import GrantTerms, Pairs
 from gateway.model.grants import Grant
-from gateway.model.problems import Code, Problem, invalid, shown
-from gateway.model.receipts import Type
+from gateway.model.problems import Code, Problem, shown
 from gateway.store import authority, meters, search
 from gateway.store.postgres.database import Database, Lock, Transaction
 
 _CALLERS_AT_ONCE = 50  # a change of authority waits for them
-
-Pairs = Iterable[tuple[str, str]]
 
 
 async def add(
@@ -34,43 +32,30 @@ async def add(
     approve_over: Pairs = (),
     budgets: Pairs = (),
     expires: str | None = None,
+    approvers: str | None = None,
+    approvals: int = 1,
 ) -> NewGrant:
     grant_text.check_action(action)
-    ceilings, thresholds = _limits(maxima), _limits(approve_over)
-    allowances = tuple(grant_text.budget(*pair) for pair in budgets)
-    if len({(each.field, each.window, each.by_user) for each in allowances}) < len(allowances):
-        raise invalid("Two budgets have the same field and period. Give one.")
+    grant_text.check_approvals(approvals)
+    if approvers is not None:
+        grant_text.check_group(approvers)
+    ceilings, thresholds = grant_text.limits(maxima), grant_text.limits(approve_over)
+    allowances = grant_text.distinct_budgets(grant_text.budget(*pair) for pair in budgets)
     async with access.changing_authority(actor) as tx:
         await callers.active(tx, caller)
-        expires_at = None if expires is None else grant_text.expiry(expires, tx.now)
-        grant = Grant(
-            tokens.new_id("grant"),
-            caller,
-            action,
-            ceilings,
-            tx.now,
-            expires_at,
-            None,
-            thresholds,
-            allowances,
-        )
+        ends = None if expires is None else grant_text.expiry(expires, tx.now)
+        terms = GrantTerms(action, ceilings, thresholds, allowances, approvers, approvals, ends)
         before = await authority.unlifted_grants(tx, [caller])
-        await authority.lift_grants(tx, [each.id for each in grants.lifted(before, tx.now, grant)])
-        await authority.add_grant(tx, grant)
-        await record(
-            tx,
-            Type.GRANT_ADDED,
-            actor,
-            caller=caller,
-            grant_id=grant.id,
-            action=action,
-            expires_at=expires_at,
-            max=ceilings or None,
-            approve_over=thresholds or None,
-            budgets=allowances or None,
-        )
+        edit = Edit(tx, actor, before)
+        grant = edit.add_grant(caller, terms)
+        await edit.save()
         (view,) = await _describe(tx, [grant])
-    warnings = grant_warnings.on_adding(access.config, grant, before)
+        people = await authority.approvers(tx) if grant_warnings.names_approvers(grant) else []
+    warnings = [
+        *grant_warnings.beside_others(grant, before),
+        *grant_warnings.by_itself(access.config, grant),
+        *grant_warnings.too_few_approvers([grant], people),
+    ]
     return NewGrant(**view, warnings=warnings)
 
 
@@ -78,10 +63,12 @@ async def revoke(access: Access, actor: Actor, grant_id: str, wait: bool = False
     async with access.changing_authority(actor) as tx:
         grant = await _known(tx, grant_id)
         if grant.revoked_at is None:
-            await authority.revoke_grant(tx, grant_id)
-            await _lift(tx, [grant.caller])
-            await record(tx, Type.GRANT_REVOKED, actor, caller=grant.caller, grant_id=grant_id)
-        warnings = await grant_warnings.on_revoking(access.config, tx, grant)
+            edit = Edit(tx, actor, await authority.unlifted_grants(tx, [grant.caller]))
+            edit.revoke_grant(grant)
+            await edit.save()
+        remaining = await authority.unlifted_grants(tx, [grant.caller])
+        has_policy = await grant_warnings.has_policy(access.config, tx)
+    warnings = grant_warnings.on_revoking(grant, remaining, has_policy, tx.now)
     left = await barrier.admitted_earlier(access, search.Filter(caller=grant.caller), wait, grant)
     return Revocation(running=left.running, in_doubt=left.in_doubt, warnings=warnings)
 
@@ -93,14 +80,10 @@ async def lift_expired(database: Database) -> bool:
     if names:
         # Under the lock, or this and a revocation could each leave the other's grant to bind.
         async with database.transaction(Lock.SHARED) as tx:
-            await _lift(tx, names)
+            found = grants.by_caller(await authority.unlifted_grants(tx, names))
+            ids = [grant.id for own in found for grant in grants.lifted(own, tx.now)]
+            await authority.lift_grants(tx, ids)
     return len(names) == _CALLERS_AT_ONCE
-
-
-async def _lift(tx: Transaction, names: Sequence[str]) -> None:
-    found = grants.by_caller(await authority.unlifted_grants(tx, names))
-    ids = [grant.id for own in found for grant in grants.lifted(own, tx.now)]
-    await authority.lift_grants(tx, ids)
 
 
 async def find(
@@ -145,21 +128,6 @@ async def _known(tx: Transaction, grant_id: str) -> Grant:
     if not found:
         raise Problem(Code.NOT_FOUND, f"There is no grant {shown(grant_id)}.")
     return found[0]
-
-
-def assignment(text: str) -> tuple[str, str]:
-    name, equals, value = text.rpartition("=")
-    if not equals:
-        raise invalid(f"{shown(text)} lacks an '='. Write FIELD=N, such as body.amount=100.")
-    return name, value
-
-
-def _limits(pairs: Pairs) -> dict[str, Decimal]:
-    found: dict[str, Decimal] = {}
-    for name, amount in (grant_text.limit(*pair) for pair in pairs):
-        if found.setdefault(name, amount) != amount:
-            raise invalid(f"The field {name} has two different limits. Give one.")
-    return found
 
 
 async def _describe(tx: Transaction, found: Sequence[Grant]) -> list[dict[str, Any]]:

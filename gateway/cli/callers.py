@@ -18,6 +18,9 @@ _SUBJECT = typer.Option(metavar="SUB", help="A JWT's `sub`.")
 def add(
     name: str,
     role: Annotated[Role, typer.Option(case_sensitive=False)] = Role.AGENT,
+    group: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A group of approvers. Repeatable.")
+    ] = None,
     issuer: Annotated[str | None, _ISSUER] = None,
     subject: Annotated[str | None, _SUBJECT] = None,
     reason: Reason = None,
@@ -25,11 +28,27 @@ def add(
     """Add a caller and print its token, which is shown only now; or one that presents JWTs."""
     from gateway.admin import callers, subject_links
 
+    groups = group or ()
     if (who := subject_links.subject_of(issuer, subject)) is None:
-        print(run(lambda access: callers.add(access, actor(reason), name, role)).token)
+        print(run(lambda access: callers.add(access, actor(reason), name, role, groups)).token)
         return
-    run(lambda access: subject_links.add_caller(access, actor(reason), name, role, who))
+    run(lambda access: subject_links.add_caller(access, actor(reason), name, role, who, groups))
     common.say(f"Added {name}. It presents that subject's JWTs, and has no token of its own.")
+
+
+@app.command()
+def set_groups(
+    name: str,
+    groups: Annotated[list[str] | None, typer.Argument(help="None, to leave them all.")] = None,
+    reason: Reason = None,
+) -> None:
+    """Put an approver in these groups, and take it out of any others."""
+    from gateway.admin import callers
+
+    done = run(lambda access: callers.set_groups(access, actor(reason), name, groups or ()))
+    for warning in done.warnings:
+        common.say(f"warning: {warning}")
+    common.say(f"{name} is now in {', '.join(done.groups) or 'no group'}.")
 
 
 @app.command()
@@ -81,6 +100,8 @@ def revoke(name: str, wait: Wait = False, reason: Reason = None, as_json: AsJson
     from gateway.admin import callers
 
     barrier = run(lambda access: callers.revoke(access, actor(reason), name, wait))
+    for warning in barrier.warnings:
+        common.say(f"warning: {warning}")
     common.report(barrier, f"The caller {name} is revoked.", wait, as_json)
 
 
@@ -100,7 +121,8 @@ def list_callers(as_json: AsJson = False) -> None:
             each.created_at,
             each.revoked_at,
             ", ".join(f"{link.subject} at {link.issuer}" for link in each.subjects),
+            ", ".join(each.groups),
         )
         for each in found
     ]
-    common.print_table(("name", "role", "added", "revoked", "subjects"), rows)
+    common.print_table(("name", "role", "added", "revoked", "subjects", "groups"), rows)

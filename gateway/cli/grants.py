@@ -27,10 +27,15 @@ def add(
         ),
     ] = None,
     expires: Annotated[str | None, typer.Option(help="A duration such as 1h, or a time.")] = None,
+    approvers: Annotated[
+        str | None, typer.Option(metavar="GROUP", help="Only this group approves its calls.")
+    ] = None,
+    approvals: Annotated[int, typer.Option(help="How many different people must approve.")] = 1,
     reason: Reason = None,
 ) -> None:
     """Add a grant and print its id."""
     from gateway.admin import grants
+    from gateway.model.grant_text import assignment
 
     grant = run(
         lambda access: grants.add(
@@ -38,10 +43,12 @@ def add(
             actor(reason),
             caller,
             action,
-            maxima=map(grants.assignment, maxima or ()),
-            approve_over=map(grants.assignment, approve_over or ()),
-            budgets=map(grants.assignment, budget or ()),
+            maxima=map(assignment, maxima or ()),
+            approve_over=map(assignment, approve_over or ()),
+            budgets=map(assignment, budget or ()),
             expires=expires,
+            approvers=approvers,
+            approvals=approvals,
         )
     )
     for warning in grant.warnings:
@@ -75,8 +82,11 @@ def list_grants(caller: str | None = None, as_json: AsJson = False) -> None:
     for grant in found:
         limits = [f"max {name}={limit:f}" for name, limit in grant.max.items()]
         limits += [f"approve over {name}={limit:f}" for name, limit in grant.approve_over.items()]
+        limits += [f"approvers {grant.approvers}"] * (grant.approvers is not None)
+        limits += [f"{grant.approvals} approvals"] * (grant.approvals > 1)
         limits += [
-            f"budget {each.field}={each.limit:f}/{each.window} ({each.used:f} used)"
+            f"budget {each.field}={each.limit:f}/{each.window}"
+            + ("/user" if each.by_user else f" ({each.used:f} used)")
             for each in grant.budgets
         ]
         limits += [f"{name} unreadable" for name in grant.unreadable]

@@ -5,7 +5,6 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-from psycopg.types.json import Jsonb
 from sqlalchemy import delete, func, or_, select, text, tuple_, update
 from sqlalchemy.dialects.postgresql import insert
 
@@ -80,6 +79,10 @@ async def session_secret(tx: Transaction) -> bytes:
     return bytes((await tx.run(select(gateway.c.session_secret)))[0]["session_secret"])
 
 
+async def version(tx: Transaction) -> int:
+    return int((await tx.run(select(gateway.c.authority_version)))[0]["authority_version"])
+
+
 async def raise_version(tx: Transaction) -> None:
     await tx.run(update(gateway).values(authority_version=gateway.c.authority_version + 1))
 
@@ -107,23 +110,13 @@ async def find_callers(tx: Transaction, name: str | None = None) -> list[Caller]
     return msgspec.convert(await tx.run(query), list[Caller])
 
 
-async def add_caller(tx: Transaction, name: str, role: Role) -> None:
-    await tx.run(insert(callers).values(name=name, role=role.value, created_at=tx.now))
-
-
-async def revoke_caller(tx: Transaction, name: str) -> None:
-    await tx.run(update(callers).where(callers.c.name == name).values(revoked_at=tx.now))
-
-
-async def add_credential(tx: Transaction, identity: Identity, token_digest: bytes) -> None:
-    await tx.run(
-        insert(credentials).values(
-            id=identity.credential_id,
-            caller=identity.caller,
-            token_digest=token_digest,
-            created_at=tx.now,
-        )
+async def approvers(tx: Transaction) -> list[Caller]:
+    """The live callers whose role lets them approve."""
+    query = select(callers).where(
+        callers.c.role.in_((Role.APPROVER.value, Role.OPERATOR.value)),
+        callers.c.revoked_at.is_(None),
     )
+    return msgspec.convert(await tx.run(query), list[Caller])
 
 
 async def revoke_tokens(tx: Transaction, caller: str) -> list[str]:
@@ -153,6 +146,18 @@ async def unlifted_grants(tx: Transaction, names: Collection[str]) -> list[Grant
     return grant_rows.decode(await tx.value(_UNLIFTED, " ".join(names)))
 
 
+async def grants_naming_approvers(tx: Transaction) -> list[Grant]:
+    """The live ones, of live callers, that name a group or need several approvals."""
+    query = (
+        select(grants)
+        .join(callers)
+        .where(callers.c.revoked_at.is_(None), grants.c.revoked_at.is_(None))
+        .where(grants.c.approvers.is_not(None) | (grants.c.approvals > 1))
+        .order_by(grants.c.created_at, grants.c.id)
+    )
+    return [grant for grant in await grant_rows.selected(tx, query) if grant.live(tx.now)]
+
+
 async def callers_with_grants_to_lift(tx: Transaction, limit: int) -> list[str]:
     """Those with an ended grant that has no limits, or with several of one action."""
     return [name for (name,) in await tx.rows(_TO_LIFT, tx.now, limit)]
@@ -167,19 +172,6 @@ async def grants_in_any_schema(tx: Transaction) -> list[Grant]:
 
 async def lift_grants(tx: Transaction, ids: Collection[str]) -> None:
     await tx.rows(_LIFT, " ".join(ids), tx.now)
-
-
-async def add_grant(tx: Transaction, grant: Grant) -> None:
-    values = msgspec.structs.asdict(grant) | {
-        name: Jsonb(msgspec.to_builtins(getattr(grant, name)))
-        for name in ("max", "approve_over", "budgets")
-    }
-    del values["unreadable"]
-    await tx.run(insert(grants).values(values))
-
-
-async def revoke_grant(tx: Transaction, grant_id: str) -> None:
-    await tx.run(update(grants).where(grants.c.id == grant_id).values(revoked_at=tx.now))
 
 
 async def paused(tx: Transaction) -> dict[str, datetime]:

@@ -14,6 +14,7 @@ from gateway.admin.views import (
     Revocation,
     ToolView,
 )
+from gateway.model import grant_text
 from gateway.model.call import Role
 from gateway.web.api.routing import NO_REASON, Reasoned, TheAccess, Who, make_router
 
@@ -23,8 +24,13 @@ router = make_router("authority")
 class AddCaller(Reasoned):
     name: str
     role: Role = Role.AGENT
+    groups: list[str] = Field(default=[], examples=[["finance"]])
     issuer: str | None = Field(default=None, description="With `subject`: it presents JWTs.")
     subject: str | None = None
+
+
+class SetGroups(Reasoned):
+    groups: list[str] = Field(description="All of them. It leaves any others.")
 
 
 class AddGrant(Reasoned):
@@ -34,6 +40,8 @@ class AddGrant(Reasoned):
     approve_over: dict[str, Decimal] = Field(default={}, examples=[{"body.amount": 100}])
     budgets: list[str] = Field(default=[], examples=[["body.amount=5000/day", "calls=100/hour"]])
     expires: str | None = Field(default=None, examples=["1h", "2031-01-31T17:00Z"])
+    approvers: str | None = Field(default=None, description="The group that approves its calls.")
+    approvals: int = Field(default=1, strict=True, description="By different people.")
 
 
 class Withdraw(Reasoned):
@@ -66,9 +74,14 @@ async def list_callers(access: TheAccess, who: Who) -> dict[str, list[CallerView
 @router.post("/callers")
 async def add_caller(access: TheAccess, who: Who, body: AddCaller) -> NewToken | Tokenless:
     if (subject := subject_links.subject_of(body.issuer, body.subject)) is None:
-        return await callers.add(access, body.by(who), body.name, body.role)
-    await subject_links.add_caller(access, body.by(who), body.name, body.role, subject)
+        return await callers.add(access, body.by(who), body.name, body.role, body.groups)
+    await subject_links.add_caller(access, body.by(who), body.name, body.role, subject, body.groups)
     return Tokenless(caller=body.name)
+
+
+@router.post("/callers/{name}/groups")
+async def set_groups(access: TheAccess, who: Who, name: str, body: SetGroups) -> callers.Regrouped:
+    return await callers.set_groups(access, body.by(who), name, body.groups)
 
 
 @router.post("/callers/{name}/link", status_code=204)
@@ -93,7 +106,7 @@ async def rotate(access: TheAccess, who: Who, name: str, body: Reasoned = NO_REA
 @router.post("/callers/{name}/revoke")
 async def revoke_caller(
     access: TheAccess, who: Who, name: str, body: Withdraw = _AT_ONCE
-) -> Barrier:
+) -> Revocation:
     return await callers.revoke(access, body.by(who), name, body.wait)
 
 
@@ -114,8 +127,10 @@ async def add_grant(access: TheAccess, who: Who, body: AddGrant) -> NewGrant:
         body.action,
         maxima=_as_text(body.max),
         approve_over=_as_text(body.approve_over),
-        budgets=list(map(grants.assignment, body.budgets)),
+        budgets=list(map(grant_text.assignment, body.budgets)),
         expires=body.expires,
+        approvers=body.approvers,
+        approvals=body.approvals,
     )
 
 
@@ -142,8 +157,4 @@ async def resume(access: TheAccess, who: Who, name: str, body: Reasoned = NO_REA
 
 
 def _as_text(limits: dict[str, Decimal]) -> list[tuple[str, str]]:
-    # Written out in full, "1e999999999" would fill the memory before it was refused.
-    return [
-        (name, f"{amount:f}" if abs(amount.adjusted()) < 100 else str(amount))
-        for name, amount in limits.items()
-    ]
+    return [(name, grant_text.amount_text(amount)) for name, amount in limits.items()]
