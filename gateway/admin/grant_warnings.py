@@ -80,9 +80,9 @@ def too_few_approvers(found: Iterable[Grant], callers: Iterable[Caller]) -> Iter
         if (count := len(names) - (grant.caller in names)) < grant.approvals:  # not its own
             among = f" from the group {grant.approvers}" if grant.approvers else ""
             yield (
-                f"{_named(grant)} needs {grant.approvals} approval{'s' * (grant.approvals > 1)}"
-                f"{among}, and {f'only {count}' if count else 'none'} of the live callers could "
-                "give one."
+                f"{grant.caller}: {_named(grant)} needs {grant.approvals} "
+                f"approval{'s' * (grant.approvals > 1)}{among}, and "
+                f"{f'only {count}' if count else 'none'} of the live callers could give one."
             )
 
 
@@ -247,11 +247,13 @@ def _is_looser(one: Grant, other: Grant) -> bool:
         _exceeds(one.max, other.max)
         or _exceeds(one.max | one.approve_over, other.approve_over)
         or _exceeds(_allowances(one), _allowances(other))
-        or (bool(one.approve_over and other.approve_over) and _is_easier_to_approve(one, other))
+        or _is_easier_to_approve(one, other)
     )
 
 
 def _is_easier_to_approve(one: Grant, other: Grant) -> bool:
+    if other.approve_over and not one.approve_over:
+        return False  # it never asks, so only its limits tell
     return one.approvals < other.approvals or other.approvers not in (None, one.approvers)
 
 

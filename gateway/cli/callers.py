@@ -1,5 +1,6 @@
 """effect-gateway callers"""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -106,10 +107,21 @@ def revoke(name: str, wait: Wait = False, reason: Reason = None, as_json: AsJson
 
 
 @app.command("list")
-def list_callers(as_json: AsJson = False) -> None:
+def list_callers(
+    as_json: AsJson = False,
+    as_toml: Annotated[
+        bool, typer.Option("--toml", help="Print the live ones and their grants, for `apply`.")
+    ] = False,
+) -> None:
     """List callers."""
     from gateway.admin import callers
+    from gateway.admin.apply import state
 
+    if as_toml and as_json:
+        raise typer.BadParameter("Give --json or --toml, not both.")
+    if as_toml:
+        sys.stdout.buffer.write(run(lambda access: state.export(access, None)).encode())
+        return
     found = run(lambda access: callers.find(access, None))
     if as_json:
         common.print_json(found)

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from gateway.cli import (
+    apply,
     callers,
     demo,
     effects,
@@ -32,6 +33,7 @@ app.add_typer(server.app)
 app.add_typer(demo.app)
 app.add_typer(callers.app, name="callers")
 app.add_typer(grants.app, name="grants")
+app.add_typer(apply.app)
 app.add_typer(tools.app, name="tools")
 app.add_typer(tickets.app, name="tickets")
 app.add_typer(policy.app, name="policy")

@@ -1,10 +1,14 @@
-"""/v1/callers, /v1/grants and /v1/tools. Every change here is for operators."""
+"""/v1/callers, /v1/grants, /v1/apply and /v1/tools. Every change here is for operators."""
 
 from decimal import Decimal
+from typing import Annotated
 
+from fastapi import Query, Request, Response
 from pydantic import BaseModel, Field
 
 from gateway.admin import callers, grants, subject_links, tools
+from gateway.admin.apply import applying, state
+from gateway.admin.apply.views import Applied
 from gateway.admin.views import (
     Barrier,
     CallerView,
@@ -14,11 +18,16 @@ from gateway.admin.views import (
     Revocation,
     ToolView,
 )
+from gateway.authority.access import AUDITORS, OPERATORS
 from gateway.model import grant_text
 from gateway.model.call import Role
-from gateway.web.api.routing import NO_REASON, Reasoned, TheAccess, Who, make_router
+from gateway.web.api.routing import NO_REASON, Reasoned, TheAccess, Who, make_router, read_body
 
 router = make_router("authority")
+
+_MAX_FILE_BYTES = 4 * 1024 * 1024  # some 20,000 grants
+_TOML = "application/toml"
+_FILE = {"content": {kind: {"schema": {"type": "string"}} for kind in (_TOML, "text/plain")}}
 
 
 class AddCaller(Reasoned):
@@ -63,12 +72,25 @@ class Unlink(Withdraw):
     subject: str
 
 
+class ApplyOptions(Withdraw):
+    """A model, so that a misspelt `plan` is refused and does not apply the file."""
+
+    plan: bool = Field(default=False, description="Change nothing. Auditors may ask too.")
+    prune: bool = Field(default=False, description="Also revoke what the file lacks.")
+
+
 _AT_ONCE = Withdraw()
 
 
 @router.get("/callers")
 async def list_callers(access: TheAccess, who: Who) -> dict[str, list[CallerView]]:
     return {"callers": await callers.find(access, who)}
+
+
+@router.get("/callers/export", response_class=Response, responses={200: {"content": {_TOML: {}}}})
+async def export_callers(access: TheAccess, who: Who) -> Response:
+    """The live callers and their grants, as a file for /v1/apply."""
+    return Response(await state.export(access, who), media_type=_TOML)
 
 
 @router.post("/callers")
@@ -139,6 +161,23 @@ async def revoke_grant(
     access: TheAccess, who: Who, grant_id: str, body: Withdraw = _AT_ONCE
 ) -> Revocation:
     return await grants.revoke(access, body.by(who), grant_id, body.wait)
+
+
+@router.post("/apply", openapi_extra={"requestBody": _FILE | {"required": True}})
+async def apply(
+    request: Request, access: TheAccess, who: Who, options: Annotated[ApplyOptions, Query()]
+) -> Applied:
+    """Make callers and grants match the TOML file that is this request's body."""
+    await access.require(who, AUDITORS if options.plan else OPERATORS)  # before its body is read
+    return await applying.apply(
+        access,
+        options.by(who),
+        "The file",
+        await read_body(request, _MAX_FILE_BYTES),
+        only_plan=options.plan,
+        prune=options.prune,
+        wait=options.wait,
+    )
 
 
 @router.get("/tools")

@@ -1,0 +1,1 @@
+"""`apply`: making callers and grants match a file."""
