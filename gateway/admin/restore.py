@@ -34,6 +34,7 @@ from gateway.receipts.signing import Signer
 from gateway.receipts.spending import Spending
 from gateway.store import authority, effects, leases, log_head, recovery, search, ticket_keys
 from gateway.store import restore as store
+from gateway.store.authority_rows import Rows, queue_write
 from gateway.store.keys import queue_add
 from gateway.store.log_head import Head
 from gateway.store.log_reads import Row
@@ -271,6 +272,8 @@ class _Restorer:
             case Type.CALLER_REVOKED:
                 await store.revoke_caller(tx, fields["caller"], time)
                 self._forget("caller", fields["caller"])
+            case Type.GROUPS_CHANGED:
+                await self._leave_groups(fields)
             case Type.GRANT_ADDED:
                 await self._keep_limits(_grant(fields))
             case Type.GRANT_REVOKED:
@@ -293,7 +296,17 @@ class _Restorer:
         tx, grant = self._tx, msgspec.structs.replace(added, revoked_at=self._tx.now)
         is_lost = not await authority.find_grants(tx, grant_id=grant.id)
         if grant.is_limited and is_lost and await authority.find_callers(tx, grant.caller):
-            await authority.add_grant(tx, grant)
+            queue_write(tx, Rows(grants=[grant]))
+
+    async def _leave_groups(self, changed: Fields) -> None:
+        """As with all authority, what was withdrawn stays so, and what was given is only listed."""
+        for caller in await authority.find_callers(self._tx, changed["caller"]):
+            kept = tuple(group for group in caller.groups if group in changed["groups"])
+            queue_write(self._tx, Rows(groups={caller.name: kept}))
+            self.result.revocations += kept != caller.groups
+            if len(kept) == len(changed["groups"]):
+                return
+        self.result.not_redone.append(changed)
 
     def _forget(self, name: str, value: str) -> None:
         """What was revoked again needs no redoing."""

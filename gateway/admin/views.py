@@ -150,6 +150,7 @@ class SubjectView(BaseModel):
 class CallerView(BaseModel):
     name: str
     role: Role
+    groups: list[str] = Field(description="Of approvers.")
     created_at: Time
     revoked_at: Time | None
     subjects: list[SubjectView] = Field(default=[], description="Whose JWTs stand for it.")
@@ -179,6 +180,8 @@ class GrantView(BaseModel):
     max: dict[str, Amount]
     approve_over: dict[str, Amount]
     budgets: list[BudgetView]
+    approvers: str | None = Field(description="The group that approves; null for any approver.")
+    approvals: int = Field(description="How many different people must approve.")
     created_at: Time
     expires_at: Time | None
     revoked_at: Time | None

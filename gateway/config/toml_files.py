@@ -1,7 +1,9 @@
-"""Reading a file of settings, and wording its faults. For gateway.toml and for profiles."""
+"""Reading a file of settings, and wording its faults. For gateway.toml, profiles and `apply`."""
 
+import io
 import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,20 +26,34 @@ class Unreadable(Exception):
 def read(path: Path) -> dict[str, Any]:
     """Where there is no such file, the caller knows best what to advise."""
     try:
-        return tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
+        return parse(str(path), decode(str(path), path.read_bytes()))
     except (FileNotFoundError, IsADirectoryError):
         raise
     except OSError as error:
         raise Unreadable(f"{path}: {error.strerror}.") from None
+
+
+def decode(name: str, content: bytes) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
-        raise Unreadable(f"{path} is not UTF-8. Save it again as UTF-8.") from None
+        raise Unreadable(f"{name} is not UTF-8. Save it again as UTF-8.") from None
+
+
+def parse(name: str, text: str, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text, parse_float=parse_float)
     except tomllib.TOMLDecodeError as error:
-        raise Unreadable(f"{path} is not valid TOML: {error}. {_advice(text, error)}") from None
+        last = len(text.rstrip().split("\n"))
+        cause = str(error).replace("end of document", f"line {last}, where the file ends")
+        raise Unreadable(f"{name} is not valid TOML: {cause}. {_advice(text, cause)}") from None
+    except (ValueError, RecursionError):
+        raise Unreadable(f"{name} has too long a number, or nests too deeply.") from None
 
 
-def _advice(text: str, error: tomllib.TOMLDecodeError) -> str:
+def _advice(text: str, cause: str) -> str:
     """It never quotes the line, which may hold a secret."""
-    place = re.search(r"at line (\d+)", str(error))
+    place = re.search(r"at line (\d+)", cause)
     line = text.split("\n")[int(place[1]) - 1] if place else ""
     if line.lstrip().startswith("```"):
         return "That line is a Markdown code fence: delete it, and its pair."

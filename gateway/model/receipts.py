@@ -43,6 +43,7 @@ class Type(StrEnum):
     KEY_CHANGE_CONFIRMED = "key_change_confirmed"
     CALLER_ADDED = "caller_added"
     CALLER_REVOKED = "caller_revoked"
+    GROUPS_CHANGED = "groups_changed"
     TOKEN_ROTATED = "token_rotated"
     SUBJECT_LINKED = "subject_linked"
     SUBJECT_UNLINKED = "subject_unlinked"

@@ -1,12 +1,10 @@
 """Credentials that stand for a subject of an identity provider."""
 
-import secrets
 from datetime import datetime
 
 import msgspec
-from sqlalchemy import insert, select, update
+from sqlalchemy import select
 
-from gateway.model.call import Identity
 from gateway.store.postgres.database import Transaction
 from gateway.store.schema.tables import credentials
 
@@ -28,31 +26,6 @@ async def live(tx: Transaction, digest: bytes | None = None) -> list[SubjectLink
     return msgspec.convert(
         await tx.run(query.order_by(credentials.c.created_at)), list[SubjectLink]
     )
-
-
-async def add(
-    tx: Transaction, identity: Identity, digest: bytes, issuer: str, subject: str
-) -> None:
-    # An ended link keeps its row, since effects name it, and gives up only the digest.
-    await tx.run(
-        update(credentials)
-        .where(credentials.c.token_digest == digest, credentials.c.revoked_at.is_not(None))
-        .values(token_digest=secrets.token_bytes(32))
-    )
-    await tx.run(
-        insert(credentials).values(
-            id=identity.credential_id,
-            caller=identity.caller,
-            token_digest=digest,
-            issuer=issuer,
-            subject=subject,
-            created_at=tx.now,
-        )
-    )
-
-
-async def end(tx: Transaction, link: SubjectLink) -> None:
-    await tx.run(update(credentials).where(credentials.c.id == link.id).values(revoked_at=tx.now))
 
 
 async def any_credential(tx: Transaction, caller: str) -> str:
