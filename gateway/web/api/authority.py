@@ -1,10 +1,14 @@
-"""/v1/callers, /v1/grants and /v1/tools. Every change here is for operators."""
+"""/v1/callers, /v1/grants, /v1/apply and /v1/tools. Every change here is for operators."""
 
 from decimal import Decimal
+from typing import Annotated
 
+from fastapi import Query, Request, Response
 from pydantic import BaseModel, Field
 
 from gateway.admin import callers, grants, subject_links, tools
+from gateway.admin.apply import applying, state
+from gateway.admin.apply.views import Applied
 from gateway.admin.views import (
     Barrier,
     CallerView,
@@ -14,17 +18,28 @@ from gateway.admin.views import (
     Revocation,
     ToolView,
 )
+from gateway.authority.access import AUDITORS, OPERATORS
+from gateway.model import grant_text
 from gateway.model.call import Role
-from gateway.web.api.routing import NO_REASON, Reasoned, TheAccess, Who, make_router
+from gateway.web.api.routing import NO_REASON, Reasoned, TheAccess, Who, make_router, read_body
 
 router = make_router("authority")
+
+_MAX_FILE_BYTES = 4 * 1024 * 1024  # some 20,000 grants
+_TOML = "application/toml"
+_FILE = {"content": {kind: {"schema": {"type": "string"}} for kind in (_TOML, "text/plain")}}
 
 
 class AddCaller(Reasoned):
     name: str
     role: Role = Role.AGENT
+    groups: list[str] = Field(default=[], examples=[["finance"]])
     issuer: str | None = Field(default=None, description="With `subject`: it presents JWTs.")
     subject: str | None = None
+
+
+class SetGroups(Reasoned):
+    groups: list[str] = Field(description="All of them. It leaves any others.")
 
 
 class AddGrant(Reasoned):
@@ -34,6 +49,8 @@ class AddGrant(Reasoned):
     approve_over: dict[str, Decimal] = Field(default={}, examples=[{"body.amount": 100}])
     budgets: list[str] = Field(default=[], examples=[["body.amount=5000/day", "calls=100/hour"]])
     expires: str | None = Field(default=None, examples=["1h", "2031-01-31T17:00Z"])
+    approvers: str | None = Field(default=None, description="The group that approves its calls.")
+    approvals: int = Field(default=1, strict=True, description="By different people.")
 
 
 class Withdraw(Reasoned):
@@ -55,6 +72,13 @@ class Unlink(Withdraw):
     subject: str
 
 
+class ApplyOptions(Withdraw):
+    """A model, so that a misspelt `plan` is refused and does not apply the file."""
+
+    plan: bool = Field(default=False, description="Change nothing. Auditors may ask too.")
+    prune: bool = Field(default=False, description="Also revoke what the file lacks.")
+
+
 _AT_ONCE = Withdraw()
 
 
@@ -63,12 +87,23 @@ async def list_callers(access: TheAccess, who: Who) -> dict[str, list[CallerView
     return {"callers": await callers.find(access, who)}
 
 
+@router.get("/callers/export", response_class=Response, responses={200: {"content": {_TOML: {}}}})
+async def export_callers(access: TheAccess, who: Who) -> Response:
+    """The live callers and their grants, as a file for /v1/apply."""
+    return Response(await state.export(access, who), media_type=_TOML)
+
+
 @router.post("/callers")
 async def add_caller(access: TheAccess, who: Who, body: AddCaller) -> NewToken | Tokenless:
     if (subject := subject_links.subject_of(body.issuer, body.subject)) is None:
-        return await callers.add(access, body.by(who), body.name, body.role)
-    await subject_links.add_caller(access, body.by(who), body.name, body.role, subject)
+        return await callers.add(access, body.by(who), body.name, body.role, body.groups)
+    await subject_links.add_caller(access, body.by(who), body.name, body.role, subject, body.groups)
     return Tokenless(caller=body.name)
+
+
+@router.post("/callers/{name}/groups")
+async def set_groups(access: TheAccess, who: Who, name: str, body: SetGroups) -> callers.Regrouped:
+    return await callers.set_groups(access, body.by(who), name, body.groups)
 
 
 @router.post("/callers/{name}/link", status_code=204)
@@ -93,7 +128,7 @@ async def rotate(access: TheAccess, who: Who, name: str, body: Reasoned = NO_REA
 @router.post("/callers/{name}/revoke")
 async def revoke_caller(
     access: TheAccess, who: Who, name: str, body: Withdraw = _AT_ONCE
-) -> Barrier:
+) -> Revocation:
     return await callers.revoke(access, body.by(who), name, body.wait)
 
 
@@ -114,8 +149,10 @@ async def add_grant(access: TheAccess, who: Who, body: AddGrant) -> NewGrant:
         body.action,
         maxima=_as_text(body.max),
         approve_over=_as_text(body.approve_over),
-        budgets=list(map(grants.assignment, body.budgets)),
+        budgets=list(map(grant_text.assignment, body.budgets)),
         expires=body.expires,
+        approvers=body.approvers,
+        approvals=body.approvals,
     )
 
 
@@ -124,6 +161,23 @@ async def revoke_grant(
     access: TheAccess, who: Who, grant_id: str, body: Withdraw = _AT_ONCE
 ) -> Revocation:
     return await grants.revoke(access, body.by(who), grant_id, body.wait)
+
+
+@router.post("/apply", openapi_extra={"requestBody": _FILE | {"required": True}})
+async def apply(
+    request: Request, access: TheAccess, who: Who, options: Annotated[ApplyOptions, Query()]
+) -> Applied:
+    """Make callers and grants match the TOML file that is this request's body."""
+    await access.require(who, AUDITORS if options.plan else OPERATORS)  # before its body is read
+    return await applying.apply(
+        access,
+        options.by(who),
+        "The file",
+        await read_body(request, _MAX_FILE_BYTES),
+        only_plan=options.plan,
+        prune=options.prune,
+        wait=options.wait,
+    )
 
 
 @router.get("/tools")
@@ -142,8 +196,4 @@ async def resume(access: TheAccess, who: Who, name: str, body: Reasoned = NO_REA
 
 
 def _as_text(limits: dict[str, Decimal]) -> list[tuple[str, str]]:
-    # Written out in full, "1e999999999" would fill the memory before it was refused.
-    return [
-        (name, f"{amount:f}" if abs(amount.adjusted()) < 100 else str(amount))
-        for name, amount in limits.items()
-    ]
+    return [(name, grant_text.amount_text(amount)) for name, amount in limits.items()]
