@@ -12,6 +12,13 @@ from tests.support.waiting import until
 PAGES = [ROOT / "docs/agents.md", ROOT / "docs/frameworks.md"]
 
 
+def examples():
+    # The shared gateway calls the tool `api`, and tells tests apart by a header.
+    text = "".join(page.read_text() for page in PAGES)
+    text = text.replace('"crm"', '"api"').replace("token)", "token, http=marked)")
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
 def test_the_examples_run(gateway, agent, ledger):
     def resolve_once_told(words):
         assert words.startswith("Outcome unknown")
@@ -27,10 +34,7 @@ def test_the_examples_run(gateway, agent, ledger):
         "print": resolve_once_told,
         "marked": httpx.Client(headers={"X-Test": ledger.name}),
     }
-    # The shared gateway calls the tool `api`, and tells tests apart by a header.
-    text = "".join(page.read_text() for page in PAGES)
-    text = text.replace('"crm"', '"api"').replace("token)", "token, http=marked)")
-    *plain, on_langgraph = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    *plain, on_langgraph, _ = examples()  # test_waiting_for_approval.py runs the last
     for example in plain:
         exec(example, names)
     assert len(ledger) == 5 and names["answer"].state == "succeeded" and names["cursor"]

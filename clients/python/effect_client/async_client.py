@@ -35,9 +35,10 @@ class AsyncClient:
         *,
         deadline_seconds: float = DEADLINE_SECONDS,
         try_seconds: float = TRY_SECONDS,
+        wait_for_approval: bool | None = None,
         http: httpx.AsyncClient | None = None,
     ) -> None:
-        self._gateways = Gateways(url, try_seconds, deadline_seconds)
+        self._gateways = Gateways(url, try_seconds, deadline_seconds, wait_for_approval)
         self.driver = AsyncDriver(self._gateways, token, http)  # for this package's hooks only
         self._durable: dict[str, durable.Function] = {}
 

@@ -30,6 +30,7 @@ class Client:
     """One caller of one gateway. Threads may share it.
 
     `url` is one address or several. `token` may be a function, which is asked before each try.
+    `wait_for_approval` is by default true, except in a model's tool or a guarded step.
     Pass `http` for your own TLS or proxy settings; it stays yours to close.
     """
 
@@ -40,9 +41,10 @@ class Client:
         *,
         deadline_seconds: float = DEADLINE_SECONDS,
         try_seconds: float = TRY_SECONDS,
+        wait_for_approval: bool | None = None,
         http: httpx.Client | None = None,
     ) -> None:
-        self._gateways = Gateways(url, try_seconds, deadline_seconds)
+        self._gateways = Gateways(url, try_seconds, deadline_seconds, wait_for_approval)
         self.driver = Driver(self._gateways, token, http)  # for this package's hooks only
         self._durable: dict[str, durable.Function] = {}
 

@@ -7,10 +7,11 @@ from typing import Any, TypedDict
 from urllib.parse import quote
 
 from effect_client import keys
-from effect_client._calls import guards, retries
+from effect_client._calls import frameworks, guards, retries
 from effect_client._calls.plans import NoResponse, Plan, Request
 from effect_client._calls.retries import Gateways, Reply, RetryAction
 from effect_client.errors import (
+    ApprovalPending,
     BudgetExhausted,
     Denied,
     EffectError,
@@ -47,6 +48,7 @@ class CallOptions(TypedDict, total=False):
     params: Mapping[str, Any]
     headers: Mapping[str, str] | Sequence[tuple[bytes, bytes]]
     deadline_seconds: float
+    wait_for_approval: bool
 
 
 @dataclass(slots=True)
@@ -55,6 +57,7 @@ class CallState:
     tool: str
     key: str | None
     is_effect: bool  # if not, it looks like a read, though its operation may say otherwise
+    waits_for_approval: bool = True
     effect_id: str | None = None
     state: str | None = None
     # A request got no response. It may still arrive, so only a final state removes the doubt.
@@ -125,11 +128,19 @@ def prepare(tool: str, method: str, path: str, options: CallOptions) -> CallStat
     return CallState(request, tool, key or request.headers.get("idempotency-key"), is_effect)
 
 
+def waits_for_approval(gateways: Gateways, options: CallOptions) -> bool:
+    """Unless the program says otherwise, no model is kept waiting for a person."""
+    if (chosen := options.get("wait_for_approval", gateways.wait_for_approval)) is not None:
+        return chosen
+    return "deadline_seconds" in options or not (guards.is_guarded() or frameworks.in_a_tool())
+
+
 def resume(gateways: Gateways, error: EffectError, deadline_seconds: float) -> Plan[Answer]:
     """Go on with the call that raised `error`, until its effect has an outcome."""
     if not isinstance(error._resume, CallState):
         raise ValueError("This error holds no call to go on with. Make it again with the same key.")
-    return repeat(gateways, replace(error._resume), deadline_seconds, until_resolved=True)
+    call = replace(error._resume, waits_for_approval=True)
+    return repeat(gateways, call, deadline_seconds, until_resolved=True)
 
 
 def repeat(
@@ -152,6 +163,8 @@ def perform(
         call.update(reply)
         if isinstance(reply, EffectError) and reply.next == Next.AWAIT_RESOLUTION:
             return RetryAction.RETRY if until_resolved else RetryAction.FINISH
+        if isinstance(reply, ApprovalPending) and not call.waits_for_approval:
+            return RetryAction.FINISH
         if isinstance(reply, Answer):
             if reply.state == "released" and reply.status_code in _RETRY_LATER:
                 return RetryAction.RETRY

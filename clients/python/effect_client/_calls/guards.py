@@ -94,6 +94,10 @@ def guard(
     return cast(Function, call_async if inspect.iscoroutinefunction(function) else call)
 
 
+def is_guarded() -> bool:
+    return bool(_running.get())
+
+
 def report(tool: str, key: str | None, outcome: Answer | EffectError) -> None:
     """Tell the guarded functions that are running how one of their calls ended."""
     for guarded in _running.get():

@@ -44,8 +44,13 @@ class Gateways:
     """
 
     def __init__(
-        self, urls: str | Sequence[str], try_seconds: float, deadline_seconds: float
+        self,
+        urls: str | Sequence[str],
+        try_seconds: float,
+        deadline_seconds: float,
+        wait_for_approval: bool | None,
     ) -> None:
+        self.wait_for_approval = wait_for_approval
         given = urls.split(",") if isinstance(urls, str) else urls
         self.addresses = [_address(url) for url in given]
         if not self.addresses:

@@ -30,6 +30,7 @@ def start_call(
     """Every call of a client, a run or an HTTP hook begins here."""
     call = calls.prepare(tool, method, path, options)
     call.request = replace(call.request, streamed=streamed)
+    call.waits_for_approval = calls.waits_for_approval(gateways, options)
     seconds = options.get("deadline_seconds", gateways.deadline_seconds)
     if branch := current_branch():
         own_key = options.get("key") is not None or keys.current_key() is not None
