@@ -1,4 +1,4 @@
-"""Requests and answers as the console shows them: every value as it was sent, or marked as masked.
+"""Requests and answers as people are shown them: every value as it was sent, or marked as masked.
 
 Where a body cannot be read field by field and may hold a masked one, all of it is masked.
 """
@@ -14,20 +14,20 @@ from urllib.parse import quote, quote_plus, unquote, unquote_plus
 from python_multipart.multipart import parse_options_header
 
 from gateway.config.settings import Config
+from gateway.masking import untrusted_text
+from gateway.masking.rules import MaskRules, trail_of
+from gateway.masking.untrusted_text import MASKED, Kind, Piece
 from gateway.model.mcp import ENVELOPE_HEADER
 from gateway.model.messages import Answer, Headers, Request, header
 from gateway.model.problems import Problem
 from gateway.model.request import forms, routes
 from gateway.tools.responses import readable
-from gateway.web.console import untrusted_text
-from gateway.web.console.mask_rules import MaskRules, trail_of
-from gateway.web.console.untrusted_text import MASKED, Kind, Piece
 
 SHOWN_BYTES = 128 * 1024
 
 _MAX_INDENT = 20
 # A shorter value would be found all over an answer by chance.
-_MIN_ECHO_LENGTH, _MAX_ECHOES = 4, 200
+MIN_ECHO_LENGTH, MAX_ECHOES = 4, 200
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.?)*+"?|[{}\[\],:]|[^ \t\r\n"{}\[\],:]+', re.DOTALL)
 _LITERAL = re.compile(r"true|false|null|-?[0-9][0-9.eE+-]*")
 _OPENS_JSON = re.compile(r"[ \t\r\n]*[\[{]")
@@ -69,8 +69,8 @@ class Masker:
         others = tuple(pair for pair in request.headers if pair[0] != ENVELOPE_HEADER)
         self._message(Answer(0, others, request.body))
         self._headers(envelope)  # for its masked values
-        echoed = {value for value in self._values if len(value) >= _MIN_ECHO_LENGTH}
-        if len(echoed) > _MAX_ECHOES:
+        echoed = {value for value in self._values if len(value) >= MIN_ECHO_LENGTH}
+        if len(echoed) > MAX_ECHOES:
             self._unread |= shown.masked
         elif echoed:
             raw = [value.encode(errors="replace") for value in echoed]

@@ -2,14 +2,27 @@
 wraps what it echoes."""
 
 import re
+from typing import Protocol
 
-from gateway.admin.views import EffectView
 from gateway.config.settings import Config
+from gateway.masking import untrusted_text
+from gateway.masking.untrusted_text import MASKED, Piece
 from gateway.model.request import fields, keys
-from gateway.web.console import untrusted_text
-from gateway.web.console.untrusted_text import MASKED, Piece
 
 _STEPS = re.compile(r"[^.\[\]]+")
+
+
+class Keyed(Protocol):
+    """An effect, or a view of one."""
+
+    @property
+    def tool(self) -> str: ...
+    @property
+    def action(self) -> str | None: ...
+    @property
+    def key(self) -> str | None: ...
+    @property
+    def subject(self) -> str | None: ...
 
 
 class MaskRules:
@@ -31,7 +44,7 @@ class MaskRules:
         trails = self._trails["body"].items()
         return {name for trail, name in trails if _word(trail.split(".")[-2]).search(folded)}
 
-    def key(self, effect: EffectView) -> list[Piece]:
+    def key(self, effect: Keyed) -> list[Piece]:
         if effect.key is None:
             return []
         business = keys.from_text(effect.key)
@@ -39,7 +52,7 @@ class MaskRules:
             return [MASKED]
         return untrusted_text.of(effect.key)
 
-    def subject(self, effect: EffectView) -> list[Piece]:
+    def subject(self, effect: Keyed) -> list[Piece]:
         if effect.subject is None:
             return []
         if self._copies_one(effect.tool, (effect.action or "").partition(".")[2], "subject"):

@@ -1,0 +1,1 @@
+"""Showing a request to people, in the console or in a chat, without what `[console]` masks."""
