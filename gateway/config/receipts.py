@@ -13,11 +13,14 @@ from gateway.config.values import (
     InvalidSetting,
     Seconds,
     Section,
+    Selectors,
     checked_by,
 )
+from gateway.model.grant_text import is_caller_name
 from gateway.model.receipts import Type
 
 _MIN_SECRET_BYTES = 24  # the least that Standard Webhooks allows
+MAX_FIELDS = 20  # with more, a message could pass Slack's limits
 
 
 class SigningKey(Section):
@@ -63,17 +66,34 @@ def _check_secret(secret: str) -> None:
         )
 
 
+def _check_group(name: str) -> None:
+    if not is_caller_name(name):
+        raise ValueError("name one group of approvers, in letters, digits and _ . @ -")
+
+
 _Secret = Annotated[str, AfterValidator(str.strip), checked_by(_check_secret)]
 
 
 class Webhook(Section):
     url: Annotated[str, checked_by(_check_url)] = Field(repr=False)
+    format: Literal["receipt", "slack"] = "receipt"
     # Each one signs, so that a secret can be replaced with no gap.
-    secret: Annotated[tuple[_Secret, ...], ONE_OR_MORE] = Field(min_length=1, repr=False)
+    secret: Annotated[tuple[_Secret, ...], ONE_OR_MORE] = Field(default=(), repr=False)
     types: Annotated[tuple[Type, ...], ONE_OR_MORE] = ()
+    approvers: Annotated[str, checked_by(_check_group)] | None = None
+    fields: Annotated[Selectors, Field(max_length=MAX_FIELDS)] = ()
     start: Literal["now", "beginning"] = "now"
     details: bool = False
     ca_file: File | None = None
     timeout_seconds: Annotated[Seconds, Field(le=60)] = 15
     backoff_seconds: Seconds = 1
     max_backoff_seconds: Seconds = 300
+
+    @model_validator(mode="after")
+    def _check_format(self) -> Self:
+        if self.format == "receipt" and not self.secret:
+            fix = 'give one to sign with, or set format = "slack" for a chat message'
+            raise InvalidSetting("secret", fix=fix)
+        if self.format == "receipt" and self.fields:
+            raise InvalidSetting("fields", fix='only format = "slack" shows a request\'s fields')
+        return self

@@ -1,14 +1,18 @@
-"""The durable cursors of webhooks. Each write is guarded by the position that was read."""
+"""The durable cursors of webhooks, and what they skipped.
+
+Each write of a cursor is guarded by the position that was read.
+"""
 
 from datetime import datetime, timedelta
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import Update, select, update
+from sqlalchemy import Update, delete, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from gateway.store.postgres.database import Transaction
 from gateway.store.schema.tables import webhook_cursors as cursors
+from gateway.store.schema.tables import webhook_skips as skips
 
 
 class Cursor(Struct, frozen=True):
@@ -18,10 +22,19 @@ class Cursor(Struct, frozen=True):
     free_at: datetime
     failures: int
     last_error: str | None
+    resend: int | None  # the first skipped receipt that is to be tried again
+
+
+class Skip(Struct, frozen=True):
+    receipt_index: int
+    error: str
+    resend: bool
 
 
 async def read(tx: Transaction, name: str) -> Cursor | None:
-    rows = await tx.run(select(cursors).where(cursors.c.name == name))
+    resend = select(func.min(skips.c.receipt_index)).where(skips.c.webhook == name, skips.c.resend)
+    named = select(cursors, resend.scalar_subquery().label("resend")).where(cursors.c.name == name)
+    rows = await tx.run(named)
     return msgspec.convert(rows[0], Cursor) if rows else None
 
 
@@ -50,8 +63,9 @@ async def back_off(tx: Transaction, name: str, holder: str, seconds: float, erro
     )
 
 
-async def let_go(tx: Transaction, name: str, holder: str) -> None:
-    await tx.run(_held(name, holder).values(holder=None, free_at=tx.now))
+async def let_go(tx: Transaction, name: str, holder: str, pause_seconds: float = 0) -> None:
+    until = tx.now + timedelta(seconds=pause_seconds)
+    await tx.run(_held(name, holder).values(holder=None, free_at=until))
 
 
 async def move(tx: Transaction, name: str, after: int) -> None:
@@ -59,7 +73,40 @@ async def move(tx: Transaction, name: str, after: int) -> None:
     await create(tx, name, after)
     named = update(cursors).where(cursors.c.name == name)
     await tx.run(named.values(after=after, failures=0, last_error=None))
-    await tx.run(named.where(cursors.c.holder.is_(None)).values(free_at=tx.now))
+    await _end_back_off(tx, name)
+    # These are ahead of the cursor again.
+    await tx.run(delete(skips).where(skips.c.webhook == name, skips.c.receipt_index > after))
+
+
+async def skip(tx: Transaction, name: str, index: int, error: str) -> None:
+    values = {"error": error, "resend": False}
+    added = insert(skips).values(webhook=name, receipt_index=index, **values)
+    await tx.run(added.on_conflict_do_update(index_elements=skips.primary_key, set_=values))
+
+
+async def unskip(tx: Transaction, name: str, index: int) -> None:
+    await tx.run(delete(skips).where(skips.c.webhook == name, skips.c.receipt_index == index))
+
+
+async def skipped(tx: Transaction, name: str, limit: int) -> tuple[int, list[Skip]]:
+    """How many there are, and the latest."""
+    named = select(skips, func.count().over().label("count")).where(skips.c.webhook == name)
+    rows = await tx.run(named.order_by(skips.c.receipt_index.desc()).limit(limit))
+    return rows[0]["count"] if rows else 0, msgspec.convert(rows, list[Skip])
+
+
+async def ask_to_resend(tx: Transaction, name: str, index: int | None) -> int:
+    """One skipped receipt, or all of them. Returns how many."""
+    await _end_back_off(tx, name)  # first, since a sender too locks the cursor before a skip
+    chosen = update(skips).where(skips.c.webhook == name)
+    if index is not None:
+        chosen = chosen.where(skips.c.receipt_index == index)
+    return len(await tx.run(chosen.values(resend=True).returning(skips.c.receipt_index)))
+
+
+async def _end_back_off(tx: Transaction, name: str) -> None:
+    idle = update(cursors).where(cursors.c.name == name, cursors.c.holder.is_(None))
+    await tx.run(idle.values(free_at=tx.now))
 
 
 def _held(name: str, holder: str) -> Update:
