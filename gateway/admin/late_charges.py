@@ -3,12 +3,12 @@
 from decimal import Decimal
 
 from gateway.authority.budgets import BudgetReservations, amount_of
-from gateway.engine import understand
 from gateway.engine.capacity import aside
 from gateway.model import grants
 from gateway.model.effect import Charge, Effect
 from gateway.model.messages import Request
 from gateway.model.request.content import Content
+from gateway.model.request.stored import stored_content
 from gateway.store import authority, effects
 from gateway.store.postgres.database import Transaction
 
@@ -37,5 +37,5 @@ async def _content(tx: Transaction, effect: Effect) -> Content | None:
     (stored,) = await effects.payloads(tx, [(effect.id, effect.request_revision)])
     if stored is None:
         return None
-    parsed = understand.stored_content(Request.unpack(stored), effect.terms)
+    parsed = stored_content(Request.unpack(stored), effect.terms)
     return await aside(parsed.size, parsed.get)

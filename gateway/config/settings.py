@@ -139,6 +139,14 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_links(self) -> Self:
+        for name, hook in self.webhooks.items():
+            if hook.format == "slack" and self.server.public_url is None:
+                fix = f"webhooks.{name} links to the console, so give the gateway's own URL"
+                raise InvalidSetting("server", "public_url", fix=fix)
+        return self
+
+    @model_validator(mode="after")
     def _check_buffers(self) -> Self:
         for name, tool in self.tools.items():
             if tool.max_buffered_bytes < self.limits.max_body_bytes:

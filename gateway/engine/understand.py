@@ -13,7 +13,7 @@ from gateway.config.tools import BaseTool
 from gateway.engine.capacity import Slot, aside
 from gateway.model import probes
 from gateway.model.call import Call, Identity, Intent, Unmatched
-from gateway.model.effect import Binding, Effect, Recovery, Terms
+from gateway.model.effect import Binding, Effect, Recovery
 from gateway.model.messages import Request
 from gateway.model.problems import Problem, invalid
 from gateway.model.request import (
@@ -22,13 +22,12 @@ from gateway.model.request import (
     header_names,
     key_fields,
     keys,
-    paths,
-    routes,
 )
 from gateway.model.request.business_keys import BusinessKey, KeyRules
 from gateway.model.request.content import LazyContent
 from gateway.model.request.fields import field
 from gateway.model.request.keys import Key
+from gateway.model.request.stored import stored_content
 from gateway.model.steps import StepRef
 
 # Only its caller wants a read's answer, and asking again renews the attempts.
@@ -252,9 +251,3 @@ async def differences(call: Call, effect: Effect, first: Request, slot: Slot) ->
         )
 
     return await aside(call.parsed.size + parsed.size, work)
-
-
-def stored_content(request: Request, terms: Terms) -> LazyContent:
-    route = routes.route(terms.match) if terms.match else None
-    parameters = route.match(request.method, paths.segments(request.path)) if route else None
-    return LazyContent(request, parameters or {}, form=terms.binding.form)

@@ -56,6 +56,8 @@ class Type(StrEnum):
     TICKET_KEY_ADDED = "ticket_key_added"
     TICKET_KEY_RETIRED = "ticket_key_retired"
     WEBHOOK_MOVED = "webhook_moved"
+    WEBHOOK_SKIPPED = "webhook_skipped"
+    WEBHOOK_RESEND = "webhook_resend"
     LOG_RESTORED = "log_restored"
 
 

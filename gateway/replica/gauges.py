@@ -71,9 +71,10 @@ class Gauges:
             metrics.SEQUENCER_LAG: {(): found.lag_seconds},
             metrics.SIGNED: {(): found.signed_size},
             metrics.WEBHOOK_BACKLOG: {
-                (name,): max(found.signed_size - 1 - after, 0) for name, after, _ in hooks
+                (name,): max(found.signed_size - 1 - after, 0) for name, after, *_ in hooks
             },
-            metrics.WEBHOOK_FAILURES: {(name,): failures for name, _, failures in hooks},
+            metrics.WEBHOOK_FAILURES: {(name,): failures for name, _, failures, _ in hooks},
+            metrics.WEBHOOK_SKIPPED: {(name,): skipped for name, *_, skipped in hooks},
         }
 
 

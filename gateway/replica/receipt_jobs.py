@@ -11,7 +11,7 @@ from gateway.engine import background
 from gateway.model.changes.actions import Actor
 from gateway.model.errors import GatewayError
 from gateway.receipts.sequencer import LogRolledBack, Sequencer
-from gateway.receipts.webhooks import WebhookSender
+from gateway.receipts.webhooks.sender import WebhookSender
 from gateway.store.postgres.database import Database
 from gateway.store.postgres.endpoint import Endpoint
 
@@ -28,7 +28,7 @@ class ReceiptJobs:
         self.sequencer = Sequencer(Database(endpoint, 1, endpoint.deadline_seconds), config)
         of_senders = Database(endpoint, _SENDER_CONNECTIONS, endpoint.deadline_seconds)
         self.databases = [self.sequencer.database, of_senders]
-        self._senders = [WebhookSender(*hook, of_senders) for hook in config.webhooks.items()]
+        self._senders = [WebhookSender(name, config, of_senders) for name in config.webhooks]
         self._started = self._stopped_tools = False
 
     async def start(self) -> None:

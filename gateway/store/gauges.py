@@ -57,7 +57,11 @@ SELECT signed_size, coalesce(extract(epoch FROM $1 - least(
 FROM effect_gateway.log WHERE singleton
 """
 
-_WEBHOOKS = "SELECT name, after, failures FROM effect_gateway.webhook_cursors"
+_WEBHOOKS = """
+SELECT name, after, failures,
+       (SELECT count(*) FROM effect_gateway.webhook_skips WHERE webhook = name)
+FROM effect_gateway.webhook_cursors
+"""
 
 
 class OpenEffects(NamedTuple):
@@ -79,7 +83,7 @@ class GaugeReadings(NamedTuple):
     lag_seconds: float
     replicas: int
     paused: set[str]
-    webhooks: list[tuple[str, int, int]]  # name, cursor, failures
+    webhooks: list[tuple[str, int, int, int]]  # name, cursor, failures, skipped
 
 
 async def read(tx: Transaction, timeout_seconds: float) -> GaugeReadings:

@@ -138,6 +138,7 @@ SEQUENCER_LAG = _gauge("sequencer_lag_seconds", "Age of the oldest receipt that 
 SIGNED = _gauge("signed_receipts", "Receipts that the latest checkpoint covers.")
 WEBHOOK_BACKLOG = _gauge("webhook_backlog", "Signed receipts past a webhook's cursor.", "webhook")
 WEBHOOK_FAILURES = _gauge("webhook_failures", "Failed deliveries of its next receipt.", "webhook")
+WEBHOOK_SKIPPED = _gauge("webhook_skipped", "Refused receipts that it went past.", "webhook")
 
 tools: dict[str, None] = {}  # in order, and quick to search
 _rows: "list[memoryview[float]]" = []

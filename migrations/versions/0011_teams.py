@@ -18,3 +18,11 @@ def upgrade() -> None:
         ("effects", sa.Column("review", JSONB())),
     ):
         op.add_column(table, column, schema=SCHEMA)
+    op.create_table(
+        "webhook_skips",
+        sa.Column("webhook", sa.Text(), primary_key=True),
+        sa.Column("receipt_index", sa.BigInteger(), primary_key=True, autoincrement=False),
+        sa.Column("error", sa.Text(), nullable=False),
+        sa.Column("resend", sa.Boolean(), nullable=False),
+        schema=SCHEMA,
+    )

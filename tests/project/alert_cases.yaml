@@ -19,6 +19,7 @@ healthy:
   sequencer_lag_seconds: 0.2x40
   tool_paused: 0x35 1x4
   webhook_failures: 0x37 1x2
+  webhook_skipped: 2x20 1x19
   worker_restarts_total: 0x35 1x4
 
 EffectGatewayDown: { at: 23, build_info: 1x20 stale }
@@ -36,4 +37,5 @@ EffectGatewaySlow: { at: 16, 'overhead_seconds_bucket{le="0.05"}': 0+500x40 }
 EffectGatewayApprovalWaiting: { at: 7, oldest_pending_seconds: 14000+60x40 }
 EffectGatewayToolPaused: { at: 30, tool_paused: 1x40 }
 EffectGatewayWebhookFailing: { at: 16, webhook_failures: 0+1x40 }
+EffectGatewayWebhookSkipped: { at: 31, webhook_skipped: 0x30 1x9 }
 EffectGatewayWorkersRestarting: { at: 31, worker_restarts_total: 0x30 3x9 }

@@ -72,6 +72,7 @@ ROUTES = {
     "POST /v1/ticket-keys/{key_id}/retire": (OPERATORS, {}),
     "GET /v1/webhooks": (AUDITORS, None),
     "POST /v1/webhooks/{name}/move": (OPERATORS, {"after": 0}),
+    "POST /v1/webhooks/{name}/resend": (OPERATORS, {}),
     "POST /v1/permits": (set(), {}),  # only a ticket will do
 }
 PUBLIC = {"GET /healthz", "GET /readyz", "GET /v1/ticket-keys"}

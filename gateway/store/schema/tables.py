@@ -386,6 +386,16 @@ webhook_cursors = Table(
     Column("last_error", Text),
 )
 
+# Receipts that a webhook's receiver refused, and that its cursor has passed.
+webhook_skips = Table(
+    "webhook_skips",
+    metadata,
+    Column("webhook", Text, primary_key=True),
+    Column("receipt_index", BigInteger, primary_key=True, autoincrement=False),
+    Column("error", Text, nullable=False),
+    Column("resend", Boolean, nullable=False),  # an operator has asked for another try
+)
+
 # The console's sessions, and the indexes behind its search and its chart.
 
 sessions = Table(

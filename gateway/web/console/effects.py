@@ -8,12 +8,12 @@ from fastapi import Response
 from gateway.admin import effects, runs
 from gateway.admin.views import EffectPage, EffectView
 from gateway.authority.access import effect_id
+from gateway.masking.rules import MaskRules
 from gateway.model.effect import RUN_TOOL
 from gateway.model.problems import Problem, invalid, shown
 from gateway.model.states import State
 from gateway.store.search import Filter
 from gateway.web.console import timeline
-from gateway.web.console.mask_rules import MaskRules
 from gateway.web.console.requests import PAGE_SIZE, ROOT, ConsoleRequest, redirect
 
 

@@ -7,11 +7,11 @@ from fastapi import Response
 
 from gateway.admin import effect_actions, overview
 from gateway.admin.views import EffectView
+from gateway.masking.rules import MaskRules
 from gateway.model.changes.findings import Finding, Resolution
 from gateway.model.problems import Code, Problem, invalid
 from gateway.store.search import Queue
 from gateway.web.console import effects, timeline
-from gateway.web.console.mask_rules import MaskRules
 from gateway.web.console.requests import ROOT, ConsoleRequest, own_page
 
 _LISTED = 20

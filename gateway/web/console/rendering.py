@@ -16,10 +16,10 @@ from fastapi.responses import HTMLResponse
 
 from gateway.admin import overview
 from gateway.authority import access
+from gateway.masking import untrusted_text
 from gateway.model.changes.actions import MAX_REASON_LENGTH
 from gateway.model.effect import RUN_TOOL
 from gateway.model.problems import Problem
-from gateway.web.console import untrusted_text
 
 if TYPE_CHECKING:
     from jinja2 import Environment

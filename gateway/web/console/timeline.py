@@ -9,12 +9,12 @@ from gateway.admin import effect_detail
 from gateway.admin.effect_detail import EffectDetail
 from gateway.admin.views import EffectView
 from gateway.config.settings import Config
+from gateway.masking.messages import MaskedMessage, Masker
+from gateway.masking.untrusted_text import Piece
 from gateway.model.receipts import Type
 from gateway.model.states import Grounds, State
-from gateway.web.console.masking import MaskedMessage, Masker
 from gateway.web.console.rendering import words
 from gateway.web.console.requests import ConsoleRequest
-from gateway.web.console.untrusted_text import Piece
 
 # A type or grounds that is not here is shown by its name.
 _TITLES: dict[str, str] = {

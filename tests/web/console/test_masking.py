@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.config.settings import Config
+from gateway.masking.messages import SHOWN_BYTES, Masker
+from gateway.masking.untrusted_text import Kind
 from gateway.model.messages import Answer, Request
-from gateway.web.console.masking import SHOWN_BYTES, Masker
-from gateway.web.console.untrusted_text import Kind
 
 SECRET = "s3cret/é 1"
 CONFIG = Config(

@@ -92,6 +92,43 @@ async def test_openai_agents_resumes_a_call_under_its_key(site, caller, book, re
 
 
 @asynchronous
+async def test_a_model_hears_at_once_that_a_call_waits_for_approval(site, book, ref):
+    framework("agents"), framework("pydantic_ai")
+    import agents
+    import pydantic_ai
+    from agents.mcp import MCPServerStreamableHttp
+    from agents.testing import ScriptedModel, assistant_message, function_call
+    from pydantic_ai.mcp import MCPToolset
+    from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+    from pydantic_ai.models.function import FunctionModel
+
+    from effect_client.openai_agents import mcp_failure
+    from effect_client.pydantic_ai import process_tool_call
+
+    url, headers = address(site, site.caller(approve_over={"body.amount": "5"}))
+    arguments = {"ref": ref, "amount": 9}
+
+    def respond(messages, _):
+        asked, told = ToolCallPart("keyed", arguments), messages[-1].parts[-1]
+        return ModelResponse([asked if len(messages) == 1 else TextPart(told.content)])
+
+    tools = MCPToolset(url, headers=headers, process_tool_call=process_tool_call, init_timeout=60)
+    result = await pydantic_ai.Agent(FunctionModel(respond), toolsets=[tools]).run("Go.")
+    assert result.output.startswith(model_text.WAITING)
+
+    call = function_call("keyed", arguments, call_id="c-1")
+    model = ScriptedModel([[call], [assistant_message("Done.")]])
+    async with MCPServerStreamableHttp(
+        {"url": url, "headers": headers},
+        client_session_timeout_seconds=60,
+        failure_error_function=mcp_failure,
+    ) as server:
+        agent = agents.Agent("a", model=model, mcp_servers=[server])
+        await agents.Runner.run(agent, "Go.", run_config=agents.RunConfig(tracing_disabled=True))
+    assert model_text.WAITING in str(model.calls[-1].input) and book[ref] == []
+
+
+@asynchronous
 async def test_pydantic_ai_resumes_a_call_and_is_not_asked_to_repeat_one_in_doubt(
     site, caller, book, ref
 ):

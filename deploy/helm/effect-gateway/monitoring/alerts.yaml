@@ -107,6 +107,12 @@ groups:
         annotations:
           summary: The webhook {{ $labels.webhook }} does not take its next receipt.
 
+      - alert: EffectGatewayWebhookSkipped
+        expr: max by (job, webhook) (delta(effect_gateway_webhook_skipped[1h])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: The webhook {{ $labels.webhook }} has skipped a receipt that was refused.
+
       - alert: EffectGatewayWorkersRestarting
         expr: increase(effect_gateway_worker_restarts_total[15m]) > 2
         labels: { severity: warning }
