@@ -14,7 +14,7 @@ from gateway.config.tools import BaseTool
 from gateway.engine.capacity import Slot, aside
 from gateway.model import probes
 from gateway.model.call import Call, Identity, Intent, Unmatched
-from gateway.model.effect import Binding, Effect, Recovery
+from gateway.model.effect import Binding, Effect, Recovery, Terms
 from gateway.model.messages import Request
 from gateway.model.problems import Problem, invalid
 from gateway.model.request import (

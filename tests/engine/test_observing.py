@@ -1,6 +1,7 @@
 """An observed tool gets every call, and enforcing later repeats nothing that had a key."""
 
 import json
+import tomllib
 
 import pytest
 
@@ -216,3 +217,33 @@ def test_a_slip_never_turns_observing_on(tmp_path, setting):
     (tmp_path / "g.toml").write_text(f'[tools.t]\nurl = "http://127.0.0.1:1"\n{setting}')
     with pytest.raises(ConfigError, match=r"tools\.t\.mod"):
         load(tmp_path / "g.toml")
+
+
+def test_the_report_counts_calls_and_duplicates_and_its_drafts_load(site, ledger, tmp_path):
+    agent = site.caller(ledger, "pay.*")
+    site.grant(agent, "shop.*", max={"body.n": 5})
+    for order in (1, 1, 2):
+        agent.call(f"pay/shops/{order % 2}x/orders", None, {"order_id": order})
+    for key, n in ("a1", "a1", "b9"):
+        agent.call("shop/t", key, {"n": int(n)})
+    agent.call("pay/orders", None, method="GET")
+    found = site.operator.get("/v1/report", caller=agent.name)
+    assert [(e["action"], e["would"], e["calls"], e["without_key"]) for e in found["calls"]] == [
+        ("pay.get", "send", 1, 0),
+        ("pay.post", "key_missing", 3, 3),
+        ("shop.post", "denied", 1, 0),
+        ("shop.post", "replay", 1, 0),
+        ("shop.post", "send", 1, 0),
+    ]
+    duplicates = [(e["action"], e["same_key"], e["calls"]) for e in found["duplicates"]]
+    assert duplicates == [("pay.post", False, 1), ("shop.post", True, 1)]
+
+    (tmp_path / "g.toml").write_text((site.folder / "gateway.toml").read_text() + found["keys"])
+    tools = load(tmp_path / "g.toml").tools
+    drafted = tools["pay"].operations["post_shops_orders"]
+    assert (drafted.match, drafted.key) == ("POST /shops/{shop_id}/orders", ("arguments",))
+    assert '# key = ["path.shop_id", "body.order_id"]' in found["keys"]
+    assert tools["shop"].operations["post_t"].key == ()
+    # A narrower grant would lift the limit on shop.*.
+    grants = tomllib.loads(found["grants"])["callers"][agent.name]["grants"]
+    assert [each["action"] for each in grants] == ["shop.*", "pay.get", "pay.post_shops_orders"]

@@ -42,10 +42,19 @@ async def export(access: Access, identity: Identity | None) -> str:
     """A file whose plan is empty."""
     async with access.reading(identity, AUDITORS) as (tx, _):
         state = await read(access.config, tx)
+    notes = [
+        f"# The limits of {grant.id} still bind {name}. It has ended, so this file lacks it.\n"
+        for name, own in state.grants.items()
+        for grant in grants.still_binding(own, state.now)
+    ]
+    return "".join(notes) + as_toml(entries(state))
+
+
+def entries(state: State) -> dict[str, CallerEntry]:
     subjects: dict[str, list[Subject]] = {}
     for link in state.links:
         subjects.setdefault(link.caller, []).append(Subject(link.issuer, link.subject))
-    entries = {
+    return {
         name: CallerEntry(
             state.callers[name].role,
             state.callers[name].groups or None,
@@ -54,12 +63,6 @@ async def export(access: Access, identity: Identity | None) -> str:
         )
         for name, own in state.grants.items()
     }
-    notes = [
-        f"# The limits of {grant.id} still bind {name}. It has ended, so this file lacks it.\n"
-        for name, own in state.grants.items()
-        for grant in grants.still_binding(own, state.now)
-    ]
-    return "".join(notes) + as_toml(entries)
 
 
 def _live_terms(own: list[Grant], now: datetime) -> tuple[GrantTerms, ...]:

@@ -7,7 +7,6 @@ from typing import Any
 
 from gateway.config.settings import Config
 from gateway.config.toml_text import Hint, comment, setting, table
-from gateway.engine import understand
 from gateway.model.effect import Effect
 from gateway.model.messages import Request
 from gateway.model.observations import Observation
@@ -15,6 +14,7 @@ from gateway.model.request import routes
 from gateway.model.request.business_keys import BY_ARGUMENTS
 from gateway.model.request.content import Content
 from gateway.model.request.fields import as_text
+from gateway.model.request.stored import stored_content
 
 _WINDOW_SECONDS, _INSTANT_SECONDS = 600, 0.001
 # These bound the memory that a report takes.
@@ -49,7 +49,7 @@ class OperationDrafts:
         if effect is None or seen.request is None or effect.tool not in self._tools:
             return seen.action
         request = Request.unpack(seen.request)
-        content = understand.stored_content(request, effect.terms).get()
+        content = stored_content(request, effect.terms).get()
         if (draft := self._draft_for(effect, request)) is None:
             return seen.action
         draft.calls += 1
@@ -67,7 +67,7 @@ class OperationDrafts:
     def _draft_for(self, effect: Effect, request: Request) -> _Draft | None:
         name, match = effect.operation, None
         if name is None:  # it may have been given one since
-            parsed = understand.stored_content(request, effect.terms)
+            parsed = stored_content(request, effect.terms)
             name = self._tools[effect.tool].find_operation(request, parsed)
         if name is None:
             match = _match(request)
@@ -139,9 +139,7 @@ def _whole_request(draft: _Draft) -> tuple[dict[str, Any], str]:
     why = "This merges equal requests for ten minutes, even if both were meant."
     if draft.method != "POST":
         key["window_seconds"] = _INSTANT_SECONDS
-        why = (
-            "This merges only equal requests that overlap, so that set, unset, set all go through."
-        )
+        why = "This merges only equal requests that overlap. Set, unset, set are three effects."
     return key | ({"key_scope": "user"} if draft.for_users else {}), why
 
 

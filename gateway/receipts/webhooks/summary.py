@@ -66,7 +66,7 @@ def of(
 
 
 def _who_asks(effect: Effect) -> list[Row]:
-    return [("Caller", _plain(effect.caller))]
+    return [("Caller", _plain(effect.caller)), ("For", _plain(effect.user_name))]
 
 
 def _of_request(hook: Webhook, excerpts: Excerpts) -> list[Row]:
