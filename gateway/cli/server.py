@@ -8,9 +8,9 @@ import typer
 
 from gateway.cli import common
 from gateway.cli.common import Reason, actor, say
+from gateway.web.server.hangups import Hangups
 
 if TYPE_CHECKING:
-    from gateway.authority.access import Access
     from gateway.config.settings import Config
 
 app = common.group("")
@@ -134,61 +134,40 @@ def serve(
         bool,
         typer.Option("--confirm-key-change", help="Accept that old retries would be new effects."),
     ] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Also reload whenever gateway.toml changes.")
+    ] = False,
     reason: Reason = None,
 ) -> None:
-    """Run the gateway. SIGTERM or Ctrl-C drains it."""
-    from gateway.admin import key_changes, ticket_keys
-    from gateway.authority import key_secrets
-    from gateway.check.config import check_files, check_sql_tools_login
-    from gateway.receipts.sequencer import Sequencer
+    """Run the gateway. SIGHUP reloads gateway.toml, and SIGTERM or Ctrl-C drains it."""
+    hangups = Hangups()
+
+    from gateway.check.serving import accept
     from gateway.telemetry import logs, tracing
     from gateway.web.server import listeners
+    from gateway.web.server.config_file import ConfigFile
+    from gateway.web.server.reload import Reloader
     from gateway.web.server.serve import run
 
-    config = _with_options(
-        common.configuration(need_secrets=True),
-        workers=workers,
-        tls_cert_file=tls_cert and tls_cert.absolute(),
-        tls_key_file=tls_key and tls_key.absolute(),
-        tls_client_ca_file=tls_client_ca and tls_client_ca.absolute(),
-    )
+    options = {
+        "workers": workers,
+        "tls_cert_file": tls_cert and tls_cert.absolute(),
+        "tls_key_file": tls_key and tls_key.absolute(),
+        "tls_client_ca_file": tls_client_ca and tls_client_ca.absolute(),
+    }
+    file = ConfigFile(common.config_path(), options, listen)
+    version = file.read()
+    config = version.config
     if config.server.workers > 1 and sys.platform != "linux":
         raise typer.BadParameter("Only Linux spreads one port's connections over workers.")
     logs.configure(config.telemetry)
-    check_files(config)
     tracing.exporters()
-
-    async def prepare(access: "Access") -> None:
-        """Before any fork, so that the first keys are made once, and a fault is told once."""
-        await check_sql_tools_login(access)
-        await key_changes.register(access, actor(reason), confirm_key_change)
-        async with access.database.transaction() as tx:
-            await key_secrets.in_use(tx, config.receipts)
-        await ticket_keys.register(access, actor(reason))
-        sequencer = Sequencer(access.database, config)
-        sequencer.signer(await sequencer.open())
-
     with (
         listeners.bound(config, listen) as ports,
         common.database(config) as endpoint,
     ):
-        common.run_at(config, endpoint, prepare)
-        run(config, endpoint, ports)
-
-
-def _with_options(config: "Config", **options: object) -> "Config":
-    """An option stands for the key of [server] with its name."""
-    from pydantic import ValidationError
-
-    from gateway.config.load import describe
-    from gateway.config.settings import Server
-
-    given = {name: value for name, value in options.items() if value is not None}
-    try:
-        server = Server.model_validate(dict(config.server) | given)
-    except ValidationError as error:
-        raise typer.BadParameter(describe(error.errors()[0])) from None
-    return config.model_copy(update={"server": server})
+        common.run_at(config, endpoint, lambda it: accept(it, actor(reason), confirm_key_change))
+        run(Reloader(file, version, ports, endpoint, actor(None), hangups, watch))
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

@@ -22,10 +22,14 @@ _PATIENCE_SECONDS = 3  # well within Prometheus's default timeout of 10
 class Gauges:
     """Scrapes that overlap share one reading, on a connection that no call needs."""
 
-    def __init__(self, config: Config, endpoint: Endpoint) -> None:
-        self._config = config
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._config: Config
+        self._own: Readings = {}
         self._database = Database(endpoint, 1, 2 * _PATIENCE_SECONDS)
         self._reading: asyncio.Task[GaugeReadings | None] | None = None
+
+    def follow(self, config: Config, digest: str) -> None:
+        self._config, self._own = config, {metrics.CONFIG: {(digest,): 1}}
 
     async def read(self) -> Readings:
         """What is not known is left out, never given as zero or as it last was."""
@@ -34,8 +38,8 @@ class Gauges:
         reading = self._reading
         await asyncio.wait([reading], timeout=_PATIENCE_SECONDS)
         if not reading.done() or (found := reading.result()) is None:
-            return {metrics.DATABASE_UP: {(): 0}}
-        return self._readings(found)
+            return self._own | {metrics.DATABASE_UP: {(): 0}}
+        return self._own | self._readings(found)
 
     async def aclose(self) -> None:
         if self._reading is not None:

@@ -2,16 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from functools import partial
 
 from gateway.admin import tools
 from gateway.authority.access import Access
-from gateway.engine import background
+from gateway.config.settings import Config
+from gateway.engine.background import Job
 from gateway.model.changes.actions import Actor
 from gateway.model.errors import GatewayError
 from gateway.receipts.sequencer import LogRolledBack, Sequencer
 from gateway.receipts.webhooks import WebhookSender
+from gateway.replica.parts import HeldParts
 from gateway.store.postgres.database import Database
 from gateway.store.postgres.endpoint import Endpoint
 
@@ -23,25 +25,38 @@ _LAST_ROUND_SECONDS = 2
 
 class ReceiptJobs:
     def __init__(self, access: Access, endpoint: Endpoint) -> None:
-        self._access, config = access, access.config
-        self._interval_seconds = config.receipts.interval_seconds
-        self.sequencer = Sequencer(Database(endpoint, 1, endpoint.deadline_seconds), config)
-        of_senders = Database(endpoint, _SENDER_CONNECTIONS, endpoint.deadline_seconds)
-        self.databases = [self.sequencer.database, of_senders]
-        self._senders = [WebhookSender(*hook, of_senders) for hook in config.webhooks.items()]
+        self._access = access
+        self.sequencer = Sequencer(Database(endpoint, 1, endpoint.deadline_seconds), access.config)
+        self._of_senders = Database(endpoint, _SENDER_CONNECTIONS, endpoint.deadline_seconds)
+        self.databases = [self.sequencer.database, self._of_senders]
         self._started = self._stopped_tools = False
 
     async def start(self) -> None:
         await self.sequencer.start()
-        for sender in self._senders:
-            await sender.start()
         self._started = True
 
-    def loops(self) -> list[Coroutine[Any, Any, NoReturn]]:
-        rounds = {f"the webhook {each.name}": each.run_once for each in self._senders}
+    def follow(self, access: Access) -> None:
+        if access.config.tools.keys() - self._access.config.tools.keys():
+            self._stopped_tools = False
+        self._access = access
+        self.sequencer.follow(access.config)
+
+    def senders(self, config: Config, parts: HeldParts) -> list[WebhookSender]:
         return [
-            background.repeat(name, run_once, self._interval_seconds)
-            for name, run_once in (rounds | {"the sequencer": self._sequence}).items()
+            parts.keep(
+                f"the webhook {name}",
+                hook,
+                partial(WebhookSender, name, hook, self._of_senders),
+                in_use=lambda: False,  # only its job uses it
+            )
+            for name, hook in config.webhooks.items()
+        ]
+
+    def jobs(self, config: Config, senders: Sequence[WebhookSender]) -> list[Job]:
+        seconds = config.receipts.interval_seconds
+        return [
+            *(Job(f"the webhook {each.name}", each.run_once, seconds) for each in senders),
+            Job("the sequencer", self._sequence, seconds),
         ]
 
     async def _sequence(self) -> bool:
@@ -56,10 +71,19 @@ class ReceiptJobs:
 
     async def close(self) -> None:
         """The last replica to stop leaves everything signed, if it can do so promptly."""
-        await asyncio.gather(*(sender.close() for sender in self._senders))
         try:
             async with asyncio.timeout(_LAST_ROUND_SECONDS):
                 while self._started and await self.sequencer.run_once():
                     pass
         except (GatewayError, TimeoutError) as error:
             log.debug("the last receipts are left for the next sequencer: %s", error)
+
+
+async def start_webhooks(config: Config, database: Database) -> None:
+    """Give each new one its cursor."""
+    for name, hook in config.webhooks.items():
+        sender = WebhookSender(name, hook, database)
+        try:
+            await sender.start()
+        finally:
+            await sender.close()

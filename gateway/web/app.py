@@ -13,13 +13,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.config.mcp import McpTool
 from gateway.config.settings import Config
+from gateway.engine.capacity import API
 from gateway.model.errors import GatewayError
 from gateway.model.problems import Code, Problem, invalid
 from gateway.model.request.paths import METHODS
 from gateway.replica.gauges import Gauges
 from gateway.replica.replica import Replica
-from gateway.telemetry import tracing
-from gateway.web import console, docs_page, proxy
+from gateway.web import asgi, console, docs_page, problems, proxy
 from gateway.web import metrics as metrics
 from gateway.web.api import (
     authority,
@@ -32,13 +32,13 @@ from gateway.web.api import (
     tickets,
     webhooks,
 )
-from gateway.web.api.routing import problem_response
+from gateway.web.api.routing import problem_response, replica_of
 from gateway.web.mcp import inbound
 from gateway.web.mcp import proxy as mcp_proxy
 
 
 def routes() -> FastAPI:
-    """All but the proxies and /metrics. `build` gives it a replica."""
+    """All but the proxies and /metrics. Each request brings its replica."""
     api = FastAPI(
         title="Effect Gateway",
         version=version("effect-gateway"),
@@ -74,9 +74,9 @@ def routes() -> FastAPI:
         return {"status": "ok"}
 
     @api.get("/readyz", tags=["platform"])
-    async def readyz() -> dict[str, str]:
+    async def readyz(request: Request) -> dict[str, str]:
         """It holds its lease, its database has room, and it takes new work."""
-        replica: Replica = api.state.replica
+        replica = replica_of(request)
         if not replica.ready:
             cause = "cannot write to its database"
             if replica.draining:
@@ -91,41 +91,57 @@ def routes() -> FastAPI:
 
 
 def build(api: FastAPI, replica: Replica, gauges: Gauges) -> ASGIApp:
-    api.state.replica, tracing.actions = replica, _known_actions(replica.config)
     tools, servers = proxy.Proxy(replica), mcp_proxy.McpProxy(replica)
     scrape = metrics.route(replica, gauges)
 
-    def choose(scope: Scope) -> ASGIApp:
-        if scope["raw_path"].startswith(proxy.PREFIX):
-            return tools
-        if scope["raw_path"].startswith(mcp_proxy.PREFIX):
-            return servers
-        if scope["raw_path"] == metrics.PATH and scope["method"] in ("GET", "HEAD"):
-            return scrape
-        return servers.sign_in.metadata if servers.sign_in.is_for_metadata(scope) else api
+    def choose(scope: Scope) -> tuple[ASGIApp, str]:
+        path: bytes = scope["raw_path"]
+        if path.startswith(proxy.PREFIX):
+            return tools, path.split(b"/", 3)[2].decode()
+        if path.startswith(mcp_proxy.PREFIX):
+            return servers, path.split(b"/", 3)[2].decode()
+        if path == metrics.PATH and scope["method"] in ("GET", "HEAD"):
+            return scrape, API
+        return servers.sign_in.metadata if servers.sign_in.is_for_metadata(scope) else api, API
 
     return _application(replica, choose)
 
 
 def build_for_tool(replica: Replica, name: str) -> ASGIApp:
     """For the tool's own port, which has nothing else of the gateway."""
-    tool = proxy.Proxy(replica, only=name)
-    return _application(replica, lambda scope: tool)
+    chosen = proxy.Proxy(replica, only=name), name
+    return _application(replica, lambda scope: chosen)
 
 
-def _application(replica: Replica, choose: Callable[[Scope], ASGIApp]) -> ASGIApp:
+async def closed_port(scope: Scope, receive: Receive, send: Send) -> None:
+    """For a request on a connection that has outlasted its port."""
+    problem = Problem(Code.UNAVAILABLE, "No tool has this port any more. Nothing was sent.")
+    await asgi.send_whole(send, problems.answer(problem), (("connection", "close"),))
+
+
+def _application(replica: Replica, choose: Callable[[Scope], tuple[ASGIApp, str]]) -> ASGIApp:
+    """`choose` also names the tool, whose connections then outlast a reload for this request."""
+    under_way = replica.requests
+
     async def application(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["replica"] = replica
+        chosen, tool = choose(scope)
+        under_way[tool] += 1
         try:
-            await choose(scope)(scope, receive, send)
+            await chosen(scope, receive, send)
         except asyncio.CancelledError:
             # A stream that outlasts the drain is cut, which is no fault to log.
             if not replica.draining:
                 raise
+        finally:
+            under_way[tool] -= 1
+            if not under_way[tool]:
+                del under_way[tool]
 
     return application
 
 
-def _known_actions(config: Config) -> set[str]:
+def known_actions(config: Config) -> set[str]:
     return {
         f"{name}.{operation}"
         for name, tool in config.tools.items()

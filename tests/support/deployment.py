@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import signal
 import socket
 import textwrap
@@ -86,6 +87,19 @@ class Replica:
 
     def signal(self, number):
         self.process.send_signal(number)
+
+    @property
+    def reloads(self):
+        """What the log says of each reload so far, whether it took hold or not."""
+        return re.findall(r"(?:not reloaded, |reloaded \S+: sha256).*(?=\n)", self.log)
+
+    def reload(self):
+        """Send SIGHUP and wait for its end. Returns None, or why it was refused."""
+        process, before = self.process, len(self.reloads)
+        self.signal(signal.SIGHUP)
+        until(lambda: len(self.reloads) > before or process.poll() is not None)
+        said = self.reloads[before:] or [f"The process ended with status {process.poll()}."]
+        return None if said[0].startswith("reloaded") else said[0]
 
     def stop(self):
         self.signal(signal.SIGTERM)
@@ -171,7 +185,17 @@ class Deployment(ExitStack):
             f"{name} = {json.dumps(each)}" for name, each in server.items() if each is not None
         ]
         text = "\n".join(["[server]", *lines, textwrap.dedent(tools)])
-        (self.folder / "gateway.toml").write_text(text)
+        # In one step, since a replica may be reading it.
+        (draft := self.folder / "gateway.toml.new").write_text(text)
+        draft.replace(self.folder / "gateway.toml")
+
+    def reload(self, tools=None, **server):
+        """Have every live replica take the file up. With `tools`, `configure` it first."""
+        if tools is not None:
+            self.configure(tools, **server)
+        live = [each for each in self.replicas if each.process.poll() is None]
+        refusals = list(_threads.map(Replica.reload, live))
+        assert not any(refusals), refusals
 
     def start(self, count=1, *arguments, **options):
         """Start more replicas, all at once, and return them."""

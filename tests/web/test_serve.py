@@ -18,7 +18,7 @@ from gateway.config import tls
 from gateway.config.load import ConfigError, load
 from gateway.config.settings import Config
 from gateway.model.errors import GatewayError
-from gateway.web.server import listeners, serve
+from gateway.web.server import listeners, serving
 from tests.support.deployment import Replica, problem
 from tests.support.ports import ReservedPort
 from tests.support.signals import Scrape
@@ -70,8 +70,11 @@ def test_workers_share_the_port_and_the_metrics_and_outlive_each_other(deploy, t
     # SO_REUSEPORT would let a second gateway take half of the calls.
     with pytest.raises(GatewayError, match="Address already in use"):
         listeners.bound(Config(), f"127.0.0.1:{parent.port}").__enter__()
-    with pytest.raises(GatewayError, match="another gateway has it"):
-        listeners.alone_on([listeners.Listener(None, None, f"127.0.0.1:{parent.port}")]).__enter__()
+    with (
+        listeners.bound(starting := Config(server={"workers": 2}), "127.0.0.1:0") as [first],
+        pytest.raises(GatewayError, match="another gateway has it"),
+    ):
+        listeners.bound(starting, first.address).__enter__()
 
     ledger.answers(ledger.gate(), Say())
     agent.begin("api/t", "cut")
@@ -146,8 +149,8 @@ def issue(authority, folder):
 def test_a_crowd_of_new_connections_waits_few_turns_of_the_loop():
     async def turns_to_accept(crowd, sockets):
         listener = sockets.enter_context(listeners.bound(Config(), "127.0.0.1:0"))[0].socket
-        web = serve._Server(uvicorn.Config(print, lifespan="off", log_config=None))
-        serving = asyncio.create_task(web.serve([listener]))
+        web = serving.PortServer(uvicorn.Config(print, lifespan="off", log_config=None))
+        running = asyncio.create_task(web.serve([listener]))
         while not web.started:
             await asyncio.sleep(0)
         for _ in range(crowd):
@@ -157,7 +160,7 @@ def test_a_crowd_of_new_connections_waits_few_turns_of_the_loop():
             await asyncio.sleep(0)
             turns += 1
         web.should_exit = True
-        await serving
+        await running
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(where)
         return turns

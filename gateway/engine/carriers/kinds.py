@@ -1,5 +1,9 @@
 """Which carrier serves each kind of tool."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 from gateway.authority.policy.evaluator import PolicyEvaluator
 from gateway.config.http import HttpTool
 from gateway.config.mcp import McpTool
@@ -17,6 +21,9 @@ from gateway.store.postgres.database import Database
 
 _PLAIN = (Recovery.NONE, Recovery.RESEND, Recovery.PROBE, Recovery.REPEAT)
 
+# Given a tool's name and all that its carrier is made from, it finds that carrier or makes it.
+Keep = Callable[[str, object, Callable[[], Carrier]], Carrier]
+
 
 class ToolCarriers:
     def __init__(
@@ -26,32 +33,38 @@ class ToolCarriers:
         database: Database,
         evaluator: PolicyEvaluator,
         signer: TicketSigner,
+        keep: Keep,
     ) -> None:
         self.mcp: dict[str, McpCarrier] = {}  # they also relay what is no call
         self.databases: list[Database] = []  # of SQL tools
-        self._own: list[Carrier] = []
+        self._own: dict[str, Carrier] = {}
         found: dict[tuple[str, Recovery], Carrier] = {}
         max_bytes = config.limits.max_answer_bytes
 
-        def add_remote(name: str, carrier: HttpCarrier | McpCarrier) -> None:
-            self._own.append(carrier)
-            found.update({(name, recovery): carrier for recovery in _PLAIN})
-            found[name, Recovery.RECEIVER] = ReceiverCarrier(carrier, gateway_name, signer)
-
         for name, tool in config.tools.items():
+            make: partial[Any]
             match tool:
                 case HttpTool():
-                    add_remote(name, HttpCarrier(name, tool, max_bytes))
+                    make = partial(HttpCarrier, name, tool, max_bytes)
                 case McpTool():
-                    self.mcp[name] = McpCarrier(name, tool, max_bytes, Mailbox(database))
-                    add_remote(name, self.mcp[name])
+                    make = partial(_with_mailbox, name, tool, max_bytes, database)
                 case SqlTool():
-                    sql = SqlCarrier(name, tool, max_bytes, database.endpoint, evaluator)
-                    found[name, Recovery.TRANSACTION] = sql
-                    self._own.append(sql)
-                    self.databases.append(sql.database)
+                    make = partial(SqlCarrier, name, tool, max_bytes, database.endpoint, evaluator)
+            carrier = self._own[name] = keep(name, make.args, make)
+            if isinstance(carrier, SqlCarrier):
+                found[name, Recovery.TRANSACTION] = carrier
+                self.databases.append(carrier.database)
+            if isinstance(carrier, HttpCarrier | McpCarrier):
+                found.update({(name, recovery): carrier for recovery in _PLAIN})
+                found[name, Recovery.RECEIVER] = ReceiverCarrier(carrier, gateway_name, signer)
+            if isinstance(carrier, McpCarrier):
+                self.mcp[name] = carrier
         self.all: Carriers = found
 
-    async def close(self) -> None:
-        for carrier in self._own:
-            await carrier.close()
+    def unlike(self, later: "ToolCarriers") -> set[str]:
+        """The tools that have another carrier there, or none."""
+        return {name for name, each in self._own.items() if later._own.get(name) is not each}
+
+
+def _with_mailbox(name: str, tool: McpTool, max_bytes: int, database: Database) -> McpCarrier:
+    return McpCarrier(name, tool, max_bytes, Mailbox(database))

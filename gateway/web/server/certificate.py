@@ -22,6 +22,10 @@ class Certificate:
         # OpenSSL calls this at each handshake, whether or not the client names a host.
         self.context.sni_callback = self._choose
 
+    def follow(self, settings: Server) -> None:
+        """The next handshake looks at the files that these settings name."""
+        self._settings, self._looked_at = settings, float("-inf")
+
     def _choose(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
         if time.monotonic() - self._looked_at > _LOOK_SECONDS:
             self._looked_at = time.monotonic()

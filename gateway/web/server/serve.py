@@ -5,46 +5,31 @@ import gc
 import logging
 import resource
 import socket
-import ssl
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
 
-import uvicorn
 import uvloop
-from fastapi import FastAPI
-from starlette.types import ASGIApp
 
 from gateway.config.settings import Config
 from gateway.engine import heap
-from gateway.replica import replica
+from gateway.replica import process
 from gateway.replica.gauges import Gauges
-from gateway.store.postgres.endpoint import Endpoint
-from gateway.telemetry import metrics, tracing
+from gateway.telemetry import logs, metrics, tracing
 from gateway.web import app
-from gateway.web.server import listeners, protocol
+from gateway.web.server import listeners, worker_reloads
 from gateway.web.server.certificate import Certificate
 from gateway.web.server.listeners import Listener
+from gateway.web.server.reload import Reloader
+from gateway.web.server.serving import Serving
 from gateway.web.server.supervisor import SIGNALS, Supervisor
 
 log = logging.getLogger(__name__)
 
-# Longer than the idle timeout of common load balancers, which should be the side that closes.
-_KEEPALIVE_SECONDS = 75
-_BACKLOG = 4096
-_ACCEPTS_IN_A_TURN = 32
-
-
-class _Server(uvicorn.Server):
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        # libuv accepts one connection for each descriptor in a turn of its loop. A busy loop turns
-        # slowly, so the callers of a replica that has died would queue here for seconds.
-        copies = [each.dup() for each in sockets or () for _ in range(_ACCEPTS_IN_A_TURN)]
-        await super().startup(copies)
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # ours come first: the socket stays open while the replica drains
+_HANGUP_SECONDS = 0.1  # between looks at whether a reload is asked for
 
 
 class _ShutdownSignals:
@@ -74,98 +59,83 @@ class _ShutdownSignals:
         return self.drain.set()
 
 
-def run(config: Config, endpoint: Endpoint, ports: Sequence[Listener]) -> None:
-    settings = config.server
-    secure = Certificate(settings).context if settings.tls_cert_file else None
-    metrics.allocate(config.tools, 1 + settings.workers)
+def run(reloader: Reloader) -> None:
+    """A worker is forked with whatever `reloader` has made active by then."""
+    settings = reloader.version.config.server
+    certificate = Certificate(settings) if settings.tls_cert_file else None
+    secure = certificate.context if certificate else None
+    metrics.allocate(reloader.version.config.tools, 1 + settings.workers)
     api = app.routes()  # before any fork, so that workers share its memory
     heap.tune()
 
-    def announce() -> None:
-        for each in ports:
-            what = f"serving the tool {each.tool}" if each.tool else "listening"
-            log.info("%s on %s://%s", what, "https" if secure else "http", each.address)
-        if not config.tools:
-            log.warning("no tool is configured: add a [tools.NAME] section")
+    def take_effect(config: Config) -> None:
+        """What a reload changes in every process, the parent too."""
+        logs.configure(config.telemetry)
+        metrics.add_tools(config.tools)
+        if certificate is not None:
+            certificate.follow(config.server)
 
-    def work(parent: socket.socket) -> None:
-        def report() -> None:
+    def announce() -> None:
+        log.info("read %s: sha256 %s", reloader.file.path, reloader.version.digest)
+        reloader.announce(reloader.ports)
+
+    async def serve(
+        ports: Sequence[Listener],
+        follow_reloads: Callable[[Serving], Awaitable[None]],
+        parent: socket.socket | None = None,
+    ) -> None:
+        orders, config = _ShutdownSignals(parent), reloader.version.config
+        async with (
+            process.start(config, reloader.endpoint) as running,
+            aclosing(Gauges(reloader.endpoint)) as gauges,
+        ):
+            serving = Serving(running, api, gauges, secure, take_effect)
+            _tune()
+            await serving.start(reloader.version, ports)
+            reloading = asyncio.ensure_future(follow_reloads(serving))
+            await _first(serving.failed, reloading, asyncio.create_task(orders.drain.wait()))
+            # A worker goes on replying, or its own drain would hold up the others' reload.
+            if parent is None:
+                reloading.cancel()
+            log.info("draining; a second signal stops at once")
+            await _first(*map(asyncio.ensure_future, (running.drain(), orders.stop.wait())))
+            reloading.cancel()
+            await running.give_up()
+            await asyncio.wait([reloading])
+            await serving.stop()
+            for each in (serving.failed, reloading):
+                if each.done() and not each.cancelled():
+                    each.result()
+
+    async def reload_alone(serving: Serving) -> None:
+        announce()
+        while True:
+            if reloader.is_due():
+                await reloader.run_once(serving)
+            await asyncio.sleep(_HANGUP_SECONDS)
+
+    def work(parent: socket.socket, reloads: Connection) -> None:
+        async def obey(ports: Sequence[Listener], serving: Serving) -> None:
             with suppress(OSError):
                 parent.send(b".")
+            await worker_reloads.obey(reloads, reloader.file, ports, serving)
+            await asyncio.Event().wait()  # the link tells of the parent's end
 
-        with listeners.of_a_worker(ports) as own, tracing.started():
-            uvloop.run(_serve(config, endpoint, api, own, secure, report, parent))
+        own = listeners.of_a_worker(reloader.ports)
+        with tracing.started():
+            uvloop.run(serve(own, partial(obey, own), parent))
 
     if settings.workers == 1:
         with tracing.started():
-            uvloop.run(_serve(config, endpoint, api, ports, secure, announce, None))
+            uvloop.run(serve(reloader.ports, reload_alone))
     else:
         heap.shrink()
         gc.freeze()  # a collection in a worker would copy every page that it shares
-        with listeners.alone_on(ports):
-            Supervisor(settings.workers, work, announce).run()
+        Supervisor(settings.workers, work, announce, reloader, take_effect).run()
     log.info("stopped")
 
 
-async def _serve(
-    config: Config,
-    endpoint: Endpoint,
-    api: FastAPI,
-    ports: Sequence[Listener],
-    secure: ssl.SSLContext | None,
-    on_listening: Callable[[], None],
-    parent: socket.socket | None,
-) -> None:
-    orders = _ShutdownSignals(parent)
-    async with (
-        replica.start(config, endpoint) as running,
-        aclosing(Gauges(config, endpoint)) as gauges,
-    ):
-        main = app.build(api, running, gauges)
-        servers = [
-            _server(config, app.build_for_tool(running, each.tool) if each.tool else main, secure)
-            for each in ports
-        ]
-        _tune()
-        for each in ports:
-            each.listen(_BACKLOG)
-        serving = [
-            asyncio.create_task(server.serve([each.socket]))
-            for server, each in zip(servers, ports, strict=True)
-        ]
-        on_listening()
-        await _first(*serving, asyncio.create_task(orders.drain.wait()))
-        log.info("draining; a second signal stops at once")
-        await _first(asyncio.create_task(running.drain()), asyncio.create_task(orders.stop.wait()))
-        await running.give_up()
-        for server in servers:
-            server.should_exit = True
-        await asyncio.gather(*serving)
-
-
-def _server(config: Config, application: ASGIApp, secure: ssl.SSLContext | None) -> _Server:
-    return _Server(
-        uvicorn.Config(
-            application,
-            http=protocol.limited_by(config.limits),
-            ws="none",
-            lifespan="off",
-            interface="asgi3",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=_KEEPALIVE_SECONDS,
-            timeout_graceful_shutdown=2,
-            reset_contextvars=True,  # or one call's ids could label the next on its connection
-            ssl_context_factory=(lambda *_: secure) if secure else None,
-        )
-    )
-
-
-async def _first(*tasks: asyncio.Task[object]) -> None:
+async def _first(*tasks: asyncio.Future[Any]) -> None:
     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
 
 
