@@ -12,6 +12,7 @@ x-image: &image
 
 x-replica: &replica
   <<: *image
+  command: [serve, --listen, "0.0.0.0:8470", --watch]
   init: true  # reaps what an MCP server on stdio leaves behind
   restart: unless-stopped
   # Longer than drain_seconds, so that a stop leaves no effect in doubt.
@@ -24,7 +25,8 @@ x-replica: &replica
     METRICS_TOKEN: ${METRICS_TOKEN:?run ./secrets.sh}
     OTEL_EXPORTER_OTLP_ENDPOINT: http://collector:4318
   volumes:
-    - ./gateway.toml:/etc/effect-gateway/gateway.toml:ro
+    # The folder, since a mounted file stays as it was when an editor replaces it.
+    - ./config:/etc/effect-gateway:ro
     - state:/var/lib/effect-gateway
   networks: [default, backend]
   depends_on:
@@ -58,7 +60,7 @@ services:
     environment:
       DATABASE_URL: postgresql://effect_owner:${OWNER_PASSWORD:?run ./secrets.sh}@postgres/app
     volumes:
-      - ./gateway.toml:/etc/effect-gateway/gateway.toml:ro
+      - ./config:/etc/effect-gateway:ro
     networks: [backend]
     depends_on:
       postgres: { condition: service_healthy }

@@ -20,6 +20,7 @@ healthy:
   tool_paused: 0x35 1x4
   webhook_failures: 0x37 1x2
   worker_restarts_total: 0x35 1x4
+  reload_refused: 0x20 1x2 0x16
 
 EffectGatewayDown: { at: 23, build_info: 1x20 stale }
 EffectGatewayDatabaseAway: { at: 38, database_up: 1x35 0x4 }
@@ -37,3 +38,4 @@ EffectGatewayApprovalWaiting: { at: 7, oldest_pending_seconds: 14000+60x40 }
 EffectGatewayToolPaused: { at: 30, tool_paused: 1x40 }
 EffectGatewayWebhookFailing: { at: 16, webhook_failures: 0+1x40 }
 EffectGatewayWorkersRestarting: { at: 31, worker_restarts_total: 0x30 3x9 }
+EffectGatewayReloadRefused: { at: 36, reload_refused: 0x30 1x9 }

@@ -16,8 +16,10 @@ from typer.testing import CliRunner
 
 from gateway.cli.main import app
 from gateway.config.load import load
+from gateway.config.settings import Server
 from gateway.receipts.signing import KeySource
 from gateway.telemetry import metrics
+from gateway.web.server import config_file
 from tests import ROOT
 from tests.support.programs import program
 from tests.support.signals import Scrape
@@ -32,6 +34,7 @@ MONITORING = (ROOT / "docs/monitoring.md").read_text()
 EVERYTHING = {
     "name": "payments-prod",
     "workers": 4,
+    "reload": True,
     "drainSeconds": 300,
     "secrets": {"tls": "certificate"},
     "database": {"toolsRole": "effect_tools"},
@@ -132,6 +135,32 @@ def test_the_chart_refuses_sql_tools_without_their_role():
     assert render(values | {"database": {"gatewayRole": "", "toolsRole": "effect_tools"}})
 
 
+def test_with_reload_a_new_tool_and_its_port_reach_pods_that_are_not_replaced():
+    tool = '[tools.queue]\nurl = "https://queue.example.com"\nlisten = "0.0.0.0:8471"'
+    before, after = render({"reload": True}), {"reload": True, "config": tool, "toolPorts": [8471]}
+    objects = render(after)
+    assert objects["Deployment"] == before["Deployment"]
+    assert tool in objects["ConfigMap"]["data"]["gateway.toml"]
+    [container] = objects["Deployment"]["spec"]["template"]["spec"]["containers"]
+    assert container["args"] == ["serve", "--watch"]
+    assert "subPath" not in json.dumps(container)  # such a mount is never updated
+    ports = objects["Service"]["spec"]["ports"]
+    assert [(e["port"], e["targetPort"]) for e in ports] == [(8470, "gateway"), (8471, 8471)]
+    [allowed] = objects["NetworkPolicy"]["spec"]["ingress"]
+    assert [each["port"] for each in allowed["ports"]] == ["gateway", 8471]
+
+    assert render(after | {"server": {"lease_seconds": 5}})["Deployment"] != before["Deployment"]
+    assert render({"config": tool})["Deployment"] != render({})["Deployment"]
+    assert "0.0.0.0:8472" in render(after | {"toolPorts": [8472]}, status=1)
+    assert "gateway's own port" in render(after | {"service": {"port": 8471}}, status=1)
+
+
+def test_the_manual_names_each_setting_that_takes_a_restart():
+    [listed] = re.findall(r"### What takes a restart\n(.*?)\n#", OPERATIONS, re.DOTALL)
+    named = set(re.findall(r"`(\w+)`", listed)) & Server.model_fields.keys()
+    assert named == {*config_file.FIXED, *config_file.FIXED_ON_OR_OFF}
+
+
 def test_the_charts_selectors_find_what_they_should():
     objects = render(EVERYTHING)
     pods = {
@@ -187,7 +216,10 @@ def test_compose_gives_each_service_what_it_needs(tmp_path):
     assert {each["host_ip"] for each in ports} == {"127.0.0.1"}
     assert_is_a_command(services["migrate"]["command"])
     for replica in (services["gateway-1"], services["gateway-2"]):
-        config = checked(folder / "gateway.toml", replica["environment"])
+        config = checked(folder / "config/gateway.toml", replica["environment"])
+        assert_is_a_command(replica["command"])
+        assert "--watch" in replica["command"]
+        assert replica["volumes"][0]["source"] == str(folder / "config")
         assert KeySource(config).load() and KeySource(config, "tickets").load()
         minutes, seconds = re.fullmatch(r"(\d+)m(\d+)s", replica["stop_grace_period"]).groups()
         assert int(minutes) * 60 + int(seconds) >= config.server.drain_seconds + 10

@@ -39,6 +39,12 @@ telemetry:
   log_calls: true
 # The rest of gateway.toml, as text: [tools.*], [policy], [oidc.*], [webhooks.*], [limits].
 config: ""
+# Whether running pods take a change of `config` up. Otherwise it replaces them. With this on, an
+# upgrade succeeds even if they refuse the change, so watch the alert ReloadRefused.
+reload: false
+# The ports of tools that have their own, each set in `config` as listen = "0.0.0.0:PORT". The
+# service and the network policy then pass them on.
+toolPorts: []
 
 # Such as OTEL_EXPORTER_OTLP_ENDPOINT.
 env: {}

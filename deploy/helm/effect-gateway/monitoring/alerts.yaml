@@ -112,3 +112,10 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Workers of {{ $labels.instance }} keep ending.
+
+      - alert: EffectGatewayReloadRefused
+        expr: effect_gateway_reload_refused == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has refused its gateway.toml, and runs on an earlier one."

@@ -20,6 +20,13 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
 {{- define "gateway.toml" -}}
+{{ include "gateway.ownSections" . }}
+
+{{ .Values.config }}
+{{- end }}
+
+{{/* They hold every setting that takes a restart. */}}
+{{- define "gateway.ownSections" -}}
 [server]
 {{- with .Values.name }}
 name = {{ toJson . }}
@@ -53,8 +60,6 @@ metrics_token = "${METRICS_TOKEN}"
 {{- range $key, $value := .Values.telemetry }}
 {{ $key }} = {{ toJson $value }}
 {{- end }}
-
-{{ .Values.config }}
 {{- end }}
 
 {{/* What the replicas' pods and the migration's have in common. */}}

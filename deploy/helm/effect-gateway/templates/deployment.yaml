@@ -16,7 +16,7 @@ spec:
         {{- include "gateway.selector" . | nindent 8 }}
         {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
       annotations:
-        checksum/config: {{ include "gateway.toml" . | sha256sum | quote }}
+        checksum/config: {{ include (ternary "gateway.ownSections" "gateway.toml" .Values.reload) . | sha256sum | quote }}
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       {{- include "gateway.pod" . | nindent 6 }}
@@ -34,7 +34,7 @@ spec:
       containers:
         - name: gateway
           {{- include "gateway.container" . | nindent 10 }}
-          args: {{ prepend .Values.extraArgs "serve" | toJson }}
+          args: {{ concat (list "serve") (ternary (list "--watch") list .Values.reload) .Values.extraArgs | toJson }}
           envFrom:
             - secretRef: { name: {{ quote .Values.secrets.gateway }} }
           {{- with .Values.env }}
@@ -44,6 +44,7 @@ spec:
               value: {{ ternary $value (toJson $value) (kindIs "string" $value) | quote }}
             {{- end }}
           {{- end }}
+          {{- /* Tools' ports work unlisted, and listing a new one would replace the pods. */}}
           ports:
             - { name: gateway, containerPort: 8470 }
           startupProbe:

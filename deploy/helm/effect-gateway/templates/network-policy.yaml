@@ -14,6 +14,9 @@ spec:
     - from: {{- toYaml . | nindent 8 }}
       ports:
         - { port: gateway, protocol: TCP }
+        {{- range $.Values.toolPorts }}
+        - { port: {{ int . }}, protocol: TCP }
+        {{- end }}
   {{- end }}
   egress:
     - ports:
