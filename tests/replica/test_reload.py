@@ -177,7 +177,7 @@ def test_workers_move_together_and_one_that_is_started_again_joins_them(deploy, 
             slow.resume()
         [said] = until(lambda: parent.reloads)
         assert "Worker" in said and "secret cannot be read" in said
-        until(lambda: not is_listening(port.number))
+        assert not is_listening(port.number)
         assert shown(site) == {(before, 1)}
 
         secret.write_text("the-first-secret")

@@ -16,10 +16,11 @@ from tests.support.deployment import COMMAND
 from tests.support.waiting import until
 
 RELOADS, CALLERS = 50, 4
+PAUSE_SECONDS = 0.04  # so that the tests beside it keep a core
 CONNECTIONS = "select count(*) from pg_stat_activity where datname = current_database()"
 
 
-@pytest.mark.alone
+@pytest.mark.long
 def test_fifty_reloads_drop_no_call_and_leak_nothing(deploy, tool, ledger):
     def tools(number):
         """Each adds a tool, and changes a secret, a rule and a statement."""
@@ -42,7 +43,7 @@ def test_fifty_reloads_drop_no_call_and_leak_nothing(deploy, tool, ledger):
         """On one connection, and with no retry."""
         headers = {"Authorization": f"Bearer {agent.token}", "X-Test": ledger.name}
         with httpx.Client(headers=headers, timeout=60, trust_env=False) as http:
-            while not done.is_set():
+            while not done.wait(PAUSE_SECONDS):
                 key = {"Idempotency-Key": f"k{next(keys)}"}
                 answer = http.post(f"{replica.url}/tools/{path}", headers=key, json={})
                 answers.append((path, answer.headers.get("effect-state")))

@@ -70,17 +70,19 @@ class Workers:
     async def commit(self) -> None:
         assert self._version is not None
         self._take_effect(self._version.config)
+        await self._conclude("commit")
+
+    async def abort(self) -> None:
+        if self._version is not None:
+            await self._conclude("abort")
+
+    async def _conclude(self, order: _Order) -> None:
         for pipe in self._pipes:
-            pipe.send("commit")
+            pipe.send(order)
         with suppress(TimeoutError):
             async with asyncio.timeout(_REPLY_SECONDS):
                 for pipe in self._pipes:
                     await pipe.last_reply()
-
-    async def abort(self) -> None:
-        if self._version is not None:
-            for pipe in self._pipes:
-                pipe.send("abort")
 
 
 async def obey(
