@@ -23,7 +23,7 @@ from gateway.model.call import Call
 from gateway.model.effect import Recovery
 from gateway.model.errors import GatewayError
 from gateway.model.problems import shown
-from gateway.replica import replica
+from gateway.replica import process
 from gateway.store.postgres.endpoint import Endpoint
 from gateway.tools.sql import SqlSessions
 
@@ -129,8 +129,9 @@ async def findings(
             if endpoint is None:
                 found = check_http(sample, carrier, read, bad)
             else:
-                running = await stack.enter_async_context(replica.start(config, endpoint))
-                stack.push_async_callback(running.drain)
+                started = await stack.enter_async_context(process.start(config, endpoint))
+                stack.push_async_callback(started.drain)
+                running = started.current
                 await ticket_keys.register(running.access, actor := common.actor(_REASON))
                 found = receiver_tool.run(sample, read, carrier, running, actor)
         async for finding in await stack.enter_async_context(aclosing(found)):

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -50,12 +51,15 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     config: Annotated[
         Path | None,
         typer.Option(help=f"The configuration; else ${CONFIG_VARIABLE}, else ./gateway.toml."),
     ] = None,
     _: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False,
 ) -> None:
+    if context.invoked_subcommand != "serve":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
     if config is not None:
         os.environ[CONFIG_VARIABLE] = str(config)
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from gateway.store.postgres.errors import StoreError
 from gateway.telemetry.repeats import is_news
@@ -12,6 +12,14 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.1
 _MAX_RETRY_SECONDS = 1.0
+
+
+class Job(NamedTuple):
+    """What `repeat` is given."""
+
+    name: str
+    run_once: Callable[[], Awaitable[bool | None]]
+    interval_seconds: float
 
 
 async def repeat(

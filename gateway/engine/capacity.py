@@ -5,7 +5,8 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
+from weakref import WeakValueDictionary
 
 from gateway.config.settings import Config
 from gateway.config.values import MIB
@@ -49,8 +50,12 @@ class Pool:
     """A caller may hold `share` times what it leaves free: with 3, three quarters at most."""
 
     def __init__(self, limit: int, share: int = 3) -> None:
-        self.free, self._share = limit, share
+        self.limit, self.free, self._share = limit, limit, share
         self._held: dict[str, int] = {}
+
+    def resize(self, limit: int) -> None:
+        """What is held stays, so less than nothing may be free for a while."""
+        self.limit, self.free = limit, self.free + limit - self.limit
 
     def holds(self, caller: str) -> bool:
         return caller in self._held
@@ -88,6 +93,10 @@ class BytePool:
         """A clock that runs only while something waits."""
         since = self._stalled_since
         return self._stalled_seconds + (0 if since is None else time.monotonic() - since)
+
+    def resize(self, limit: int) -> None:
+        self._pool.resize(limit)
+        self._wake()
 
     def is_in_the_way(self, holding: Holding) -> bool:
         """Other callers need only the exempt place to get on."""
@@ -155,23 +164,47 @@ class BytePool:
         self._stalled_since = time.monotonic() if self._waiting else None
 
 
-class Capacity:
-    def __init__(self, config: Config) -> None:
-        self._limit = config.limits.max_requests
+class _Pools:
+    """Those of a process. A tool's last for as long as any configuration has the tool."""
+
+    def __init__(self, max_requests: int) -> None:
         self.arriving: Counter[tuple[str, str]] = Counter()
-        self.all_requests = Pool(self._limit)
-        self.requests = {name: Pool(tool.max_requests) for name, tool in config.tools.items()}
+        self.all_requests = Pool(max_requests)
+        self.parsed = BytePool(_PARSED_BYTES, all_for_one=False)
+        self.requests: WeakValueDictionary[str, Pool] = WeakValueDictionary()
+        self.buffered: WeakValueDictionary[str, BytePool] = WeakValueDictionary()
+
+
+class Capacity:
+    """It shares the pools of an `earlier` one, so that a reload makes no more room."""
+
+    def __init__(self, config: Config, earlier: "Capacity | None" = None) -> None:
+        pools = earlier._pools if earlier else _Pools(config.limits.max_requests)
+        self._pools: _Pools = pools
+        self._config, self.arriving = config, pools.arriving
+        self.all_requests, self.parsed = pools.all_requests, pools.parsed
+        self.slots: Counter[str] = Counter()  # its own that are in use, by tool
+        self.requests = {
+            name: pools.requests.setdefault(name, Pool(tool.max_requests))
+            for name, tool in config.tools.items()
+        }
         limits = {name: tool.max_buffered_bytes for name, tool in config.tools.items()}
         self.buffered = {
-            name: (BytePool(limit), min(SMALL_BYTES, limit // 2))
+            name: (pools.buffered.setdefault(name, BytePool(limit)), min(SMALL_BYTES, limit // 2))
             for name, limit in (limits | {API: _API_BYTES}).items()
         }
-        self.parsed = BytePool(_PARSED_BYTES, all_for_one=False)
         self._released_bytes, self._shrink_at = 0, 0.0
+
+    def apply_limits(self) -> None:
+        """Until now, the pools that it shares have had the earlier sizes."""
+        self.all_requests.resize(self._config.limits.max_requests)
+        for name, tool in self._config.tools.items():
+            self.requests[name].resize(tool.max_requests)
+            self.buffered[name][0].resize(tool.max_buffered_bytes)
 
     @property
     def busy(self) -> bool:
-        return self.all_requests.free < self._limit
+        return self.all_requests.free < self.all_requests.limit
 
     def slot(self, tool: str, caller: str, credential_id: str = "") -> "Slot":
         """With no credential, it is for the gateway's own work on that caller's effect."""
@@ -203,7 +236,7 @@ class Slot:
             if self._capacity.arriving[self._sender] >= _MAX_ARRIVING:
                 raise _overloaded("This caller has too many requests on their way")
             self._capacity.arriving[self._sender] += 1
-        self._users += 1
+        self.retain()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -211,12 +244,15 @@ class Slot:
 
     def retain(self) -> None:
         """For work that may outlast the request, until it calls `release`."""
+        if not self._users:
+            self._capacity.slots[self._tool] += 1
         self._users += 1
 
     def release(self) -> None:
         self._users -= 1
         if self._users:
             return
+        _count_down(self._capacity.slots, self._tool)
         self._end_arriving()
         if self._arrived:
             self._arrived = False
@@ -290,9 +326,7 @@ class Slot:
     def _end_arriving(self) -> None:
         if sender := self._sender:
             self._sender = None
-            self._capacity.arriving[sender] -= 1
-            if not self._capacity.arriving[sender]:
-                del self._capacity.arriving[sender]
+            _count_down(self._capacity.arriving, sender)
 
 
 class AnswerSpace(Space):
@@ -336,6 +370,12 @@ async def aside(parsed_bytes: int, work: Callable[[], Result]) -> Result:
     if parsed_bytes <= _SLOW_BYTES:
         return work()
     return await asyncio.get_running_loop().run_in_executor(_PARSER, work)
+
+
+def _count_down(counts: Counter[Any], key: object) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]
 
 
 def _overloaded(cause: str) -> Problem:

@@ -4,6 +4,7 @@ import logging
 import time
 import uuid
 from collections.abc import Sequence
+from weakref import WeakSet
 
 from gateway.model import receipts
 from gateway.store import effects, leases
@@ -25,9 +26,14 @@ class Lease:
         self._seconds = seconds
         # Its own connection, so that no amount of work can starve a renewal.
         self._database = Database(endpoint, 1, max(seconds / 2, _MIN_DEADLINE_SECONDS))
-        self._labelled = [self._database, *databases]
+        self._labelled = WeakSet([self._database, *databases])
         self._renewed_at = self._steady_since = float("-inf")
         self._failing = False
+
+    def label(self, database: Database) -> None:
+        """Name one more pool's transactions as this owner's."""
+        self._labelled.add(database)
+        database.label = self._database.label
 
     @property
     def live(self) -> bool:

@@ -1,5 +1,7 @@
 """The permit: authority is checked again while a receiver tool's own transaction is open."""
 
+from collections.abc import Callable
+
 from effect_client.protocol import tickets
 from effect_client.protocol.tickets import BadTicket, Purpose, Ticket
 from gateway.authority.policy.engine import Deferred
@@ -34,7 +36,9 @@ class Permitter:
         evaluator: PolicyEvaluator,
         payloads: Payloads,
         capacity: Capacity,
+        before_reloads: Callable[[str], list[RemoteTool]],
     ) -> None:
+        self._before_reloads = before_reloads
         self._config, self._gateway_name, self._database = config, gateway_name, database
         self._evaluator, self._payloads, self._capacity = evaluator, payloads, capacity
         seconds = config.server.database_timeout_seconds
@@ -51,17 +55,19 @@ class Permitter:
 
     async def _understand(self, ticket: Ticket, claimed: Effect, slot: Slot) -> AdmissionRequest:
         stored = await self._payloads.request(claimed, slot)
-        tool = self._config.tools.get(claimed.tool)
-        if stored is None or not isinstance(tool, RemoteTool):
+        known = (self._config.tools.get(claimed.tool), *self._before_reloads(claimed.tool))
+        tools = [each for each in known if isinstance(each, RemoteTool)]
+        if stored is None or not tools:
             raise Problem(Code.CONFLICT, "This replica lacks the effect's request or its tool.")
         call = await understand.from_stored(claimed, stored, slot)
         assert claimed.deadline is not None
         # The tool has checked its request against the ticket, and here the ticket is checked
         # against what was admitted. So even a stolen ticket key commits nothing else.
-        expected = receiver.ticket(
-            self._gateway_name, tool, claimed, call.request, claimed.deadline
+        expected = (
+            receiver.ticket(self._gateway_name, tool, claimed, call.request, claimed.deadline)
+            for tool in tools
         )
-        if ticket != expected or claimed.terms.recovery is not Recovery.RECEIVER:
+        if ticket not in expected or claimed.terms.recovery is not Recovery.RECEIVER:
             raise Problem(Code.UNAUTHENTICATED, "The ticket is not that of the admitted request.")
         return AdmissionRequest(call, slot, claimed)
 

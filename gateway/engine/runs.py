@@ -4,15 +4,13 @@ A run needs no grant, since it has no effect but through its steps. It needs a l
 """
 
 import logging
-from collections.abc import Coroutine, Iterator
 from datetime import timedelta
-from typing import NoReturn
 
 from pydantic import BaseModel, Field
 
 from gateway.authority.access import ANYONE, Access
 from gateway.engine import instruments, refusals, run_endings, shares
-from gateway.engine.background import repeat
+from gateway.engine.background import Job
 from gateway.engine.lease import Lease
 from gateway.engine.waiters import Waiters
 from gateway.model import steps
@@ -168,9 +166,9 @@ class Runs:
         self._waiters.notice(run.id, run.revision)
         return run
 
-    def loops(self) -> Iterator[Coroutine[None, None, NoReturn]]:
+    def job(self) -> Job:
         seconds = min(_SCAN_SECONDS, self._terms.timeout_seconds / 5)
-        yield repeat("the watch on runs", self.expire_leases, seconds)
+        return Job("the watch on runs", self.expire_leases, seconds)
 
     async def expire_leases(self) -> bool:
         """Whether more are waiting."""

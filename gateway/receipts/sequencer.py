@@ -51,6 +51,12 @@ class Sequencer:
         self._signed_size = 0
         self._moved = asyncio.Event()
 
+    def follow(self, config: Config) -> None:
+        """After a reload. Another key is read when it is next needed."""
+        if config.receipts != self._config.receipts:
+            self.source, self._signer = KeySource(config), None
+        self._config = config
+
     async def open(self) -> Head:
         """The log's head. On first use this starts the log and registers its key."""
         async with self.database.transaction() as tx:

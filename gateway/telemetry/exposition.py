@@ -28,7 +28,8 @@ class _Scrape(Collector):
             if isinstance(metric, Histogram):
                 yield _histogram(metric)
                 continue
-            counter = CounterMetricFamily(metric.name, metric.meaning, labels=list(metric.labels))
+            kind = GaugeMetricFamily if isinstance(metric, metrics.Flag) else CounterMetricFamily
+            counter = kind(metric.name, metric.meaning, labels=list(metric.labels))
             for labels, (count,) in metric.read():
                 counter.add_metric(labels, count)
             yield counter

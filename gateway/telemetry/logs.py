@@ -14,7 +14,7 @@ def configure(settings: Telemetry) -> None:
     handler.setFormatter(_Json() if settings.log_format == "json" else _Text())
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]
     # Libraries say less than we do, since their debugging lines can quote a request.
-    logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler])
+    logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("gateway").setLevel(level)
     CALL_LOG.setLevel(logging.INFO if settings.log_calls else logging.WARNING)

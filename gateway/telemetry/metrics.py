@@ -1,6 +1,6 @@
 """Every metric. Counts live in memory that the workers of one `serve` share.
 
-Each label's values are known at the start, so every series has a fixed cell, and no caller's text
+Each label's values come from gateway.toml, so every series has a fixed cell, and no caller's text
 can make another. A process adds only to its own row of cells, and a scrape sums the rows. A
 worker that is restarted takes over its row, so a total never falls.
 """
@@ -9,7 +9,8 @@ import mmap
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
+from math import prod
 
 from gateway.model.decisions import Rule
 from gateway.model.effect import RUN_TOOL
@@ -24,6 +25,8 @@ ABANDONED = "abandoned"  # an MCP client hung up first
 Labels = tuple[str, ...]
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+# Room for tools that reloads add; any more count as `_other`. Unused cells take no memory.
+_SPARE_TOOLS = 4096
 
 
 class SharedMetric:
@@ -49,6 +52,17 @@ class SharedMetric:
 class Counter(SharedMetric):
     def add(self, *labels: str) -> None:
         _own[self.places.get(labels) or self._other(labels)] += 1
+
+
+class Flag(SharedMetric):
+    """A gauge of 0 or 1, which only the process that was started sets."""
+
+    @property
+    def is_set(self) -> bool:
+        return bool(_own[self.places[()]])
+
+    def set(self, value: bool) -> None:
+        _own[self.places[()]] = value
 
 
 class Histogram(SharedMetric):
@@ -116,7 +130,9 @@ BATCH_SIZE = Histogram(
     phase=("admit", "settle"),
 )
 RESTARTS = Counter("worker_restarts_total", "Workers that ended and were started again.")
+RELOAD_REFUSED = Flag("reload_refused", "Whether the last reload was refused.")
 
+CONFIG = _gauge("config_info", "Always 1, with the digest of the active gateway.toml.", "sha256")
 BUILD = _gauge("build_info", "Always 1.", "version")
 DATABASE_UP = _gauge("database_up", "Whether the database answered this scrape in time.")
 REPLICAS = _gauge("replicas", "Processes that hold a lease.")
@@ -142,20 +158,33 @@ WEBHOOK_FAILURES = _gauge("webhook_failures", "Failed deliveries of its next rec
 tools: dict[str, None] = {}  # in order, and quick to search
 _rows: "list[memoryview[float]]" = []
 _own: "memoryview[float]"
+_used = _max_tools = 0
 
 
 def allocate(configured: Iterable[str], processes: int = 1) -> None:
     """Call this before any fork. The caller counts in row 0."""
-    global tools, _rows
+    global tools, _rows, _used, _max_tools
     tools = dict.fromkeys((*configured, RUN_TOOL, OTHER_TOOL))
-    size = 1  # so that no place is 0
+    _used, _max_tools = 1, len(tools) + _SPARE_TOOLS  # so that no place is 0
+    size = _used
     for metric in SHARED_METRICS:
         metric.places = {}
-        for labels in product(*(values or tools for values in metric.labels.values())):
-            metric.places[labels] = size
-            size += metric.width
+        counts = [len(tuple(values or ())) or _max_tools for values in metric.labels.values()]
+        size += metric.width * prod(counts)
     _rows = [memoryview(mmap.mmap(-1, size * 8)).cast("d") for _ in range(processes)]
+    add_tools(())
     count_in(0)
+
+
+def add_tools(configured: Iterable[str]) -> None:
+    """Every process is given the same names in the same order, and so picks the same cells."""
+    global tools, _used
+    tools = dict.fromkeys(islice(tools | dict.fromkeys(configured), _max_tools))
+    for metric in SHARED_METRICS:
+        for labels in product(*(values or tools for values in metric.labels.values())):
+            if labels not in metric.places:
+                metric.places[labels] = _used
+                _used += metric.width
 
 
 def count_in(row: int) -> None:

@@ -97,7 +97,7 @@ def make_router(tag: str) -> APIRouter:
 
 
 def replica_of(request: Request) -> Replica:
-    replica: Replica = request.app.state.replica
+    replica: Replica = request.scope["replica"]
     return replica
 
 

@@ -332,12 +332,12 @@ class _Exchange:
     ) -> Answer:
         """One that has no end of its own. Its client opens another."""
 
-        async def cut_when_draining() -> None:
-            while not self._replica.draining:
+        async def cut_when_over() -> None:
+            while not (self._replica.draining or self._tool in self._replica.outdated):
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
             self._response.cut()
 
-        cutter = asyncio.create_task(cut_when_draining())
+        cutter = asyncio.create_task(cut_when_over())
         try:
             return await self._response.carry(work, recheck)
         finally:
