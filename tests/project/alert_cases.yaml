@@ -21,6 +21,7 @@ healthy:
   webhook_failures: 0x37 1x2
   webhook_skipped: 2x20 1x19
   worker_restarts_total: 0x35 1x4
+  reload_refused: 0x20 1x2 0x16
 
 EffectGatewayDown: { at: 23, build_info: 1x20 stale }
 EffectGatewayDatabaseAway: { at: 38, database_up: 1x35 0x4 }
@@ -39,3 +40,4 @@ EffectGatewayToolPaused: { at: 30, tool_paused: 1x40 }
 EffectGatewayWebhookFailing: { at: 16, webhook_failures: 0+1x40 }
 EffectGatewayWebhookSkipped: { at: 31, webhook_skipped: 0x30 1x9 }
 EffectGatewayWorkersRestarting: { at: 31, worker_restarts_total: 0x30 3x9 }
+EffectGatewayReloadRefused: { at: 36, reload_refused: 0x30 1x9 }
