@@ -305,7 +305,7 @@ def _print_advice(advice: Advice, tool: str) -> None:
     for state, lines in advice.lines.items():
         print(f"\nIf such an answer always means {_MEANINGS[state]}, set:\n")
         print(*(f"    {plain(line)}" for line in (advice.section, *lines)), sep="\n")
-    first = "Restart the gateway with one of these. " if advice.lines else ""
+    first = "Reload the gateway with one of these. " if advice.lines else ""
     print(f"\n{first}To apply the rules to the effects that are in doubt:\n")
     print(f"    effect-gateway effects reclassify --tool {tool}")
 

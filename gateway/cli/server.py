@@ -99,6 +99,8 @@ def check(
             say(f"tools.{name}: ${{{variable}}} is not taken for a credential; see `redact`.")
     for name, address in config.tool_addresses.items():
         say(f"tools.{name} is also served at / on {address}.")
+    if observed := config.observed_actions:
+        say(f"warning: only observed, with nothing enforced: {', '.join(observed)}")
     say(f"{common.config_path()} is valid.")
 
 

@@ -122,6 +122,10 @@ class Config(Section):
         tools = self.tools.items()
         return {name: e.listen for name, e in tools if isinstance(e, HttpTool) and e.listen}
 
+    @property
+    def observed_actions(self) -> list[str]:
+        return [each for name, tool in self.tools.items() for each in tool.observed_actions(name)]
+
     @model_validator(mode="after")
     def _check_addresses(self) -> Self:
         own = {f"tools.{name}.listen": each for name, each in self.tool_addresses.items()}
