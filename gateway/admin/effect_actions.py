@@ -1,4 +1,4 @@
-"""Resolving, correcting, reopening, erasing, approving and rejecting one effect."""
+"""Resolving, correcting, reopening and erasing one effect."""
 
 from collections.abc import Callable, Collection
 from datetime import datetime
@@ -6,11 +6,11 @@ from datetime import datetime
 from gateway.admin import callers, late_charges
 from gateway.admin.effects import visible
 from gateway.admin.views import EffectView, Erasure
-from gateway.authority.access import APPROVERS, OPERATORS, Access
+from gateway.authority.access import OPERATORS, Access
 from gateway.engine import run_endings
 from gateway.model.call import Role
 from gateway.model.change import Change
-from gateway.model.changes import actions, approvals, findings
+from gateway.model.changes import actions, findings
 from gateway.model.changes.actions import Actor
 from gateway.model.changes.findings import Finding, Resolution
 from gateway.model.effect import Effect
@@ -44,7 +44,7 @@ async def correct(access: Access, actor: Actor, effect_id: str, finding: Finding
 
 
 async def reopen(access: Access, actor: Actor, effect_id: str) -> EffectView:
-    return await _change(
+    return await apply_change(
         access,
         actor,
         OPERATORS,
@@ -54,7 +54,7 @@ async def reopen(access: Access, actor: Actor, effect_id: str) -> EffectView:
 
 
 async def erase(access: Access, actor: Actor, effect_id: str) -> EffectView:
-    return await _change(
+    return await apply_change(
         access, actor, OPERATORS, effect_id, lambda effect, now: actions.erase(effect, actor, now)
     )
 
@@ -88,31 +88,7 @@ def _is_storable(text: str) -> bool:
     return "\0" not in text and text.encode(errors="replace").decode() == text
 
 
-async def approve(
-    access: Access, actor: Actor, effect_id: str, revision: int | None = None
-) -> EffectView:
-    """Any running replica then checks authority again and carries the effect out."""
-    valid_seconds = access.config.approvals.valid_seconds
-
-    def make(effect: Effect, now: datetime) -> Change | None:
-        return approvals.approve(effect, actor, now, valid_seconds, revision)
-
-    return await _change(access, actor, APPROVERS, effect_id, make)
-
-
-async def reject(
-    access: Access, actor: Actor, effect_id: str, revision: int | None = None
-) -> EffectView:
-    def make(effect: Effect, now: datetime) -> Change:
-        if revision not in (None, effect.request_revision):
-            detail = "Its request was replaced since you read it. Read it again."
-            raise actions.conflict(effect, detail)
-        return approvals.reject(effect, actor, now)
-
-    return await _change(access, actor, APPROVERS, effect_id, make)
-
-
-async def _change(
+async def apply_change(
     access: Access,
     actor: Actor,
     roles: Collection[Role],

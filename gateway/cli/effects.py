@@ -12,14 +12,17 @@ import typer
 
 from gateway.cli import common
 from gateway.cli.common import AsJson, Before, Id, InState, Limit, Reason, actor, plain, run
+from gateway.cli.token_file import TokenFile, run_as
+from gateway.model import reviews
 from gateway.model.answers import bodies
 from gateway.model.changes.findings import Finding, Resolution
+from gateway.model.effect import Need
 from gateway.model.errors import GatewayError
 from gateway.model.messages import JSON_HEADERS, Answer
 from gateway.model.states import State
 
 if TYPE_CHECKING:
-    from gateway.admin.views import Advice, EffectView, MessageView
+    from gateway.admin.views import Advice, EffectView, MessageView, ReviewView
     from gateway.authority.access import Access
 
 app = common.group("Look effects up, and decide about those that need a person.")
@@ -60,6 +63,7 @@ def list_effects(
     conflict: Annotated[bool, typer.Option("--conflict", help="Only those in conflict.")] = False,
     before: Before = None,
     limit: Limit = 100,
+    token_file: TokenFile = None,
     as_json: AsJson = False,
 ) -> None:
     """List effects, newest first."""
@@ -67,7 +71,11 @@ def list_effects(
     from gateway.store.search import Filter
 
     where = Filter(caller, tool, state, subject, conflict or None, before=before)
-    page = run(lambda access: effects.find(access, None, where, limit, key or (), operation))
+    page = run_as(
+        token_file,
+        None,
+        lambda access, by: effects.find(access, by.identity, where, limit, key or (), operation),
+    )
     if as_json:
         common.print_json(page.effects)
     else:
@@ -81,17 +89,21 @@ def list_effects(
 
 
 @app.command()
-def show(effect_id: Id, as_json: AsJson = False) -> None:
+def show(effect_id: Id, token_file: TokenFile = None, as_json: AsJson = False) -> None:
     """Show an effect with its request, its answer or evidence, and its receipts."""
     from gateway.admin import effects
 
-    effect = run(lambda access: effects.show(access, None, effect_id))
+    effect = run_as(
+        token_file, None, lambda access, by: effects.show(access, by.identity, effect_id)
+    )
     if as_json:
         common.print_json(effect)
         return
     for name, value in effect:
-        if value and name not in ("receipts", "request", "answer", "advice"):
+        if value and name not in ("receipts", "request", "answer", "advice", "review"):
             print(f"{name:<17}{plain(value)}")
+    if effect.review:
+        _print_review(effect.review)
     if request := effect.request:
         query = f"?{request.query}" if request.query else ""
         # An approver must see all of what would be sent.
@@ -198,26 +210,40 @@ def reclassify(
 
 
 @app.command()
-def approve(effect_id: Id, request_revision: Revision = None, reason: Reason = None) -> None:
-    """Approve a pending effect. A running gateway checks authority again and carries it out."""
-    from gateway.admin import effect_actions
+def approve(
+    effect_id: Id,
+    request_revision: Revision = None,
+    reason: Reason = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Approve a pending effect. With all the approvals that it needs, a gateway carries it out."""
+    from gateway.admin import approvals
 
-    effect = run(
-        lambda access: effect_actions.approve(access, actor(reason), effect_id, request_revision)
+    effect = run_as(
+        token_file,
+        reason,
+        lambda access, by: approvals.approve(access, by, effect_id, request_revision),
     )
-    common.say(
-        f"Effect {effect.id} is approved. A gateway must start it by {plain(effect.deadline)}."
-    )
+    done = "is approved" if effect.approved_by else "has your approval, and goes on waiting"
+    common.say(f"Effect {effect.id} {done}. {effect.outlook}")
+    common.say(f"It lapses at {plain(effect.deadline)}.")
 
 
 @app.command()
-def reject(effect_id: Id, request_revision: Revision = None, reason: Reason = None) -> None:
-    """Reject a pending effect. That request then stays rejected."""
-    from gateway.admin import effect_actions
+def reject(
+    effect_id: Id,
+    request_revision: Revision = None,
+    reason: Reason = None,
+    token_file: TokenFile = None,
+) -> None:
+    """Reject a pending effect. That request stays rejected, and its caller is told the reason."""
+    from gateway.admin import approvals
 
     _done(
-        run(
-            lambda access: effect_actions.reject(access, actor(reason), effect_id, request_revision)
+        run_as(
+            token_file,
+            reason,
+            lambda access, by: approvals.reject(access, by, effect_id, request_revision),
         )
     )
 
@@ -291,6 +317,19 @@ def _read(path: Path | None) -> Answer | None:
         why = "is not UTF-8" if isinstance(fault, UnicodeError) else fault
         raise GatewayError(f"{plain(path)} {why if body.strip() else 'is empty'}.") from None
     return Answer(200, JSON_HEADERS, text.encode())
+
+
+def _print_review(review: ReviewView) -> None:
+    lines = {
+        "needs": reviews.in_words(Need(each.group, each.count) for each in review.needs),
+        "missing": reviews.in_words(Need(each.group, each.count) for each in review.missing),
+        "approvals": ", ".join(review.approvals),
+        "reason": review.reason,
+        "rejection": review.rejection,
+    }
+    for name, text in lines.items():
+        if text:
+            print(f"{name:<17}{plain(text)}")
 
 
 def _print_advice(advice: Advice, tool: str) -> None:

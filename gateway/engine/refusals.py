@@ -2,7 +2,9 @@
 
 import json
 
-from gateway.model import decisions
+from msgspec.structs import replace
+
+from gateway.model import decisions, reviews
 from gateway.model.answers import advice, mcp_results
 from gateway.model.call import Call
 from gateway.model.changes.outcomes import Outcome
@@ -32,6 +34,10 @@ def about(effect: Effect, answer: Answer | None) -> Problem:
         return Problem(Code.IN_PROGRESS, detail, effect)
     if effect.state is State.PENDING:
         detail = "This effect waits for a person's approval"
+        review = reviews.of(effect)
+        if review.needs != reviews.ANY_ONE:
+            missing = reviews.missing(review.needs, review.given)
+            detail = f"This effect still waits for {reviews.in_words(missing)}"
         if effect.approval is not None:
             detail = "This effect is approved and about to be carried out"
         return Problem(
@@ -50,7 +56,10 @@ def about(effect: Effect, answer: Answer | None) -> Problem:
         if effect.conflict:
             outlook = "The tool later reported that an earlier attempt succeeded. Ask an operator."
         detail = f"{how} this effect. {outlook}"
-        return Problem(Code.CANCELLED, detail, effect, conflict=effect.conflict or None)
+        if rejection := reviews.of(effect).rejection:
+            detail += f" The approver's reason: {rejection}"
+        conflict = effect.conflict or None
+        return Problem(Code.CANCELLED, detail, effect, conflict=conflict, rejection=rejection)
     if effect.state is State.IN_DOUBT:
         return _unknown(effect, answer)
     cause = "was too large to store" if answer else "is no longer kept"
@@ -69,7 +78,7 @@ def of_another_caller(effect: Effect) -> Problem:
     if effect.state is State.SUSPENDED:
         return Problem(Code.IN_PROGRESS, "Another caller is carrying this effect out.", effect)
     if effect.state not in (State.SUCCEEDED, State.FAILED):
-        return about(effect, None)
+        return about(replace(effect, review=None), None)
     verdict = "it happened" if effect.state is State.SUCCEEDED else "the tool refused it"
     detail = (
         f"Another caller has made this request, and {verdict}. The tool's answer is that caller's "

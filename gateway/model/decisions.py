@@ -5,8 +5,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from gateway.model import reviews
 from gateway.model.call import Call
-from gateway.model.effect import Approval, Charge, Effect
+from gateway.model.effect import Approval, Charge, Effect, Need
 from gateway.model.problems import Code, Problem
 
 
@@ -34,7 +35,10 @@ class Decision(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
     # It goes into receipts, so it is a name and not a text.
     rule: Annotated[str, Meta(pattern=r"\A[\w./:-]{1,100}\Z")] | None = None
     reason: str | None = None
-    limited_by: tuple[str, ...] = ()  # other grants whose limits hold too; never the policy's word
+    # The rest is the grants' word, never the policy's. With no need, any one approver will do.
+    limited_by: tuple[str, ...] = ()  # other grants whose limits hold too
+    approvers: tuple[Need, ...] = ()  # of all these grants
+    needs: tuple[Need, ...] = ()  # those of them that this decision asks for
 
     def rests_on(self, grant_id: str) -> bool:
         return grant_id == self.grant or grant_id in self.limited_by
@@ -66,7 +70,8 @@ _CODES: dict[str | None, Code] = {
     Rule.TOKEN_REVOKED: Code.UNAUTHENTICATED,
     Rule.POLICY_UNAVAILABLE: Code.UNAVAILABLE,
 }
-_MAX_REASON_LENGTH = 2000
+MAX_REASON_LENGTH = 2000
+APPROVE_OVER = "approve_over"  # the rule of a grant's threshold, in the default policy too
 
 
 def deny(rule: Rule, reason: str) -> Decision:
@@ -80,9 +85,13 @@ def at_commit(call: Call, claimed: Effect) -> Question:
     return Question(Phase.COMMIT, call, claimed.approval, charges=claimed.charges)
 
 
+def lacks_approval(allowed: Decision, effect: Effect | None) -> bool:
+    return allowed.approval_required and not (effect and reviews.is_approved(effect, allowed.needs))
+
+
 def confirm(decision: Decision, claimed: Effect) -> Decision:
     """A second allowance counts only if it asks for no approval that the first did not have."""
-    if decision.allow and decision.approval_required and claimed.approval is None:
+    if decision.allow and lacks_approval(decision, claimed):
         return deny(Rule.APPROVAL, "The call has come to need approval since it was admitted.")
     return decision
 
@@ -93,7 +102,7 @@ def code(denial: Decision) -> Code:
 
 def problem(denial: Decision, effect: Effect | None) -> Problem:
     named = f" by the rule {denial.rule}" if denial.rule else ""
-    detail = (denial.reason or f"The policy refuses this call{named}.")[:_MAX_REASON_LENGTH]
+    detail = (denial.reason or f"The policy refuses this call{named}.")[:MAX_REASON_LENGTH]
     if code(denial) is Code.UNAUTHENTICATED:
         return Problem(Code.UNAUTHENTICATED, detail)
     if effect is not None:

@@ -14,11 +14,11 @@ from decimal import Decimal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.model import patterns
+from gateway.model import patterns, reviews
 from gateway.model.budgets import CALLS, Budget
 from gateway.model.call import Role
-from gateway.model.decisions import Decision, Rule, deny
-from gateway.model.effect import Charge
+from gateway.model.decisions import APPROVE_OVER, Decision, Rule, deny
+from gateway.model.effect import Charge, Need
 
 
 class Caller(Struct, frozen=True):
@@ -50,8 +50,15 @@ class Grant(Struct, frozen=True):
 
     @property
     def is_limited(self) -> bool:
-        unknown = {"max", "approve_over", "budgets"}.intersection(self.unreadable)
-        return bool(self.max or self.approve_over or self.budgets or unknown)
+        limits = {"max", "approve_over", "budgets", "approvers", "approvals"}
+        unknown = limits.intersection(self.unreadable)
+        return bool(self.max or self.approve_over or self.budgets or self.needs or unknown)
+
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        """Empty where any one approver will do."""
+        is_open = self.approvers is None and self.approvals == 1
+        return () if is_open else (Need(self.approvers, self.approvals),)
 
     @property
     def ends_at(self) -> datetime | None:
@@ -162,19 +169,30 @@ def hold_to_grants(
         if len(paying) > 1:
             paying.sort(key=lambda each: (each.id != allowed.grant, bool(_asks(each, numbers))))
         chosen.append(paying[0])
-    live, asked = [], []
-    for grant in chosen:
-        if grant.live(now):
-            live.append(grant.id)
-        if grant.approve_over and (why := _asks(grant, numbers)):
-            asked.append(why + if_ended(grant, now))
+    live = [grant.id for grant in chosen if grant.live(now)]
     named = allowed.grant if allowed.grant in live else next(iter(live), None)
     others = tuple([grant.id for grant in chosen if grant.id != named])
-    decision = replace(allowed, grant=named, limited_by=others)
-    if asked and not decision.approval_required:
-        reason = " ".join(asked)
-        return replace(decision, approval_required=True, rule="approve_over", reason=reason)
-    return decision
+    return _with_approval(replace(allowed, grant=named, limited_by=others), chosen, numbers, now)
+
+
+def _with_approval(
+    allowed: Decision, chosen: Sequence[Grant], numbers: Numbers, now: datetime
+) -> Decision:
+    asking = [grant for grant in chosen if grant.approve_over and _asks(grant, numbers)]
+    if every := [need for grant in chosen for need in grant.needs]:
+        allowed = replace(allowed, approvers=reviews.merged(every))
+    if not (asking or allowed.approval_required):
+        return allowed
+    # The default policy asks on behalf of the grant that it names, and has given that one's reason.
+    by_default = allowed.approval_required and allowed.rule == APPROVE_OVER and bool(asking)
+    told = [each for each in asking if not (by_default and each.id == allowed.grant)]
+    said = [_asks(grant, numbers) + if_ended(grant, now) for grant in told]
+    own = allowed.reason if allowed.approval_required else None
+    reason = " ".join(filter(None, (own, *said))) or None
+    if allowed.approval_required and not by_default:
+        return replace(allowed, needs=allowed.approvers, reason=reason)
+    needs = reviews.merged(need for grant in asking for need in grant.needs)
+    return replace(allowed, approval_required=True, rule=APPROVE_OVER, reason=reason, needs=needs)
 
 
 def if_ended(grant: Grant, now: datetime) -> str:
@@ -193,6 +211,8 @@ def renewal(grant: Grant) -> str:
         *(("--max", f"{name}={limit:f}") for name, limit in grant.max.items()),
         *(("--approve-over", f"{name}={limit:f}") for name, limit in grant.approve_over.items()),
         *(("--budget", str(budget)) for budget in grant.budgets),
+        *([("--approvers", grant.approvers)] if grant.approvers else []),
+        *([("--approvals", str(grant.approvals))] if grant.approvals != 1 else []),
     ]
     command = f"effect-gateway grants add {grant.caller} '{grant.action}'"
     return f"`{' '.join((command, *map(shlex.join, options)))}`"

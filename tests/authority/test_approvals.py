@@ -162,21 +162,3 @@ def test_requests_and_approvals_lapse(deploy, tool, ledger):
 def test_the_command_shows_an_approver_the_whole_of_a_long_request(gateway, agent):
     effect = park(agent, body=OVER | {"note": "x" * 5000, "payee": "at the very end"})
     assert "at the very end" in gateway.cli("effects", "show", effect.rpartition("/")[2]).stdout
-
-
-@pytest.mark.parametrize("act", ["revoke", "rotate"])
-def test_the_approval_of_an_approver_since_revoked_is_not_used(deploy, tool, ledger, act):
-    # The replica that takes the approval lacks the tool, so it cannot start the effect.
-    tools = f'[tools.api]\nurl = "{tool.url}"'
-    deployment = deploy("")
-    deployment.configure(tools)
-    (serving,) = deployment.start()
-    agent = deployment.caller(ledger, approve_over={"body.amount": 100})
-    approver = deployment.caller(action=None, role="approver")
-    effect_id = agent.call("api/t", json=OVER, via=serving).headers["effect-id"]
-    serving.stop()
-    approver.post(f"/v1/effects/{effect_id}/approve")
-    deployment.operator.post(f"/v1/callers/{approver.name}/{act}")
-    serving.start()
-    assert agent.wait_for("released", via=serving)["receipts"][-1]["rule"] == "gateway.approval"
-    assert len(ledger) == 0

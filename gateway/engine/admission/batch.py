@@ -10,7 +10,7 @@ from gateway.authority.budgets import BudgetReservations, refusal_to_give
 from gateway.authority.policy.engine import Deferred
 from gateway.authority.policy.evaluator import Evaluation
 from gateway.config.settings import Config
-from gateway.engine.admission import key_lookups, rules
+from gateway.engine.admission import approved, key_lookups, rules
 from gateway.engine.admission.matching import Match
 from gateway.engine.admission.queue import AdmissionRequest
 from gateway.engine.admission.rules import Admission, Case, Step
@@ -18,16 +18,14 @@ from gateway.engine.admission.run_steps import RunStepGuard
 from gateway.engine.shares import PendingShares
 from gateway.model.call import Call
 from gateway.model.changes.claims import ClaimContext
-from gateway.model.decisions import Decision, Rule, deny
-from gateway.model.effect import Effect, Terms
+from gateway.model.decisions import Decision, Rule
+from gateway.model.effect import Terms
 from gateway.model.grants import Grant
 from gateway.model.key_records import MAX_ADDED_KEYS
 from gateway.model.problems import Code, Problem
-from gateway.model.states import State
 from gateway.store import effects
 from gateway.store.postgres.database import Transaction
 
-_APPROVER_REVOKED = deny(Rule.APPROVAL, "Its approver's token was revoked before it could start.")
 _CANNOT_START = "This gateway cannot start an effect just now. Retry with the same key."
 
 
@@ -140,11 +138,13 @@ class AdmissionBatch:
         if not decision.allow and member.spent:
             problem = refusal_to_give(member.spent.values())
             return rules.refuse(case, problem, Rule.BUDGET, self._context)
-        if decision.allow:
-            if self._steps and (refused := await self._steps.refusal(case.call, case.effect)):
-                return refused
-            if case.kind is rules.Kind.RECOVER and self._approver_is_revoked(case.effect):
-                decision = _APPROVER_REVOKED
+        steps = self._steps if decision.allow else None
+        if steps and (refused := await steps.refusal(case.call, case.effect)):
+            return refused
+        if case.uses_approval:
+            wait_seconds = self._config.approvals.wait_seconds
+            if delayed := await approved.delay(self._tx, case, decision, wait_seconds):
+                return delayed
         return rules.refusal(case, decision, self._context)
 
     async def _start(self, member: _Member, decision: Decision) -> Admission | None:
@@ -216,25 +216,12 @@ class AdmissionBatch:
             return []
         return caller.grants + [each for each in caller.ended if each.covers(call.action)]
 
-    def _approver_is_revoked(self, effect: Effect | None) -> bool:
-        if (credential_id := approver_credential(effect)) is None:
-            return False
-        approver = self._callers[credential_id]
-        return approver.caller_revoked or approver.credential_revoked
-
     async def _bind(self, steps: RunStepGuard) -> None:
         done = [(each, each.result) for each in self._members if isinstance(each.result, Admission)]
         bound = await steps.bind([(member.case.call, admission) for member, admission in done])
         for (member, _), stands in zip(done, bound, strict=True):
             if not stands:
                 member.result = rules.AGAIN
-
-
-def approver_credential(effect: Effect | None) -> str | None:
-    """Of an approval that is about to be used."""
-    if effect is None or effect.state is not State.PENDING or effect.approval is None:
-        return None
-    return effect.approval.credential_id
 
 
 def _has_budget(

@@ -46,6 +46,12 @@ class Case(Struct, frozen=True):
         return self.effect is None or self.effect.caller == self.call.identity.caller
 
     @property
+    def uses_approval(self) -> bool:
+        """Whether it is the start of an approved effect."""
+        effect = self.effect
+        return self.kind is Kind.RECOVER and effect is not None and effect.state is State.PENDING
+
+    @property
     def known(self) -> Effect | None:
         """The effect, if a refusal may tell of it."""
         return self.effect if self.match.is_known else None
@@ -148,8 +154,8 @@ def refusal(case: Case, decision: Decision, context: ClaimContext) -> Admission 
     """None where the call may go on."""
     if decision.allow and decision.approval_required:
         goes_on = case.kind in (Kind.RESUME, Kind.RECOVER)
-        is_approved = goes_on and case.effect is not None and case.effect.approval is not None
-        if (goes_on or case.call.is_read) and not is_approved:
+        approved = case.effect if goes_on else None
+        if (goes_on or case.call.is_read) and decisions.lacks_approval(decision, approved):
             decision = _CANNOT_WAIT
     if not decision.allow:
         return refuse(case, decisions.problem(decision, case.known), decision.rule, context)
@@ -189,8 +195,7 @@ def start(case: Case, context: ClaimContext) -> Admission:
 
 
 def park(case: Case, context: ClaimContext, wait_seconds: float, allowed: Decision) -> Admission:
-    rule = allowed.rule if allowed.approval_required else Rule.AFTER_REJECTION
-    return _found(approvals.park(case.effect, case.call, context, wait_seconds, rule))
+    return _found(approvals.park(case.effect, case.call, context, wait_seconds, allowed))
 
 
 def answer(case: Case, context: ClaimContext) -> Admission:
@@ -233,6 +238,7 @@ def refuse(case: Case, problem: Problem, rule: str | None, context: ClaimContext
     if case.kind is Kind.RECOVER and effect is not None:
         # Authority may return, so recovery goes on trying, unless the credential is gone for good.
         goes_on = effect.state is State.IN_DOUBT or rule == Rule.POLICY_UNAVAILABLE
+        goes_on |= case.uses_approval and rule == Rule.TOOL_PAUSED
         if final or not goes_on:
             return _found(claims.end_recovery(effect, now, rule))
     facts = {"rule": rule, "policy_digest": context.policy_digest}

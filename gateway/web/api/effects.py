@@ -5,7 +5,8 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Query, Response
 from pydantic import Field
 
-from gateway.admin import effect_actions, effects, key_actions, reclassify
+from gateway.admin import approvals, effect_actions, effects, key_actions, reclassify
+from gateway.admin.approvals import AfterApproval
 from gateway.admin.views import EffectPage, EffectStory, EffectView, Erasure, Reclassification
 from gateway.model.changes.findings import Finding, Resolution
 from gateway.model.messages import JSON_HEADERS, Answer
@@ -94,7 +95,7 @@ async def list_effects(
     before: str | None = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> EffectPage:
-    """Newest first. An agent sees only its own."""
+    """Newest first. An agent sees only its own, and an approver what its groups cover."""
     if own:
         caller = who.caller
     where = Filter(
@@ -188,9 +189,9 @@ async def erase(
 @router.post("/effects/{effect_id}/approve")
 async def approve(
     access: TheAccess, who: Who, effect_id: str, response: Response, body: Decision = _ANY_REVISION
-) -> EffectView:
-    """The gateway then checks authority again and carries it out. For approvers and operators."""
-    approved = await effect_actions.approve(access, body.by(who), effect_id, body.request_revision)
+) -> AfterApproval:
+    """Add your approval. With all that it needs, it is carried out. For approvers and operators."""
+    approved = await approvals.approve(access, body.by(who), effect_id, body.request_revision)
     return _with_headers(response, approved)
 
 
@@ -198,8 +199,8 @@ async def approve(
 async def reject(
     access: TheAccess, who: Who, effect_id: str, response: Response, body: Decision = _ANY_REVISION
 ) -> EffectView:
-    """That request then stays rejected. For approvers and operators."""
-    rejected = await effect_actions.reject(access, body.by(who), effect_id, body.request_revision)
+    """It stays rejected, and its caller is told the reason. For approvers and operators."""
+    rejected = await approvals.reject(access, body.by(who), effect_id, body.request_revision)
     return _with_headers(response, rejected)
 
 

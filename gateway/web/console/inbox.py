@@ -5,7 +5,7 @@ from functools import wraps
 
 from fastapi import Response
 
-from gateway.admin import effect_actions, overview
+from gateway.admin import approvals, effect_actions, overview
 from gateway.admin.views import EffectView
 from gateway.model.changes.findings import Finding, Resolution
 from gateway.model.problems import Code, Problem, invalid
@@ -55,15 +55,17 @@ async def approve(request: ConsoleRequest) -> str:
     if current.request and current.request.omissions and not request.get("unseen"):
         raise invalid("Part of this request is not shown. Tick the box to approve it all the same.")
     revision = request.number("request_revision")
-    effect = await effect_actions.approve(request.access, actor, current.view.id, revision)
+    effect = await approvals.approve(request.access, actor, current.view.id, revision)
+    if effect.approved_by is None:
+        return f"Recorded your approval of {_named(effect)}. {effect.outlook}"
     by = "Approved" if effect.approved_by == actor.name else f"{effect.approved_by} had approved"
-    return f"{by} {_named(effect)}. The gateway checks authority again, and then carries it out."
+    return f"{by} {_named(effect)}. {effect.outlook}"
 
 
 @_decision
 async def reject(request: ConsoleRequest) -> str:
     actor, current = request.actor(), await _as_shown(request)
-    effect = await effect_actions.reject(
+    effect = await approvals.reject(
         request.access, actor, current.view.id, current.view.request_revision
     )
     return f"Rejected {_named(effect)}. Nothing will happen under its key."

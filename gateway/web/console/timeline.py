@@ -9,6 +9,7 @@ from gateway.admin import effect_detail
 from gateway.admin.effect_detail import EffectDetail
 from gateway.admin.views import EffectView
 from gateway.config.settings import Config
+from gateway.model import reviews
 from gateway.model.receipts import Type
 from gateway.model.states import Grounds, State
 from gateway.web.console.masking import MaskedMessage, Masker
@@ -71,6 +72,11 @@ _RUN_GROUNDS_IN: dict[tuple[str, str], str] = {
     (Grounds.CALLER, State.IN_DOUBT): "Its code raised an error, and left it unfinished",
     (Grounds.OWNER_DEAD, State.IN_DOUBT): "Its worker fell silent, and left it unfinished",
 }
+# Where the receipt states approvals that are still missing.
+_WAITING_TITLES: dict[str, str] = {
+    Type.PENDING: "Held for approval again",
+    Type.APPROVED: "One approval, by {actor}",
+}
 _RUN_TITLES = _TITLES | {Type.ADMITTED: "Attempt {attempt} begun by a worker of {caller}"}
 _FACTS = {
     "grant_id": "Grant",
@@ -107,6 +113,12 @@ class Timeline:
     answer: MaskedMessage | None
     answered_attempt: int | None
     events: list[Event]
+    reason: list[Piece]  # why it needs approval
+
+    @property
+    def missing(self) -> str:
+        review = reviews.of(self.detail.effect)
+        return reviews.in_words(reviews.missing(review.needs, review.given))
 
     @property
     def abridged(self) -> bool:
@@ -149,6 +161,7 @@ def _build(config: Config, detail: EffectDetail) -> Timeline:
         latest,
         attempts.get(effect.answer_revision) if latest else None,
         events,
+        masker.note(reason) if (reason := reviews.of(effect).reason) else [],
     )
 
 
@@ -159,7 +172,8 @@ def _event(
         receipt = {name: fact for name, fact in receipt.items() if name != "status"}
     kind, changed = receipt["type"], "revision" in receipt
     try:
-        title = (_RUN_TITLES if is_run else _TITLES)[kind].format_map(receipt)
+        titles = _WAITING_TITLES if "missing" in receipt else _RUN_TITLES if is_run else _TITLES
+        title = titles[kind].format_map(receipt)
     except KeyError:
         title = words(kind)
     concludes = changed and kind == receipt.get("state")
