@@ -7,7 +7,7 @@ import msgspec
 
 from effect_client.audit import Invalid, VerifierKey
 from gateway.admin.effects import visible
-from gateway.authority.access import STAFF, Access
+from gateway.authority.access import STAFF, Access, approver_of
 from gateway.model.call import Identity
 from gateway.model.changes.outcomes import EVIDENCE_BYTES
 from gateway.model.effect import Effect
@@ -55,12 +55,15 @@ async def of_effect(access: Access, identity: Identity, wanted: str) -> EffectDe
         stored[effect.answer_revision] = answer
         shown = Shown(access.config)
         answers = {at: await shown.answer(effect.tool, each) for at, each in stored.items() if each}
+        runs = (
+            await search.by_ids(tx, [effect.run], approver_of(identity, role)) if effect.run else []
+        )
         return EffectDetail(
             effect,
             receipts,
             Request.unpack(request) if request else None,
             answers,
-            await effects.by_id(tx, effect.run) if effect.run else None,
+            next(iter(runs), None),
             await _inclusion(tx, effect),
         )
 

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from gateway.admin import reclassify
 from gateway.admin.views import AnswerView, EffectPage, EffectStory, EffectView, RequestView
-from gateway.authority.access import ANYONE, Access, effect_id, no_effect
+from gateway.authority.access import ANYONE, Access, approver_of, effect_id, no_effect
 from gateway.config.settings import Config
 from gateway.model.call import Identity, Role
 from gateway.model.effect import RUN_TOOL, Effect
@@ -16,7 +16,7 @@ from gateway.model.messages import Request
 from gateway.model.problems import Code, Problem, invalid, shown
 from gateway.model.request import business_keys, keys
 from gateway.model.request.keys import Key
-from gateway.store import authority, effects, search
+from gateway.store import approver_scope, authority, effects, search
 from gateway.store.keys import as_stored, was_reached
 from gateway.store.postgres.database import Transaction
 from gateway.store.search import Filter
@@ -46,6 +46,7 @@ async def find(
             if where.caller not in (None, identity.caller):
                 return EffectPage(effects=[], next=None)
             where = replace(where, caller=identity.caller)
+        where = replace(where, approver=approver_of(identity, role))
         if where.before is not None:
             where = replace(where, before=effect_id(where.before))
         digests = None
@@ -59,9 +60,14 @@ async def find(
 
 def as_shown(effect: Effect, identity: Identity | None, role: Role) -> Effect:
     """Of another caller's effect, an agent learns little more than its state."""
-    if identity is None or role is not Role.AGENT or effect.caller == identity.caller:
+    if identity is None or role is not Role.AGENT:
         return effect
-    hidden = ("subject", "upstream_key", "grant_id", "approval", "trace_id", "run", "step")
+    if effect.caller == identity.caller:
+        # The policy wrote its reason for approvers.
+        review = effect.review and structs.replace(effect.review, reason=None)
+        return structs.replace(effect, review=review) if review else effect
+    hidden: tuple[str, ...] = ("subject", "upstream_key", "grant_id", "trace_id", "run", "step")
+    hidden += ("approval", "review")
     key = effect.key if keys.from_text(effect.key or "") else None
     return structs.replace(effect, caller="", key=key, **dict.fromkeys(hidden))
 
@@ -104,8 +110,12 @@ async def show(access: Access, identity: Identity | None, wanted: str) -> Effect
 
 
 async def visible(tx: Transaction, identity: Identity | None, role: Role, wanted: str) -> Effect:
-    """To an agent, another caller's effect does not exist, unless a key of its own reached it."""
-    if (effect := await effects.by_id(tx, effect_id(wanted))) is None:
+    """To an agent, another caller's effect does not exist, unless a key of its own reached it.
+
+    To an approver, neither does one that its groups do not cover.
+    """
+    effect = await effects.by_id(tx, effect_id(wanted))
+    if not (effect and await approver_scope.covers(tx, approver_of(identity, role), effect.id)):
         raise no_effect(wanted)
     if identity is None or role is not Role.AGENT or effect.caller == identity.caller:
         return effect

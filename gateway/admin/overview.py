@@ -5,10 +5,10 @@ from datetime import UTC, datetime, timedelta
 
 from gateway.admin import effects
 from gateway.admin.views import EffectPage
-from gateway.authority.access import STAFF, Access, effect_id
+from gateway.authority.access import STAFF, Access, approver_of, effect_id
 from gateway.model.call import Identity
 from gateway.model.states import State
-from gateway.store import authority, effect_counts, leases, log_head, search
+from gateway.store import approver_scope, authority, effect_counts, leases, log_head, search
 from gateway.store.leases import Owner
 from gateway.store.log_head import Head
 from gateway.store.search import Queue
@@ -34,11 +34,11 @@ class Span:
 
 
 async def overview(access: Access, identity: Identity) -> Overview:
-    async with access.reading(identity, STAFF) as (tx, _):
+    async with access.reading(identity, STAFF) as (tx, role):
         oldest = {
             queue: first.updated_at
             for queue in Queue
-            for first in await search.queued(tx, queue, None, 1)
+            for first in await search.queued(tx, queue, None, 1, approver_of(identity, role))
         }
         return Overview(
             oldest, await authority.paused(tx), await leases.live(tx), await log_head.read(tx)
@@ -46,15 +46,16 @@ async def overview(access: Access, identity: Identity) -> Overview:
 
 
 async def queue_lengths(access: Access, identity: Identity) -> dict[Queue, int]:
-    async with access.reading(identity, STAFF) as (tx, _):
-        return await search.queue_lengths(tx, MAX_COUNTED)
+    async with access.reading(identity, STAFF) as (tx, role):
+        return await search.queue_lengths(tx, MAX_COUNTED, approver_of(identity, role))
 
 
 async def queued(
     access: Access, identity: Identity, queue: Queue, after: str | None, limit: int
 ) -> EffectPage:
-    async with access.reading(identity, STAFF) as (tx, _):
-        found = await search.queued(tx, queue, after and effect_id(after), limit + 1)
+    async with access.reading(identity, STAFF) as (tx, role):
+        cursor = after and effect_id(after)
+        found = await search.queued(tx, queue, cursor, limit + 1, approver_of(identity, role))
     return effects.page_of(found, limit)
 
 
@@ -73,10 +74,14 @@ class EffectCounts:
     ) -> list[Span]:
         """Oldest first. The last is the one that now is in."""
         known = self._totals.get(width, {})
-        async with access.reading(identity, STAFF) as (tx, _):
+        async with access.reading(identity, STAFF) as (tx, role):
             epoch = datetime.fromtimestamp(0, UTC)
             latest = epoch + (tx.now - epoch) // width * width
             starts = [latest - width * back for back in reversed(range(number))]
+            approver = approver_of(identity, role)
+            if approver is not None and await approver_scope.hides_any(tx, approver):
+                found = await approver_scope.count(tx, approver, starts, width, _COUNT_SECONDS)
+                return list(map(Span, starts, found))
             asked = [(start, start + width, start not in known) for start in starts]
             counted = await effect_counts.count(tx, asked, _COUNT_SECONDS)
         spans, closed = [], {}

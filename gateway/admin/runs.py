@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from gateway.admin import effects
 from gateway.admin.views import EffectView, Time
-from gateway.authority.access import ANYONE, STAFF, Access
+from gateway.authority.access import ANYONE, STAFF, Access, approver_of
 from gateway.model import steps
 from gateway.model.call import Identity, Role
 from gateway.model.changes import runs
@@ -80,7 +80,7 @@ async def show(
             if caller not in (None, identity.caller):
                 raise runs.unknown(wanted)
             caller = identity.caller
-        run = await _named(tx, wanted, caller)
+        run = await _named(tx, wanted, caller, approver_of(identity, role))
         listed, following = await _steps(tx, run, after, limit, identity, role)
         request = answer = None
         if role is not Role.AGENT:
@@ -113,6 +113,10 @@ async def _steps(
     found = list((await steps_of(tx, run.id, after, limit + 1)).items())
     shown = [step for _, step in found[:limit]]
     bound = await by_key(tx, [step.key_digest for step in shown if step.key_digest])
+    if (approver := approver_of(identity, role)) and bound:
+        # Under a shared key, a step's effect may be that of a caller with other grants.
+        seen = await search.by_ids(tx, [each.id for each in bound.values()], approver)
+        bound = {each.key_digest: each for each in seen}
     views = {
         digest: EffectView.of(effects.as_shown(effect, identity, role))
         for digest, effect in bound.items()
@@ -123,12 +127,14 @@ async def _steps(
     ], found[limit - 1][0] if len(found) > limit else None
 
 
-async def _named(tx: Transaction, wanted: str, caller: str | None) -> Effect:
+async def _named(tx: Transaction, wanted: str, caller: str | None, approver: str | None) -> Effect:
     names = [caller] if caller else [each.name for each in await authority.find_callers(tx)]
     digests = [steps.run_digest(name, wanted) for name in names]
     found = list((await by_key(tx, digests)).values())
+    if found and approver is not None:
+        found = await search.by_ids(tx, [each.id for each in found], approver)
     if not found and _EFFECT_ID.fullmatch(wanted):
-        found = await search.by_ids(tx, [wanted])
+        found = await search.by_ids(tx, [wanted], approver)
     found = [run for run in found if run.is_run and run.caller in names]
     if len(found) > 1:
         callers = ", ".join(sorted(run.caller for run in found))

@@ -126,6 +126,11 @@ async def role_of(tx: Transaction, identity: Identity | None, roles: Collection[
     return role
 
 
+def approver_of(identity: Identity | None, role: Role) -> str | None:
+    """Its name, where it sees only what its groups cover."""
+    return identity.caller if identity is not None and role is Role.APPROVER else None
+
+
 async def record(tx: Transaction, kind: receipts.Type, actor: Actor, **facts: Any) -> None:
     """Raise the authority version, and write the change's receipt under the new one."""
     await authority.raise_version(tx)

@@ -30,6 +30,7 @@ from sqlalchemy.dialects.postgresql import array
 from gateway.model.effect import Effect
 from gateway.model.states import State
 from gateway.store import salvage
+from gateway.store.approver_scope import covered_by
 from gateway.store.effects import AS_JSON, decode
 from gateway.store.postgres.connection import ByteArray
 from gateway.store.postgres.database import Transaction
@@ -45,6 +46,7 @@ class Filter:
     conflict: bool | None = None
     before: str | None = None  # a cursor: the id of the last effect seen
     run: str | None = None  # the id of a run's effect, for its steps
+    approver: str | None = None  # only what this approver may see
 
 
 class Queue(StrEnum):
@@ -70,7 +72,7 @@ async def find_effects(
     tx: Transaction, where: Filter, limit: int, key_digests: Sequence[bytes] | None = None
 ) -> list[Effect]:
     """Newest first."""
-    matching = select(_ID)
+    matching = select(_ID).where(covered_by(where.approver))
     for name in ("caller", "tool", "state", "subject", "conflict"):
         if (value := getattr(where, name)) is not None:
             matching = matching.where(_is(name, value))
@@ -155,19 +157,22 @@ async def callers_of(tx: Transaction, tool: str) -> list[str]:
     return [row["caller"] for row in rows if row["caller"] is not None]
 
 
-async def queued(tx: Transaction, queue: Queue, after: str | None, limit: int) -> list[Effect]:
+async def queued(
+    tx: Transaction, queue: Queue, after: str | None, limit: int, approver: str | None
+) -> list[Effect]:
     """Oldest first."""
-    query = select(effects).where(_QUEUES[queue])
+    query = select(effects).where(_QUEUES[queue], covered_by(approver))
     if after is not None:
         query = query.where(effects.c.id > after)
     return await _effects(tx, query.order_by(_ID).limit(limit))
 
 
-async def queue_lengths(tx: Transaction, most: int) -> dict[Queue, int]:
+async def queue_lengths(tx: Transaction, most: int, approver: str | None) -> dict[Queue, int]:
     """Each is counted up to `most`."""
+    seen = select(_ID).where(covered_by(approver))
     counts = (
         select(func.count())
-        .select_from(select(_ID).where(waits).order_by(_ID).limit(most).subquery())
+        .select_from(seen.where(waits).order_by(_ID).limit(most).subquery())
         .label(queue)
         for queue, waits in _QUEUES.items()
     )
@@ -202,9 +207,13 @@ async def of_subject(tx: Transaction, subject_keys: Sequence[bytes], where: Filt
     return sorted(row["id"] for row in await tx.run(query))
 
 
-async def by_ids(tx: Transaction, effect_ids: Sequence[str]) -> list[Effect]:
+async def by_ids(
+    tx: Transaction, effect_ids: Sequence[str], approver: str | None = None
+) -> list[Effect]:
     ids = cast(func.string_to_array(" ".join(effect_ids), " "), ARRAY(Uuid))
-    return await _effects(tx, select(effects).where(effects.c.id == any_(ids)))
+    return await _effects(
+        tx, select(effects).where(effects.c.id == any_(ids), covered_by(approver))
+    )
 
 
 async def _effects(tx: Transaction, query: SelectBase) -> list[Effect]:

@@ -1,10 +1,11 @@
-"""Every route, with every role, with no token, and with another caller's ids."""
+"""Every route, with every role, with no token, and with another caller's or group's ids."""
 
 import re
 
 import pytest
 
 from tests.support.deployment import problem
+from tests.support.groups import grant, member, supervised
 from tests.support.tool import DROP
 from tests.support.waiting import until
 
@@ -142,6 +143,101 @@ def test_to_an_agent_another_callers_effects_do_not_exist(gateway, staff, agent,
     assert staff["operator"].post("/v1/effects/cancel", **theirs)["id"] == effect_id
     reconciled = other.request("POST", "/v1/reconcile", json=[theirs | {"state": "succeeded"}])
     assert effect_id not in reconciled.text
+
+
+@pytest.fixture(scope="module")
+def payments(gateway, tool):
+    """What an agent of the group finance has left: effects of each kind, a run and its step."""
+    ledger = tool.ledger()
+    agent = supervised(gateway, ledger)
+    claim = WORKER | {"id": "payroll", "function": "pay", "input": '"private"'}
+    run = agent.post("/v1/runs/claim", **claim)["effect_id"]
+    step = {"Effect-Run": "payroll", "Effect-Step": "1", "Effect-Worker": NO_EFFECT}
+    small = agent.call("api/orders/7/emails", None, {"amount": 5}, headers=step)
+    ids = {
+        "pending": agent.call("api/refunds", "held", {"amount": 500}).headers["effect-id"],
+        "small": small.headers["effect-id"],
+        "cancelled": agent.post("/v1/effects/cancel", tool="api", key="unsent")["id"],
+        "run": run,
+    }
+    yield agent, ids
+    ledger.close()
+
+
+@pytest.fixture(scope="module")
+def outsiders(gateway):
+    return [member(gateway, "support"), member(gateway)]
+
+
+@pytest.mark.parametrize("route", [r for r in ROUTES if "approver" in ROUTES[r][0]])
+def test_no_route_shows_an_approver_another_groups_effects(payments, outsiders, route):
+    (agent, ids), (method, path), (_, body) = payments, route.split(), ROUTES[route]
+    receipts = until(lambda: agent.get("/v1/receipts", effect_id=ids["run"])["receipts"])
+    names = [receipts[0]["index"]] if "{index}" in path else [*ids.values(), "payroll"]
+    for outsider in outsiders:
+        if "{" in path:
+            for name in names:
+                answer = outsider.request(method, re.sub(r"\{\w+\}", str(name), path), json=body)
+                assert problem(answer) == (404, "not_found")
+            continue
+        for query in ({}, {"caller": agent.name}, {"effect_id": ids["pending"]}):
+            params = QUERIES.get(path, {}) | query
+            answer = outsider.request(method, path, json=body, params=params)
+            assert not any(each in answer.text for each in (agent.name, *ids.values()))
+
+
+@pytest.mark.parametrize(
+    ("query", "names"),
+    [
+        ({}, "pending small cancelled run"),
+        ({"state": "pending"}, "pending"),
+        ({"tool": "api"}, "pending small cancelled"),
+        ({"tool": "api", "state": "succeeded"}, "small"),
+        ({"subject": "7"}, "small"),
+        ({"key": "held"}, "pending"),
+        ({"tool": "api", "operation": "email", "key": "7"}, "small"),
+    ],
+)
+def test_a_search_finds_a_groups_effects_only_for_its_members(
+    gateway, staff, payments, outsiders, query, names
+):
+    ids = payments[1]
+
+    def found(person):
+        listed = person.get("/v1/effects", **query)["effects"]
+        return {each["id"] for each in listed}.intersection(ids.values())
+
+    for insider in (member(gateway, "legal", "finance"), staff["auditor"], staff["operator"]):
+        assert found(insider) == {ids[name] for name in names.split()}
+    assert not any(map(found, outsiders))
+
+
+def test_a_member_reads_its_groups_run_with_its_steps(gateway, payments):
+    run = member(gateway, "finance").get("/v1/runs/payroll")
+    assert (run["input"], run["steps"][0]["effect"]["id"]) == ('"private"', payments[1]["small"])
+
+
+def test_an_approver_pages_through_what_the_deciding_grants_open_to_it(gateway, ledger):
+    agent, sam = gateway.caller(ledger), member(gateway, "support")
+
+    def call(path, key):
+        return agent.call(f"api/{path}", key, {"order": key}).headers["effect-id"]
+
+    def seen(before=""):
+        page = sam.get("/v1/effects", caller=agent.name, limit=1, before=before)
+        (one,) = page["effects"]
+        return [one["id"], *(seen(page["next"]) if page["next"] else ())]
+
+    early_refund, early_other = call("refunds", "a"), call("t", "b")
+    assert seen() == [early_other, early_refund]
+    gateway.grant(agent, "api.post")
+    finance = grant(gateway, agent, "api.*", "finance")
+    grant(gateway, agent, "api.charge", "support")
+    refund, other, charge, _ = map(call, ("refunds", "t", "charges", "refunds"), "cdef")
+    assert seen() == [charge, other, early_other]
+    gateway.revoke(finance)
+    gateway.grant(agent, "api.*")
+    assert seen() == [charge, other, early_other, early_refund], f"{refund} stays with finance"
 
 
 @pytest.mark.parametrize(
