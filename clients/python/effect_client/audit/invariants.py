@@ -8,6 +8,8 @@ from datetime import datetime
 from sys import intern
 from typing import Any, NamedTuple
 
+from effect_client.audit.approvals import Approvals
+
 MOVES = {
     "unused": {"running", "pending", "cancelled"},
     "pending": {"running", "released", "cancelled", "succeeded"},
@@ -78,6 +80,7 @@ class Invariants:
         self._runs: dict[str, int] = {}  # by effect, the attempt of each run that a worker holds
         self._withdrawn: dict[tuple[str, str], int] = {}  # the index at which authority ended
         self._expiries: dict[str, datetime] = {}
+        self._approvals = Approvals()
 
     @property
     def keys(self) -> int:
@@ -90,9 +93,11 @@ class Invariants:
         """The invariants that the next receipt breaks."""
         if "revision" not in receipt and receipt["type"] not in _CHANGES:
             self._track_authority(receipt)
+            self._approvals.see_authority(receipt)
             return list(self._added_keys(receipt))
         broken = [*self._succession(receipt), *self._permit(receipt), *self._move(receipt)]
         broken += [*self._added_keys(receipt), *self._step(receipt)]
+        broken += self._approvals.broken_by(receipt)
         # A change that names a policy records that the policy allowed it, unless it is a denial.
         if receipt["type"] == "admitted" or (
             "policy_digest" in receipt and receipt["type"] not in ("denied", "late_answer")
