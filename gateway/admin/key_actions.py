@@ -83,6 +83,7 @@ async def cancel(
             if caller == own:
                 await shares.charge(tx, access.config, change.after)
             effect = effect or change.after
+    role = Role.AGENT if role is Role.APPROVER else role  # its key may reach another group's effect
     return EffectView.of(as_shown(await _after_probe(access, effect), actor.identity, role))
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, Field, PlainSerializer
 
-from gateway.model import receipts
+from gateway.model import receipts, reviews
 from gateway.model.call import Role
 from gateway.model.changes import runs
 from gateway.model.effect import RUN_TOOL, Effect, Recovery
@@ -18,6 +18,33 @@ from gateway.tools.responses import readable
 Time = Annotated[datetime, AfterValidator(lambda time: time.astimezone(UTC))]
 # As text, since many JSON readers would round it.
 Amount = Annotated[Decimal, PlainSerializer(lambda amount: f"{amount:f}", return_type=str)]
+
+
+class NeedView(BaseModel):
+    group: str | None = Field(description="Null for any approver.")
+    count: int = Field(description="Of different people.")
+
+
+class ReviewView(BaseModel):
+    needs: list[NeedView]
+    missing: list[NeedView] = Field(description="What it has yet to get.")
+    approvals: list[str] = Field(description="Who has approved so far.")
+    reason: str | None = Field(description="Why it waits. Null for an agent, and once erased.")
+    rejection: str | None = Field(description="The approver's reason. Null once erased.")
+
+    @classmethod
+    def of(cls, effect: Effect) -> Self | None:
+        if effect.review is None:
+            return None
+        review = effect.review
+        missing = reviews.missing(review.needs, review.given)
+        return cls(
+            needs=[NeedView(group=each.group, count=each.count) for each in review.needs],
+            missing=[NeedView(group=each.group, count=each.count) for each in missing],
+            approvals=[each.by for each in review.given],
+            reason=review.reason,
+            rejection=review.rejection,
+        )
 
 
 class EffectView(BaseModel):
@@ -40,7 +67,8 @@ class EffectView(BaseModel):
     erased: bool
     upstream_key: str | None
     grant_id: str | None
-    approved_by: str | None
+    approved_by: str | None = Field(description="Who gave the last approval that it needed.")
+    review: ReviewView | None = Field(description="Where it has had to wait for approval.")
     request_revision: int | None = Field(description="Names the stored request, for an approval.")
     deadline: Time | None = Field(description="Of the latest attempt; while pending, of the wait.")
     trace_id: str | None
@@ -63,6 +91,7 @@ class EffectView(BaseModel):
             "recovery": effect.terms.recovery,
             "recovering": effect.doubt and (effect.due_at is not None or resending),
             "approved_by": effect.approval and effect.approval.by,
+            "review": ReviewView.of(effect),
         }
         same = {
             name: getattr(effect, name) for name in EffectView.model_fields.keys() - derived.keys()

@@ -14,7 +14,7 @@ from gateway.authority.policy.evaluator import PolicyEvaluator
 from gateway.config.settings import Config
 from gateway.engine import instruments
 from gateway.engine.admission import key_lookups
-from gateway.engine.admission.batch import AdmissionBatch, approver_credential
+from gateway.engine.admission.batch import AdmissionBatch
 from gateway.engine.admission.queue import AdmissionQueue, AdmissionRequest
 from gateway.engine.admission.rules import AGAIN, Admission, Verdict
 from gateway.engine.dispatch import Dispatcher, Settling
@@ -84,7 +84,6 @@ class Admitter:
     ) -> list[Admission | Deferred]:
         owner, calls = self._lease.owner, [request.call for request in requests]
         credentials = {call.identity.credential_id for call in calls}
-        credentials.update(filter(None, [approver_credential(each.stored) for each in requests]))
         uses = key_lookups.wanted(requests)
         admissions: list[Admission] = []
         try:

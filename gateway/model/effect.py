@@ -81,10 +81,11 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     supersedes: bool = False  # its success frees the business keys of its subject
 
 
-class Approval(Struct, frozen=True):
+class Approval(Struct, frozen=True, omit_defaults=True):
     by: str
     at: datetime
     credential_id: str | None  # None from the command line
+    groups: tuple[str, ...] = ()  # that its approver was in, and has not been seen to leave
 
 
 class Need(Struct, frozen=True):
@@ -101,6 +102,7 @@ class Review(Struct, frozen=True, omit_defaults=True):
     reason: str | None = None  # the policy's or the grants'; it may quote the request
     given: tuple[Approval, ...] = ()
     rejection: str | None = None  # the approver's reason
+    rule: str | None = None  # that asked for it
 
 
 class Charge(Struct, frozen=True):

@@ -4,11 +4,14 @@ from datetime import datetime, timedelta
 
 from gateway.model.clock import SLEW, Clock
 from gateway.model.effect import Effect, Recovery
+from gateway.model.states import State
 
 _MAX_BACKOFF_SECONDS = 300
 _MAX_PAUSE_SECONDS = 3600
 # A receiver's probe is cheap and final, so doubt ends soon after the tool is back.
 _MAX_RECEIVER_PAUSE_SECONDS = 5
+# An approval lapses, so its effect must be tried soon after it can start.
+_MAX_APPROVED_PAUSE_SECONDS = 5
 # Room for the tool's clock and ours to differ at the end of its window.
 _MAX_MARGIN_SECONDS = 60
 
@@ -68,6 +71,8 @@ def after_no_progress(effect: Effect, now: datetime, clock: Clock) -> datetime:
     pause = max(clock.elapsed(effect.updated_at, now) / 4, effect.terms.backoff_seconds)
     if effect.doubt and effect.terms.recovery is Recovery.RECEIVER:
         pause = min(pause, _MAX_RECEIVER_PAUSE_SECONDS)
+    if effect.state is State.PENDING:
+        pause = min(pause, _MAX_APPROVED_PAUSE_SECONDS)
     return now + timedelta(
         seconds=min(pause, _MAX_PAUSE_SECONDS, until_quiet(effect, now, clock) or pause)
     )

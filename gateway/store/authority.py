@@ -49,7 +49,9 @@ _TO_LIFT = """
 SELECT DISTINCT caller FROM effect_gateway.grants
 WHERE lifted_at IS NULL AND (revoked_at IS NOT NULL OR expires_at <= $1)
 GROUP BY caller, action
-HAVING count(*) > 1 OR bool_or((max, approve_over, budgets) = ('{}', '{}', '[]'))
+HAVING count(*) > 1 OR bool_or(
+    (max, approve_over, budgets, approvals) = ('{}', '{}', '[]', 1) AND approvers IS NULL
+)
 LIMIT $2
 """
 
@@ -226,7 +228,10 @@ async def page_of_grants(
         query = query.where(grants.c.caller == caller)
     if not ended:
         lasts = grants.c.expires_at.is_(None) | (grants.c.expires_at > tx.now)
-        limited = text("(max, approve_over, budgets) <> ('{}', '{}', '[]')")
+        limited = text(
+            "((max, approve_over, budgets, approvals) <> ('{}', '{}', '[]', 1)"
+            " OR approvers IS NOT NULL)"
+        )
         query = query.where(
             grants.c.lifted_at.is_(None), or_(grants.c.revoked_at.is_(None) & lasts, limited)
         )

@@ -27,6 +27,10 @@ _BOUNDED = "SELECT set_config('statement_timeout', $1, true), set_config('jit', 
 _UNUSUAL = [state for state in State if state not in (State.RUNNING, State.SUCCEEDED)]
 
 
+async def bound(tx: Transaction, patience_seconds: int) -> None:
+    await tx.rows(_BOUNDED, f"{patience_seconds}s")
+
+
 async def count(
     tx: Transaction, spans: Sequence[tuple[datetime, datetime, bool]], patience_seconds: int
 ) -> list[tuple[int | None, dict[State, int]]]:
@@ -35,7 +39,7 @@ async def count(
         {"low": least_id(start), "high": least_id(end), "totalled": totalled}
         for start, end, totalled in spans
     ]
-    await tx.rows(_BOUNDED, f"{patience_seconds}s")
+    await bound(tx, patience_seconds)
     rows = await tx.rows(_COUNT, msgspec.json.encode(asked).decode(), list(map(str, _UNUSUAL)))
     return [
         (total, {State.RUNNING: running, **dict(zip(_UNUSUAL, unusual, strict=True))})

@@ -147,6 +147,8 @@ def _senseless(effect: Effect) -> Iterator[str]:
     yield from (name for name in _COUNTS if not 0 <= getattr(effect, name) < _MAX_COUNT)
     if not all(charge.amount.is_finite() for charge in effect.charges):
         yield "charges"
+    if effect.review and min((need.count for need in effect.review.needs), default=0) < 1:
+        yield "review"
     if effect.state is State.PENDING and effect.deadline is None:
         yield "deadline"
     if terms.recovery is not Recovery.NONE and (effect.doubt or effect.state is State.RUNNING):

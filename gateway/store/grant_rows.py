@@ -16,6 +16,10 @@ _TIMES = ("created_at", "expires_at", "revoked_at", "lifted_at")
 
 def _senseless(grant: Grant) -> Iterator[str]:
     yield from (name for name in _TIMES if not salvage.is_usable(getattr(grant, name)))
+    if grant.approvals < 1:
+        yield "approvals"
+    if grant.approvers == "":
+        yield "approvers"
     budgets = [(each.field, each.limit) for each in grant.budgets]
     limits = {"max": grant.max.items(), "approve_over": grant.approve_over.items()}
     for column, pairs in (*limits.items(), ("budgets", budgets)):

@@ -22,6 +22,9 @@ SELECT {effects.AS_JSON}::text FROM (
 _DUE = """
 SELECT id::text FROM effect_gateway.effects
 WHERE due_at <= $1 AND tool = ANY($2::text[]) AND id <> ALL($4::uuid[])
+  -- An approved effect stays due through a pause, and so starts as soon as that ends.
+  AND NOT (state = 'pending' AND (deadline > $1) IS TRUE
+           AND tool IN (SELECT tool FROM effect_gateway.paused_tools))
 ORDER BY due_at LIMIT $3 FOR UPDATE SKIP LOCKED
 """
 
@@ -65,6 +68,7 @@ ORDER BY effect_id LIMIT $2 FOR UPDATE OF e SKIP LOCKED
 _ERASE = """
 UPDATE effect_gateway.effects
 SET erased = true, key = NULL, subject = NULL, claims = NULL, salt = NULL, step = NULL,
+    review = CASE jsonb_typeof(review) WHEN 'object' THEN review - 'reason' - 'rejection' END,
     revision = revision + 1
 WHERE id = ANY($1::uuid[])
 """

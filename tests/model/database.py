@@ -177,6 +177,8 @@ class Authority:
         self.token, self.grant = "token-0", "grant-0"
         self.paused = self.policy_away = False
         self.needs_approval = world.chance(0.2)
+        self.needs = ()
+        self.approvers = {}  # each one's groups, by its credential, which is also its name
 
     def allows(self, token):
         is_granted = token == OTHER_TOKEN or (token == self.token and bool(self.grant))
@@ -192,10 +194,14 @@ class Authority:
         if self.policy_away:
             return deny(Rule.POLICY_UNAVAILABLE, "The policy gives no answer.")
         if token == OTHER_TOKEN:
-            return Decision(True, "grant-other", self.needs_approval)
+            return self._allow("grant-other")
         if self.grant is None:
             return Decision(False, rule="no_grant")
-        return Decision(True, self.grant, self.needs_approval)
+        return self._allow(self.grant)
+
+    def _allow(self, grant):
+        asked = self.needs if self.needs_approval else ()
+        return Decision(True, grant, self.needs_approval, approvers=self.needs, needs=asked)
 
     def withdraw(self):
         match self._world.choose({"grant": 2, "token": 2, "tool": 1, "policy": 1}):

@@ -68,7 +68,8 @@ class Judges:
             due = "pending" if self._authority.needs_approval else "running"
             self._require("progress", change and change.after.state == due, f"it is not {due}")
         elif state == "suspended" and call.resumes == effect.attempt:
-            waits = self._authority.needs_approval and effect.approval is None
+            may_lack = effect.approval is None or self._authority.needs
+            waits = self._authority.needs_approval and may_lack
             self._require("progress", waits or verdict == "started", f"an answer is {verdict}")
         else:
             self._require("progress", verdict == "found", f"a retry of {state} is {verdict}")

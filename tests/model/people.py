@@ -14,7 +14,7 @@ from gateway.model.problems import Problem
 from gateway.model.states import Grounds, State
 from tests.model.database import CALLER, SECRET, TOOL
 from tests.model.judges import APPROVAL_VALID_SECONDS
-from tests.model.replicas import CLOCK, classified
+from tests.model.replicas import APPROVAL_WAIT_SECONDS, CLOCK, classified
 from tests.model.tool import OPERATION
 
 STAFF = Actor("staff", "I looked.")
@@ -76,7 +76,7 @@ class People:
 
         return self._act(digest, make)
 
-    def approve(self, key, digest):
+    def approve(self, key, digest, actor=STAFF):
         """The approver reads the request, and may take long to answer."""
         seen = self._database.effects[digest]
         if seen.request_revision is None or (request := self._database.request(seen)) is None:
@@ -84,10 +84,11 @@ class People:
         yield 0.2
 
         def make(effect, now):
-            revision = seen.request_revision
-            return approvals.approve(effect, STAFF, now, APPROVAL_VALID_SECONDS, revision)
+            approvers, revision = self._authority.approvers, seen.request_revision
+            seconds = APPROVAL_WAIT_SECONDS, APPROVAL_VALID_SECONDS
+            return approvals.approve(effect, actor, approvers, now, *seconds, revision)
 
-        if (yield from self._act(digest, make)):
+        if (change := (yield from self._act(digest, make))) and change.after.approval:
             self._judges.see_approval(request.body)
 
     def reject(self, key, digest):

@@ -40,7 +40,7 @@ def classified(effect, by, answer, replayed):
     return Outcome(found.state, Grounds.TOOL_ANSWERED, answer, replayed=replayed, facts=facts)
 
 
-def rule(found, stored, waited, decide, context):
+def rule(found, stored, waited, authority, context):
     """Admit one call that has been matched, in the order of admission/batch.py.
 
     This is the simulation's only use of the rules of admission.
@@ -48,7 +48,9 @@ def rule(found, stored, waited, decide, context):
     case = rules.classify(found, stored is not None, waited)
     if admission := rules.before_policy(case, stored, context.now):
         return admission
-    decision = decide(rules.question(case, frozenset()))
+    decision = authority.decide(rules.question(case, frozenset()))
+    if case.uses_approval and (change := _delay(case.effect, decision, authority, context.now)):
+        return rules.Admission(rules.Verdict.FOUND, change.after, change)
     if admission := rules.refusal(case, decision, context):
         return admission
     context = replace(context, grant_id=decision.grant)
@@ -62,6 +64,15 @@ def rule(found, stored, waited, decide, context):
         case rules.Step.ANSWER:
             admission = rules.answer(case, context)
     return rules.with_keys(case, admission, context)
+
+
+def _delay(effect, decision, authority, now):
+    """As admission/approved.py."""
+    if decision.allow:
+        return approvals.recheck(effect, decision, authority.approvers, now, APPROVAL_WAIT_SECONDS)
+    if decision.rule == Rule.TOKEN_REVOKED:
+        return approvals.follow_rotation(effect, authority.token, now)
+    return None
 
 
 class Replicas:
@@ -87,7 +98,7 @@ class Replicas:
             return "again", None
         owner = f"owner-{self._world.step}"
         context = claims.ClaimContext(self._world.now, "gateway", SECRET, owner, None, POLICY)
-        admission = rule(found, stored, waited, self._authority.decide, context)
+        admission = rule(found, stored, waited, self._authority, context)
         is_refused = isinstance(admission.verdict, Problem)
         verdict = "refused" if is_refused else admission.verdict.name.lower()
         # These two receipts are written even where the change does not take hold.

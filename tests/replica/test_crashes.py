@@ -195,7 +195,13 @@ def test_a_replica_frozen_with_the_authority_lock_is_evicted_and_sends_nothing(p
         # The admission takes the authority lock, and then stops at this table.
         blocker.execute("lock table effect_gateway.paused_tools")
         call = agent.begin("api/t", via=sleeper)
-        until(lambda: blocked_statements(pair))
+        # Recovery's scan stops there too, but holds no such lock.
+        holder = (
+            "select 1 from pg_stat_activity join pg_locks using (pid) "
+            "where wait_event = 'relation' and locktype = 'advisory' "
+            "and datname = current_database()"
+        )
+        until(lambda: pair.sql(holder))
         sleeper.signal(signal.SIGSTOP)
     pair.revoke(agent.grant)
     sleeper.signal(signal.SIGCONT)

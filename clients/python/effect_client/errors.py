@@ -149,6 +149,11 @@ class Conflict(EffectError, code=Code.CONFLICT):
 class Cancelled(EffectError, code=Code.CANCELLED):
     """The key was cancelled, or its effect rejected."""
 
+    @property
+    def rejection(self) -> str | None:
+        """The reason of the approver who rejected it."""
+        return self.members.get("rejection")
+
 
 class ResultUnavailable(EffectError, code=Code.RESULT_UNAVAILABLE):
     """The tool answered, and the answer is not kept."""

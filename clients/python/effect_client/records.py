@@ -34,6 +34,12 @@ class Effect:
         """Whether an operator has superseded an earlier outcome, which you may have been told."""
         return self.fields.get("grounds") == "corrected"
 
+    @property
+    def rejection(self) -> str | None:
+        """The reason of the approver who rejected it."""
+        reason: str | None = (self.fields.get("review") or {}).get("rejection")
+        return reason
+
 
 @dataclass(frozen=True, slots=True)
 class Reconciliation:

@@ -129,8 +129,8 @@ def decision_from(value: Any) -> Decision:
     if decision.rule is not None and decision.rule.startswith("gateway."):
         # The engine acts on those names: it ends recovery for a revoked caller, for one.
         return _malformed("rules named gateway.* are the gateway's own")
-    if decision.limited_by:
-        return _malformed("`limited_by` is the gateway's own")
+    if decision.limited_by or decision.approvers or decision.needs:
+        return _malformed("`limited_by`, `approvers` and `needs` are the gateway's own")
     if decision.reason is None:
         return decision
     return msgspec.structs.replace(decision, reason=_one_line(decision.reason))

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from gateway.model import reviews
 from gateway.model.call import Identity
 from gateway.model.change import Change, change
 from gateway.model.changes import permits
@@ -132,6 +133,7 @@ def erased(effect: Effect) -> Effect:
         loose_fingerprint=None,
         header_digests=None,
         claims=None,
+        review=reviews.without_texts(effect.review),
         salt=None,
         step=None,
         due_at=None,

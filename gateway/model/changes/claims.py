@@ -74,7 +74,8 @@ def end_recovery(current: Effect, now: datetime, rule: str | None = None) -> Cha
     if current.state is State.IN_DOUBT:
         return change(current, replace(current, due_at=None), now, Type.RECOVERY_ENDED, rule=rule)
     after = replace(current, state=State.RELEASED, grounds=Grounds.DENIED, due_at=None)
-    return change(current, after, now, Type.DENIED, rule=rule)
+    unused = current.approval and current.approval.by
+    return change(current, after, now, Type.DENIED, rule=rule, approved_by=unused)
 
 
 def digests(effect: Effect, request: bytes | None) -> dict[str, str | None]:

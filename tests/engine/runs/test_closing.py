@@ -48,10 +48,12 @@ def test_closing_cancels_every_step_that_could_still_happen(site, agent, ledger)
     pending, approved = (step(agent, marks, name=name) for name in "23")
     let_recovery_restart_later(site, step(agent, marks, body={"amount": 1}, name="4"))
     run = end(agent, marks)
-    with site.connect() as authority:  # no admission starts it meanwhile
-        authority.execute("lock table effect_gateway.paused_tools")
+    site.operator.post("/v1/tools/api/pause")  # so that it does not start meanwhile
+    try:
         act(site, approved, "approve").raise_for_status()
         site.cli("effects", "resolve", run, "--as", "succeeded", "--reason", "given up")
+    finally:
+        site.operator.post("/v1/tools/api/resume")
 
     assert [state for _, state in steps(agent)] == ["succeeded"] + ["cancelled"] * 3
     assert problem(act(site, pending, "approve")) == (409, "conflict")
