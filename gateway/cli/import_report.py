@@ -24,10 +24,19 @@ def summary(tool: str, addition: Addition) -> str:
 
 
 def consequences(tool: str, addition: Addition) -> list[str]:
-    if not addition.plan.new:
-        return []
-    said = [f"A grant on {tool}.* covers the new operations."]
-    if addition.allows_unmatched:
+    said = []
+    if addition.moved:
+        earlier, server = addition.moved
+        how = f"has moved from {earlier} to" if earlier else "is not the tool's url, but"
+        keep = f" To keep that, delete the lines `### server of {tool}`." if earlier else ""
+        told = f"The description's server {how} {server}. Calls go to `url` until you edit it."
+        said.append(f"warning: {common.plain(told)}{keep}")
+    if addition.plan.new:
+        said.append(
+            f"A grant on {tool}.* covers the new operations. `effect-gateway check --database` "
+            "names the grants that lose calls to them."
+        )
+    if addition.plan.new and addition.allows_unmatched:
         said.append(
             f"Their calls were actions such as {tool}.post, whose grants and limits no longer "
             'apply to them. To refuse every other write, set unmatched = "deny".'

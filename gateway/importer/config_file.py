@@ -22,6 +22,7 @@ class Addition:
     plan: Plan
     url: str | None  # of a new tool
     allows_unmatched: bool = False
+    moved: tuple[str | None, str] | None = None  # the server at the last import, if any, and now
 
 
 def check_name(tool: str) -> None:
@@ -36,6 +37,7 @@ def new_tool(
     made = plan(description, url, {}, set())
     text = sections.tool_section(tool, description, url, headers)
     text += sections.operation_sections(tool, description, made, set())
+    text += sections.server_line(tool, description)
     if not made.new:
         first = made.findings[0]
         raise GatewayError(f"No write can be imported. The first is {first.match!a}. {first.note}")
@@ -66,7 +68,13 @@ def import_into(
     else:
         made = plan(description, settings.url, settings.operations, marks)
         text = sections.operation_sections(tool, description, made, marks)
-        addition = Addition(text, made, None, settings.unmatched == "allow")
+        noted, server = sections.server_in(before.decode(), tool), sections.server_of(description)
+        is_elsewhere = noted != server and not _is_at(settings.url, server)
+        moved = (noted, server) if is_elsewhere and (noted or "//" in server) else None
+        # A move is told at each import, until the operator has acted on it.
+        if noted is None or (noted != server and not moved):
+            text += sections.server_line(tool, description)
+        addition = Addition(text, made, None, settings.unmatched == "allow", moved)
     if addition.text:
         added = "\n" * (1 if before.endswith(b"\n") else 2) + addition.text.lstrip("\n")
         after = before + added.replace("\n", "\r\n" if b"\r\n" in before else "\n").encode()
@@ -75,6 +83,12 @@ def import_into(
         except OSError as error:
             raise GatewayError(f"Cannot write beside {path}: {error.strerror}.") from None
     return addition
+
+
+def _is_at(url: str, server: str) -> bool:
+    """Of a server that is only a path, the host is not known."""
+    own = url.rstrip("/").lower()
+    return own == server.lower() or (server.startswith("/") and own.endswith(server.lower()))
 
 
 def _replace(path: Path, before: bytes, after: bytes, write: bool) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.importer import files
+from gateway.importer.acting_reads import sign_of_acting
 from gateway.importer.document import Document, Table, is_true, items, table, text
 from gateway.importer.files import BadDescription
 from gateway.model.errors import GatewayError
@@ -37,6 +38,7 @@ class Write:
     summary: str
     parameters: tuple[Parameter, ...]
     answers_created: bool
+    why_not_a_read: str | None = None  # where a GET is taken for a write by its words
 
     def __str__(self) -> str:
         return f"{self.method} {self.path}"
@@ -70,19 +72,16 @@ def _describe(document: Document) -> Description:
         for method, given in _operations(item):
             operation = document.require(given, what := shown(f"{method} {path}"))
             parameters = _parameters(document, item, operation, what)
-            if method == "GET" and not (_ACTION.search(path) and "post" in item):
+            operation_id = text(operation.get("operationId"))
+            summary = text(operation.get("summary")) or text(operation.get("description"))
+            creates, why = "201" in table(operation.get("responses")), None
+            is_get = method == "GET" and not (_ACTION.search(path) and "post" in item)
+            if is_get and not (why := sign_of_acting(path, operation_id, summary, creates)):
                 filters = tuple(each.name for each in parameters if each.place == "query")
                 reads[path] = Read(filters, _records(document, operation))
                 continue
-            write = Write(
-                method,
-                path,
-                _servers(document, operation, item)[0],
-                text(operation.get("operationId")),
-                text(operation.get("summary")) or text(operation.get("description")),
-                parameters,
-                "201" in table(operation.get("responses")),
-            )
+            server = _servers(document, operation, item)[0]
+            write = Write(method, path, server, operation_id, summary, parameters, creates, why)
             writes.append(write)
         if len(writes) > MAX_WRITES:
             raise BadDescription(f"it is over the limit of {MAX_WRITES:,} writes.")

@@ -2,18 +2,12 @@
 
 import hashlib
 import re
-import unicodedata
 
 from gateway.importer.description import Write
+from gateway.importer.words import words
 from gateway.model.request.paths import METHODS
 
 _MAX_LENGTH = 64
-_WORD = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*|\d+")
-
-
-def words(text: str) -> list[str]:
-    plain = re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text))
-    return [word.lower() for word in _WORD.findall(plain)]
 
 
 def mark(write: Write) -> str:

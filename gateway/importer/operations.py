@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote
 
@@ -10,6 +11,7 @@ from gateway.importer.description import Description, Write
 from gateway.importer.templates import AND, Template
 from gateway.model.problems import Problem
 from gateway.model.request import paths
+from gateway.model.request.router import Router
 from gateway.model.request.routes import Route, route
 
 _ORIGIN = re.compile(r"([^/]*//[^/]*)?")
@@ -22,6 +24,7 @@ class Imported:
     when: str | None
     write: Write
     warnings: tuple[str, ...]
+    deny_get: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,7 @@ def operations(description: Description, url: str | None) -> tuple[list[Imported
         for length in range(len(segments))
         if length and "...}" in segments[length - 1]
     }
+    reads = _reads(description)
     uses = Counter(names.name(write) for write, _ in found)
     imported: dict[object, Imported] = {}
     routes: dict[object, Route] = {}
@@ -66,6 +70,11 @@ def operations(description: Description, url: str | None) -> tuple[list[Imported
             continue
         if _origin(write.server) not in ("", _origin(description.servers[0])):
             warnings.append(f"The API serves it at {write.server}, which needs a tool of its own.")
+        if write.why_not_a_read:
+            warnings.append(
+                f"This GET is taken for a write, since {write.why_not_a_read}. If it only reads, "
+                "delete the operation."
+            )
         name = names.name(write)
         imported[own.shape, when] = Imported(
             names.marked(name, write) if uses[name] > 1 else name,
@@ -73,12 +82,34 @@ def operations(description: Description, url: str | None) -> tuple[list[Imported
             when,
             write,
             tuple(warnings),
+            write.method == "POST" and not reads.overlapping(_as_get(template)),
         )
     # Of one route's operations the first that holds counts, so the more exact go first.
     order = {shape: at for at, shape in enumerate(routes)}
     return sorted(
         imported.values(), key=lambda e: (order[e.route.shape], -(e.when or "").count(AND))
     ), left_out
+
+
+def _reads(description: Description) -> Router:
+    routes: dict[str, tuple[Route, str | None]] = {}
+    for path in description.reads:
+        with suppress(ValueError):
+            read = _as_get(templates.template(Write("GET", path, "", "", "", (), False)))
+            routes[read.text] = read, None
+            # The gateway also tries a path without its suffix, or with .json.
+            stem = re.sub(r"\.[^./{}]*$", "", read.text)
+            other = f"{stem}.json" if stem == read.text else stem
+            routes[other] = route(other), None
+    return Router(routes)
+
+
+def _as_get(template: Template) -> Route:
+    """A segment with a parameter is any segment here, so that this errs toward a match."""
+    segments = [f"{{p{at}}}" if "{" in each else each for at, each in enumerate(template.segments)]
+    if segments and "...}" in template.segments[-1]:
+        segments[-1] = "{rest...}"
+    return route(f"GET /{'/'.join(segments)}")
 
 
 def _below(url: str, write: Write, template: Template) -> tuple[str, ...] | None:

@@ -67,6 +67,20 @@ def operation_sections(tool: str, description: Description, plan: Plan, marks: S
     return "\n".join(lines) + "\n"
 
 
+def server_line(tool: str, description: Description) -> str:
+    """By this, a later import sees that the API has moved."""
+    return f"### server of {tool}: {server_of(description)}\n"
+
+
+def server_of(description: Description) -> str:
+    return one_line(description.servers[0], 300).rstrip("/") or "/"
+
+
+def server_in(text: str, tool: str) -> str | None:
+    found = re.findall(rf"^[ \t]*### server of {re.escape(tool)}: (\S.*)", text, re.MULTILINE)
+    return found[-1].strip() if found else None
+
+
 def marks_in(text: str, tool: str) -> set[str]:
     rows = re.findall(rf"^[ \t]*### imported {re.escape(tool)}: (.*)", text, re.MULTILINE)
     return {mark for row in rows for mark in row.split()}
@@ -79,6 +93,8 @@ def _operation(tool: str, operation: Imported, suggestions: Suggestions) -> list
     if operation.when:
         lines.append(setting("when", operation.when))
     if operation.route.method == "GET":
-        lines.append("effect = true  # the API runs this action for a GET too")
+        lines.append("effect = true  # though it is a GET")
     lines += [line for warning in operation.warnings for line in comment(warning)]
+    if operation.deny_get:
+        lines.append("deny_get = true")
     return lines + [line for hint in suggestions.hints(operation) for line in hint.lines]

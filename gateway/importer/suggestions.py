@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 
 from gateway.importer.description import Description, Parameter, Write
 from gateway.importer.document import text
-from gateway.importer.names import words
 from gateway.importer.operations import Imported
 from gateway.importer.toml_text import Hint, Value
+from gateway.importer.words import words
 
 _WINDOW_SECONDS = 600
 _MAX_SUPERSEDING = 4

@@ -1,9 +1,12 @@
 """An import adds what is new. It changes nothing that is there, and says what differs."""
 
 import os
+import re
 
 import pytest
 
+from gateway.cli import import_report
+from gateway.importer import config_file, description
 from gateway.model.errors import GatewayError
 from tests.importer.support import URL, api, post
 from tests.support.deployment import launcher
@@ -27,7 +30,7 @@ def test_edits_are_kept_and_changes_are_shown(folder):
     folder.take(api(FIRST))
     folder.edit('"POST /pay/{id}"\n', '"POST /pay/{order...}"  # ours\nkey = ["path.order"]\n')
     folder.edit("operations.refund]", "operations.give_back]")
-    folder.edit('[tools.api.operations.wipe]\nmatch = "POST /wipe/{id}"\n', "")
+    folder.edit('[tools.api.operations.wipe]\nmatch = "POST /wipe/{id}"\ndeny_get = true\n', "")
     folder.edit('"POST /note/{id}"\n', '"POST /note/{id}"\nwhen = "body.kind == \'short\'"\n')
     edited = (
         (folder.text + '[tools.other]\nurl = "https://b.example"').replace("\n", "\r\n").encode()
@@ -58,7 +61,7 @@ def test_a_new_operation_takes_no_calls_from_a_key_or_from_ones_own_operation(fo
     assert (found["pay_all"].verdict, found["ab"].verdict) == ("left out", "left out")
     assert found["note_all"].note == "It takes some calls from note."
     assert [folder.call(f"POST {at}").operation for at in more] == ["pay", "own", "note_all"]
-    folder.edit('[tools.api.operations.note_all]\nmatch = "POST /note/all"\n', "")
+    folder.edit('[tools.api.operations.note_all]\nmatch = "POST /note/all"\ndeny_get = true\n', "")
     assert "may run as note," in folder.take(api(FIRST | more))["note_all"].note
     assert folder.call("POST /refund/1").operation == "refund"
     assert folder.call("POST /refund/1?all").operation.startswith("refund_")
@@ -69,6 +72,26 @@ def test_new_operations_are_placed_as_the_old_ones_are(folder):
     folder.take(api(FIRST, servers=servers))
     folder.edit(f'"{URL}/v1"', '"${UNSET_ADDRESS}"')
     assert folder.take(api(FIRST | {"/b": post("b")}, servers=servers))["b"].match == "POST /b"
+
+
+def test_a_server_that_has_moved_is_told_until_the_operator_acts(folder):
+    def warned(url):
+        described = description.read(folder.save(api(FIRST, servers=[{"url": url}])))
+        added = config_file.import_into(folder.file, "api", described, None, (), True)
+        return "".join(import_report.consequences("api", added))
+
+    folder.take(api(FIRST), "http://127.0.0.1:9")
+    assert warned(f"{URL}/") == ""
+    for url in ("https://eu.example.com", f"{URL}/v2", f"{URL}/v2"):
+        assert f"has moved from {URL} to {url}." in warned(url)
+    assert folder.tool.url == "http://127.0.0.1:9"
+    folder.edit("http://127.0.0.1:9", f"{URL}/v2")
+    assert warned(f"{URL}/v2") == ""
+    assert f"from {URL}/v2 to /v3." in warned("/v3")
+
+    folder.file.write_text(re.sub("### server of api.*", "", folder.text))
+    assert "is not the tool's url, but https://b.example." in warned("https://b.example")
+    assert warned("https://b.example") == ""
 
 
 @pytest.mark.parametrize(

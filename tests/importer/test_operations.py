@@ -207,7 +207,7 @@ def test_suggestions_are_off_until_they_are_turned_on(folder, monkeypatch):
     schemes = {"securitySchemes": {"key": {"type": "apiKey", "in": "header", "name": "X-Key"}}}
     folder.take(api(paths, components=schemes))
     for each in tomllib.loads(folder.text)["tools"]["api"]["operations"].values():
-        assert list(each) == ["match"]
+        assert each.keys() - {"deny_get"} == {"match"}
 
     monkeypatch.setenv("API_TOKEN", "secret")
     folder.turn_on(r"\w+")

@@ -4,16 +4,20 @@ import gzip
 import json
 import os
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
 
+from gateway.config import profiles
 from gateway.config.load import load
+from gateway.model.problems import Problem
 from tests.importer.support import understood
 from tests.support.programs import missing
 
 SUGGESTED = ("key", "window_seconds", "subject", "superseded_by", "key_field", "recovery", "probe")
+SLACK = tomllib.loads(Path(profiles.__file__).with_name("slack.toml").read_text())
 
 
 @pytest.mark.parametrize(
@@ -21,7 +25,7 @@ SUGGESTED = ("key", "window_seconds", "subject", "superseded_by", "key_field", "
     [
         ("twilio.json.gz", "https://api.twilio.com", 94),
         ("stripe.yaml.gz", "https://api.stripe.com", 244),
-        ("slack.json.gz", "https://slack.com/api", 94),
+        ("slack.json.gz", "https://slack.com/api", 112),
     ],
 )
 def test_each_write_reaches_its_own_operation(folder, name, url, count):
@@ -44,6 +48,19 @@ def test_each_write_reaches_its_own_operation(folder, name, url, count):
             assert letters.startswith(call.operation.replace("_", "")[:40])
             assert call.intent is not None
             reached.add(call.operation)
+    # Slack's profile lists the methods that only read.
+    reads = (
+        {*SLACK["calls"]["reads"]["path"]} - {"/migration.exchange"} if "slack" in name else paths
+    )
+    for path, item in paths.items():
+        line = f"GET {re.sub('{(.*?)}', 'id_7', path)}"
+        if "get" in item:
+            call = understood(config, line)
+            assert call.is_read == (path in reads), path
+            reached |= {call.operation} - {None}
+        elif "slack" in name:
+            with pytest.raises(Problem, match="could take this read for the write"):
+                understood(config, line)
     assert len(reached) == len(config.tools["api"].operations) == count
     assert understood(config, "POST /not/described").unmatched.is_refused
 
