@@ -1,6 +1,9 @@
-"""Guarding against a change of gateway.toml that would make old retries new effects."""
+"""Guarding against a change of gateway.toml that would make old retries new effects, or would let
+calls past their grants."""
 
+import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import takewhile
 from math import inf
 from typing import Any
@@ -8,7 +11,10 @@ from urllib.parse import unquote
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from gateway.admin import action_changes
+from gateway.admin.action_changes import ActionChange, listed
 from gateway.authority.access import Access, record
 from gateway.config.mcp import McpTool
 from gateway.config.settings import Config
@@ -16,12 +22,15 @@ from gateway.config.tools import BaseTool
 from gateway.model import expressions
 from gateway.model.changes.actions import Actor
 from gateway.model.errors import GatewayError
+from gateway.model.naming import Named, Naming
 from gateway.model.receipts import Type
 from gateway.model.request.business_keys import BY_ARGUMENTS
 from gateway.model.request.fields import field
 from gateway.model.request.routes import route
-from gateway.store import authority, search
+from gateway.store import authority, keys, search
 from gateway.store.postgres.database import Transaction
+
+log = logging.getLogger(__name__)
 
 _WHEN = " when "
 
@@ -34,6 +43,7 @@ class _Keyed(Struct, frozen=True):
     yields_to: list[str]  # the matches of operations that take some of its calls
     window_seconds: float | None
     superseded_by: list[str]
+    always_shared: bool = False  # so admission need not look for keys that were a caller's own
 
 
 class _Tool(Struct, frozen=True):
@@ -41,56 +51,137 @@ class _Tool(Struct, frozen=True):
 
     destination: str | None
     is_gone: bool = False
+    naming: Naming | None = None  # None where it was not recorded
+    dropped: list[Named] = []  # see action_changes.compare
+
+
+@dataclass(frozen=True, slots=True)
+class _Edit:
+    """How gateway.toml differs from what was last served."""
+
+    keys: list[str]
+    widened: list[str]
+    lost: list[str]
+    to_store: dict[str, Any]
+    served: dict[str, Any]
+
+    @property
+    def objections(self) -> list[str]:
+        said = []
+        if self.keys:
+            said.append(
+                f"The keys of calls would change: {listed(self.keys)}. A retry of an earlier call "
+                "could be carried out again, so confirm this only once none can come."
+            )
+        if self.widened:
+            said.append(
+                f"Calls would get past their grants: {listed(self.widened)}. To keep a limit, "
+                "first add a grant with it for the new action. Its budgets count from then."
+            )
+        return said
 
 
 async def unconfirmed(access: Access) -> list[str]:
-    async with access.database.transaction() as tx:
-        return (await _compare(tx, access.config))[0]
+    """Why `register` would refuse."""
+    return (await _read(access)).objections
 
 
-async def register(access: Access, actor: Actor, confirmed: bool) -> None:
-    async with access.database.transaction() as tx:
-        if (await _compare(tx, access.config))[1] == await authority.served_keys(tx):
-            return
+async def warnings(access: Access) -> list[str]:
+    """What `register` would return."""
+    return (await _read(access)).lost
+
+
+async def register(access: Access, actor: Actor, confirmed: bool) -> list[str]:
+    """Accept the configuration. Logs and returns which grants lose calls by it."""
+    edit = await _read(access)  # before the lock, which every call waits for
+    if edit.to_store == edit.served:
+        return []
     async with access.changing_authority(actor) as tx:
-        changed, wanted = await _compare(tx, access.config)
-        if changed and not confirmed:
-            raise GatewayError(refusal(changed))
-        await authority.replace_served_keys(tx, wanted)
-        if changed:
-            await record(tx, Type.KEY_CHANGE_CONFIRMED, actor, changes=changed)
+        if await authority.served_keys(tx) != edit.served:
+            edit = await _compare(tx, access.config)
+        if edit.objections and not confirmed:
+            raise GatewayError(refusal(edit.objections))
+        await authority.replace_served_keys(tx, edit.to_store)
+        if changes := edit.keys + edit.widened:
+            await record(tx, Type.KEY_CHANGE_CONFIRMED, actor, changes=changes)
+    for each in edit.lost:
+        log.warning("%s", each)
+    return edit.lost
 
 
-def refusal(changed: list[str]) -> str:
-    return (
-        f"The keys of calls would change: {'; '.join(changed)}. A retry of an earlier call could "
-        "be carried out again. Undo the change or, once no earlier call can be retried, run "
-        "`effect-gateway serve --confirm-key-change`."
-    )
+def refusal(objections: list[str]) -> str:
+    last = "Undo the change, or run `effect-gateway serve --confirm-key-change`."
+    return " ".join((*objections, last))
 
 
-async def _compare(tx: Transaction, config: Config) -> tuple[list[str], dict[str, Any]]:
-    """The changes, and what to store once they are accepted."""
-    served, changed = await authority.served_keys(tx), []
-    keyed = {
-        f"{name}.{operation_name}": _keyed(tool, operation_name, operation)
+async def _read(access: Access) -> _Edit:
+    async with access.database.transaction(by_index=False) as tx:
+        return await _compare(tx, access.config)
+
+
+async def _compare(tx: Transaction, config: Config) -> _Edit:
+    served = await authority.served_keys(tx)
+    keyed = await _keyed_operations(tx, config, served)
+    changed = [
+        f"{name} {each}"
+        for name, stored in served.items()
+        if "." in name
+        for each in _changes(stored, keyed.get(name))
+    ]
+    before = {name: msgspec.convert(served[name], _Tool) for name in served if "." not in name}
+    tools = {
+        name: _Tool(tool.terms[None].destination, naming=action_changes.naming_of(tool))
         for name, tool in config.tools.items()
-        for operation_name, operation in tool.operations.items()
-        if operation.key
     }
-    tools = {name: _Tool(tool.terms[None].destination) for name, tool in config.tools.items()}
     new = {name: tool for name, tool in tools.items() if name not in served}
-    for name, stored in served.items():
-        if "." in name:
-            changed += [f"{name} {each}" for each in _changes(stored, keyed.get(name))]
-        elif name not in tools and await search.callers_of(tx, name):
-            old = msgspec.convert(stored, _Tool)
-            alike = [n for n in new if not old.is_gone or new[n].destination == old.destination]
-            if alike:
+    moved: list[ActionChange] = []
+    for name, old in before.items():
+        if name in tools:
+            successors = [name]
+        else:
+            successors = [each for each in new if new[each].destination == old.destination]
+            alike = successors if old.is_gone else list(new)
+            if alike and await search.callers_of(tx, name):
                 changed.append(f"the tool {name} is gone, and {' or '.join(alike)} may be its name")
-            else:
-                tools[name] = _Tool(old.destination, is_gone=True)
-    return changed, msgspec.to_builtins(tools | keyed)
+            elif not successors:
+                tools[name] = replace(old, is_gone=True)
+                moved += [] if old.is_gone else _moved(config, name, old, name)[0]
+        for successor in successors:
+            found, dropped = _moved(config, name, old, successor)
+            tools[successor] = replace(tools[successor], dropped=dropped)
+            moved += found
+    grants = await action_changes.consequences(tx, config, moved)
+    to_store = msgspec.json.decode(msgspec.json.encode(tools | keyed))
+    return _Edit(changed, grants.widened, grants.lost, to_store, served)
+
+
+def _moved(
+    config: Config, name: str, old: _Tool, successor: str
+) -> tuple[list[ActionChange], list[Named]]:
+    if old.naming is None:
+        return [], []
+    tool = config.tools.get(successor)
+    return action_changes.compare((name, successor), old.naming, old.dropped, tool)
+
+
+async def _keyed_operations(
+    tx: Transaction, config: Config, served: dict[str, Any]
+) -> dict[str, _Keyed]:
+    found = {}
+    for name, tool in config.tools.items():
+        for operation_name, operation in tool.operations.items():
+            if not operation.key:
+                continue
+            action = f"{name}.{operation_name}"
+            always_shared = operation.key_scope == "tool" and (
+                not await keys.was_unshared(tx, action)
+                if action in served
+                # A restore brings effects back, but not how they were keyed.
+                else not await search.callers_of(tx, name)
+            )
+            keyed = _keyed(tool, operation_name, operation)
+            found[action] = replace(keyed, always_shared=always_shared)
+    return found
 
 
 def _keyed(tool: BaseTool, name: str, operation: Any) -> _Keyed:

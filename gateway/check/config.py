@@ -117,7 +117,8 @@ def _require_known_credentials(config: Config) -> None:
             )
 
 
-async def check_database(access: Access) -> None:
+async def check_database(access: Access) -> list[str]:
+    """Returns which grants would lose calls."""
     if changed := await key_changes.unconfirmed(access):
         raise GatewayError(key_changes.refusal(changed))
     await check_sql_tools_login(access)
@@ -126,6 +127,7 @@ async def check_database(access: Access) -> None:
         await _check_statements(access.config, database)
     finally:
         await database.close()
+    return await key_changes.warnings(access)
 
 
 async def check_sql_tools_login(access: Access) -> None:

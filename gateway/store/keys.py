@@ -88,6 +88,19 @@ WITH RECURSIVE earlier AS (
 SELECT {effects.AS_JSON}::text FROM earlier e WHERE state = 'succeeded' OR conflict
 """
 
+_HOLDER_AT = f"""
+SELECT {effects.AS_JSON}::text FROM effect_gateway.effects e WHERE key_digest = coalesce(
+    (SELECT effect_key FROM effect_gateway.added_keys WHERE digest = $1 AND turn = $2::integer), $1
+)
+"""
+
+_ALWAYS_SHARED = """
+SELECT EXISTS (
+    SELECT FROM effect_gateway.operation_keys
+    WHERE action = $1 AND fields @> '{"always_shared": true}'
+)
+"""
+
 _REACHED = """
 SELECT EXISTS (SELECT FROM effect_gateway.added_keys WHERE effect_key = $1 AND caller = $2)
 """
@@ -135,11 +148,23 @@ async def superseding(
     return found
 
 
-async def revived(tx: Transaction, effect: Effect) -> list[Effect]:
-    """Of the effects that it has replaced, any that a correction or a late answer says happened."""
-    if effect.follows is None or effect.state is State.SUCCEEDED:
+async def revived(tx: Transaction, effect: Effect, is_over: bool = False) -> list[Effect]:
+    """Of the effects that it has replaced, any that a correction or a late answer says happened.
+
+    They make no difference beside a success, until that `is_over`.
+    """
+    if effect.follows is None or (effect.state is State.SUCCEEDED and not is_over):
         return []
     return effects.decode(await tx.value(_REVIVED, effect.follows))
+
+
+async def holder_at(tx: Transaction, digest: bytes, turn: int) -> Effect | None:
+    return next(iter(effects.decode(await tx.value(_HOLDER_AT, digest, turn))), None)
+
+
+async def was_unshared(tx: Transaction, action: str) -> bool:
+    """Whether callers may ever have had business keys of their own for this action."""
+    return not await tx.value(_ALWAYS_SHARED, action)
 
 
 async def was_reached(tx: Transaction, effect_key: bytes, caller: str) -> bool:
