@@ -34,6 +34,15 @@ class KeyRecords(Struct, frozen=True):
     effects: dict[bytes, Effect] = {}  # by their own keys
     latest: dict[bytes, AddedKey] = {}
     tallies: dict[bytes, Tally] = {}
+    unshared_by: dict[str, list[str]] = {}  # by action: who may have used its key as their own
+
+    def include(self, more: "KeyRecords") -> None:
+        """Add a later read. What was read before stands, since decisions may rest on it."""
+        for own, effect in more.effects.items():
+            self.effects.setdefault(own, effect)
+            self.tallies.setdefault(own, more.tally(effect)).digests |= more.tally(effect).digests
+        for digest, key in more.latest.items():
+            self.latest.setdefault(digest, key)
 
     def holder(self, digest: bytes) -> Effect | None:
         """The latest effect to have this key."""

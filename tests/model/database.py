@@ -65,9 +65,29 @@ class Database:
             look_up = key_lookups.recovered(self, records, call, stored)
         if not (call.intent.business or (stored and stored.follows)):
             return at_once(look_up)  # it makes no query, and patching takes time
-        queries = {"superseding": Database._superseding, "revived": Database._revived}
-        with patch.multiple(keys, **queries), patch.object(search, "by_ids", Database._by_ids):
+        with (
+            _answering(keys, "read", "superseding", "revived", "holder_at", "was_unshared"),
+            _answering(search, "by_ids", "callers_of"),
+        ):
             return at_once(look_up)
+
+    def wait_for_standby_on_exit(self):
+        """There is none."""
+
+    async def _read(self, digests):
+        return self.read(digests)
+
+    async def _was_unshared(self, action):
+        return True
+
+    async def _callers_of(self, tool):
+        return sorted({each.caller for each in self.effects.values()})
+
+    async def _holder_at(self, digest, turn):
+        owns = (
+            key.effect_key for key in self.added_keys if (key.digest, key.turn) == (digest, turn)
+        )
+        return self.effects.get(next(owns, digest))
 
     def elapsed(self, since):
         return (self._world.now - since).total_seconds()
@@ -86,9 +106,9 @@ class Database:
         ]
         return any(found) if found else None
 
-    async def _revived(self, effect):
-        found = []
-        while effect.follows and effect.state != "succeeded":
+    async def _revived(self, effect, is_over=False):
+        found, last = [], effect if is_over else None
+        while effect.follows and (effect.state != "succeeded" or effect is last):
             (effect,) = await self._by_ids([effect.follows])
             if not effect.replaced:
                 break
@@ -161,6 +181,10 @@ class Database:
             msgspec.json.encode(written.facts).decode(),
         )
         self.log.append(leaves.entry(index, row).fields)
+
+
+def _answering(module, *queries):
+    return patch.multiple(module, **{name: getattr(Database, f"_{name}") for name in queries})
 
 
 def _clash(one, other):

@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
+from tests.model.database import CALLER, OTHER
 from tests.model.judges import Judges
 from tests.model.key_callers import UNDO, WINDOW_SECONDS, Ask
 
@@ -33,6 +34,7 @@ class _Read:
     may_be_over: set
     must_be_over: set
     undecided: set  # a call for one of these may be a retry or a new intent
+    turns: dict
 
 
 class KeyJudges(Judges):
@@ -46,7 +48,6 @@ class KeyJudges(Judges):
         self._turn, self._touched = defaultdict(set), defaultdict(set)
         self._rejected = {}
         self._gave_up = set()
-        self._follows = defaultdict(set)  # rejected effects
         self._earliest, self._latest_span, self._parked = {}, {}, {}
 
     @property
@@ -67,7 +68,8 @@ class KeyJudges(Judges):
         may_be_over = {each for each in ended if self._is_over(each, self._earliest[each])}
         must_be_over = {each for each in ended if self._is_over(each, self._latest_span[each])}
         undecided = {each for each in effects if self._later_undos(each, self._earliest[each])}
-        return _Read(effects, dict(self._accepted), may_be_over, must_be_over, undecided)
+        turns = {key: set(turn) for key, turn in self._turn.items()}
+        return _Read(effects, dict(self._accepted), may_be_over, must_be_over, undecided, turns)
 
     def _is_over(self, digest, span):
         window = timedelta(seconds=WINDOW_SECONDS)
@@ -141,7 +143,8 @@ class KeyJudges(Judges):
 
     def _see_turned_away(self, call, ask, read, verdict):
         """A call under a new header key has begun nothing, so something must stand in its way."""
-        earlier = {each for key in _business_keys(call, ask) for each in self._touched[key]}
+        keys = (*_business_keys(call, ask), *_keys_of_others(call, ask))
+        earlier = {each for key in keys for each in self._touched[key]}
         if not self._is_uniform:  # its caller's key may follow one that was shared
             followed = self._gave_up | self._rejected.keys()
             earlier |= {each for each in followed if self._accepted[each].order == ask.order}
@@ -167,21 +170,23 @@ class KeyJudges(Judges):
         digest = change.after.key_digest
         is_rebound = change.after.terms.binding != call.terms.binding
         self._accepted[digest] = replace(ask, settings=()) if is_rebound else ask
-        needs_approval = False
+        needs_approval, earlier = False, set()
         for key in _business_keys(call, ask):
             self._turn[key] -= read.may_be_over
-            for each in (self._turn[key] & read.effects.keys()) - {digest}:
-                other = read.effects[each]
-                if each in self._gave_up and not (other.state == "succeeded" and self._is_uniform):
-                    continue
-                is_undone = other.state in ("failed", "released") or other.grounds == "rejected"
-                self._require("turn", is_undone, f"its business key has one that is {other.state}")
-                if each in self._rejected:
-                    needs_approval = True
-                    self._follows[digest].add(each)
-                    is_new = other.erased or not ask.is_plainly(self._rejected[each])
-                    self._require("rejection", is_new, "a rejected request is accepted again")
+            earlier |= self._turn[key]
             self._turn[key].add(digest)
+        for key in _keys_of_others(call, ask):
+            earlier |= read.turns.get(key, set()) - read.may_be_over
+        for each in sorted((earlier & read.effects.keys()) - {digest}):
+            other = read.effects[each]
+            if each in self._gave_up and not (other.state == "succeeded" and self._is_uniform):
+                continue
+            is_undone = other.state in ("failed", "released") or other.grounds == "rejected"
+            self._require("turn", is_undone, f"its business key has one that is {other.state}")
+            if each in self._rejected:
+                needs_approval = True
+                is_new = other.erased or not ask.is_plainly(self._rejected[each])
+                self._require("rejection", is_new, "a rejected request is accepted again")
         is_unapproved = needs_approval and change.after.state == "running"
         self._require("rejection", not is_unapproved, "it follows a rejection, and is unapproved")
 
@@ -191,13 +196,12 @@ class KeyJudges(Judges):
             self._of_header.setdefault((ask.caller, ask.header), digest)
         effect, keys = self._database.effects[digest], _business_keys(call, ask)
         # An effect that began under a header key alone gains a business key that is unused.
-        gains = effect.fingerprint is not None and effect.state != "cancelled"
+        gains = effect.fingerprint is not None and (
+            effect.state != "cancelled" or effect.grounds == "rejected"
+        )
         for key in keys:
             if gains and not self._touched[key]:
                 self._turn[key].add(digest)
-            elif not self._is_uniform or (effect.state != "cancelled" and not effect.replaced):
-                # It may take this key from rejected effects that it does not follow.
-                self._turn[key] -= self._rejected.keys() - self._follows[digest]
             self._touched[key].add(digest)
 
     def _see_change(self, change):
@@ -241,3 +245,9 @@ def _business_keys(call, ask):
     if (business := call.intent.business) is None:
         return []
     return [(ask.caller, ask.order), *[("all", ask.order)] * business.rules.is_shared]
+
+
+def _keys_of_others(call, ask):
+    """What they spent as their own binds whoever shares the key."""
+    is_shared = call.intent.business is not None and call.intent.business.rules.is_shared
+    return [(each, ask.order) for each in (CALLER, OTHER) if is_shared and each != ask.caller]

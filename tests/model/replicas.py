@@ -90,10 +90,10 @@ class Replicas:
         admission = rule(found, stored, waited, self._authority.decide, context)
         is_refused = isinstance(admission.verdict, Problem)
         verdict = "refused" if is_refused else admission.verdict.name.lower()
-        # These two receipts are written even where the change does not take hold.
-        for receipt in filter(None, (admission.receipt, admission.key_receipt)):
-            database.record(receipt)
         took_hold = admission.change is None or database.write(admission.change)
+        # These two receipts are written even where the change does not take hold.
+        for receipt in filter(None, (admission.key_receipt, admission.receipt)):
+            database.record(receipt)
         if took_hold or admission.change.before is not None:
             database.add_keys(admission.keys)
         if not took_hold or verdict == "again":

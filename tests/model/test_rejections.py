@@ -67,3 +67,35 @@ def test_a_success_from_before_a_request_does_not_supersede_its_rejection():
 
     assert script.ask("third", 9, "caller") == "cancelled"
     assert script.tool.ledger[1:] == []
+
+
+def test_a_rejection_outlasts_an_effect_that_gains_its_key_and_is_then_released():
+    script = Script()
+    script.ask("old", 5, None, is_large=True)
+    old = script.database.changes[-1].after
+    script.ask("large", 9, "caller", is_large=True)
+    script.reject()
+    script.ask("old", 5, "caller", is_large=True)
+    script.database.write(approvals.lapse(old, script.world.now))
+
+    script.ask("again", 9, "caller")
+    assert script.ask("new", 7, "caller") == "pending"
+    assert script.tool.ledger == []
+
+
+def test_a_request_that_was_rejected_before_it_had_a_business_key_gains_one():
+    script = Script()
+    script.ask("old", 9, None, is_large=True)
+    script.reject()
+    script.ask("old", 9, "caller")
+
+    assert script.ask("new", 9, "caller") == "cancelled"
+
+
+def test_a_rejection_of_one_caller_binds_another_once_they_share_the_key():
+    script = Script()
+    script.ask("large", 9, "caller", is_large=True)
+    script.reject()
+
+    assert script.ask("same", 9, "tool", OTHER) == "cancelled"
+    assert script.ask("smaller", 5, "tool", OTHER) == "pending"

@@ -1,16 +1,16 @@
 """What matching needs of the database. Most calls need only what came with the snapshot."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
 from gateway.engine.admission.matching import Match, match
 from gateway.engine.admission.queue import AdmissionRequest
-from gateway.model.call import Call
+from gateway.model.call import Call, Intent
 from gateway.model.effect import Effect
 from gateway.model.key_records import AddedKey, KeyRecords
 from gateway.model.request import business_keys
-from gateway.model.request.business_keys import KeyRules
+from gateway.model.request.business_keys import BusinessKey, KeyRules
 from gateway.model.states import State
 from gateway.store import effects, keys, search
 from gateway.store.postgres.database import Transaction
@@ -43,18 +43,22 @@ async def matched(tx: Transaction, records: KeyRecords, call: Call, of_step: byt
     pinned = records.effects.get(intent.met) if intent.met else None
     if of_step is not None:
         pinned = await _if_it_had(tx, records, of_step, list(business.digests)) or pinned
+    unshared = await from_before_sharing(tx, records, business, call.tool, intent.keys)
     while True:
-        holders = records.holders(business.digests)
+        holders = records.holders(business.digests) + records.holders(unshared)
+        for digest in (*business.digests, *unshared):
+            holders += await _passed_over(tx, records, digest)
         if rejections := [one for each in holders for one in each.rejections]:
             for each in await search.by_ids(tx, rejections):
                 records.effects.setdefault(each.key_digest, each)
-        revived = [one for each in holders for one in await keys.revived(tx, each)]
-        ends = {
-            each.id: each.id == intent.undone
-            or await is_over(tx, each, business.rules, intent.subject)
-            for each in (*holders, *revived)
-        }
-        found = match(call, records, [each for each in ends if ends[each]], pinned, revived)
+        ends = await _ends(tx, holders, intent)
+        revived = [
+            one for each in holders for one in await keys.revived(tx, each, bool(ends[each.id]))
+        ]
+        ends |= await _ends(tx, revived, intent)
+        found = match(
+            call, records, [each for each in ends if ends[each]], pinned, holders + revived
+        )
         if not await _catch_up(tx, records, intent.key_digest, found):
             break
     effect = found.effect if found.by_business_key else None
@@ -64,11 +68,59 @@ async def matched(tx: Transaction, records: KeyRecords, call: Call, of_step: byt
     return replace(found, keys=(), is_undecided=effect.state in _ENDED)
 
 
+async def _ends(tx: Transaction, holders: list[Effect], intent: Intent) -> dict[str, bool | None]:
+    assert intent.business is not None
+    rules = intent.business.rules
+    return {
+        each.id: each.id == intent.undone or await is_over(tx, each, rules, intent.subject)
+        for each in holders
+    }
+
+
 async def recovered(tx: Transaction, records: KeyRecords, call: Call, stored: Effect) -> Match:
     """For a call that the gateway makes by itself, such as one that was approved."""
     effect = records.effects.get(stored.key_digest)
     is_too_late = effect is not None and not effect.is_begun and await keys.revived(tx, effect)
     return Match(call, effect, in_the_way=effect if is_too_late else None)
+
+
+async def from_before_sharing(
+    tx: Transaction, records: KeyRecords, business: BusinessKey, tool: str, asked: Collection[bytes]
+) -> list[bytes]:
+    """The digests under which other callers have used a shared key as their own.
+
+    Their effects are added to `records`, with a tally of the keys that are `asked` about.
+    They are not locked: only a replica that does not share the key adds to them.
+    """
+    if not business.rules.is_shared:
+        return []
+    action = f"{tool}.{business.key.operation}"
+    if action not in records.unshared_by:
+        was_unshared = await keys.was_unshared(tx, action)
+        records.unshared_by[action] = await search.callers_of(tx, tool) if was_unshared else []
+    if not (digests := business.digests_of_others(records.unshared_by[action], tool)):
+        return []
+    records.include(await keys.read(tx, [*digests, *asked]))
+    used = [each for each in digests if (holder := records.holder(each)) and _was_used(holder)]
+    if used:
+        tx.wait_for_standby_on_exit()
+    return used
+
+
+def _was_used(holder: Effect) -> bool:
+    """An agent needs no grant to cancel an unused key of its own, so that binds nobody else."""
+    return holder.state is not State.CANCELLED or bool(holder.action or holder.follows)
+
+
+async def _passed_over(tx: Transaction, records: KeyRecords, digest: bytes) -> list[Effect]:
+    """Those that lost the key to an effect which began without it, and so has no `rejections`."""
+    found, holder = [], records.holder(digest)
+    turn = records.next_turn(digest) - 1
+    while turn > 0 and holder is not None and holder.follows is None:
+        turn -= 1
+        if holder := await keys.holder_at(tx, digest, turn):
+            found.append(records.effects.setdefault(holder.key_digest, holder))
+    return found
 
 
 async def _if_it_had(

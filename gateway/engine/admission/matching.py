@@ -31,17 +31,17 @@ def match(
     records: KeyRecords,
     over: Collection[str] = (),
     pinned: Effect | None = None,
-    revived: Collection[Effect] = (),
+    earlier: Collection[Effect] = (),
 ) -> Match:
     """`over` has the effects whose window has passed, or that were superseded or undone.
 
-    `revived` has those that gave the business key up, and then turned out to have happened.
+    `earlier` has those that may bind the business key, although it does not lead to them.
     `records` must hold the effects that the `rejections` of its holders name.
     """
     intent = call.intent
     assert intent is not None
     holders = records.holders(intent.business.digests) if intent.business else []
-    holders += [each for each in revived if each not in holders]
+    holders = list({each.id: each for each in (*holders, *earlier)}.values())
     reached = [pinned] if pinned else _by_header_key(intent, records, holders)
     if not (reached or holders):
         keys = tuple(_new_keys(call, records, intent.key_digest, True, ()))
@@ -59,6 +59,7 @@ def match(
         [each for each in reached if _asks_for(call, each)],
         reached,
         [each for each in rejected if each.fingerprint and _asks_for(call, each)],
+        [each for each in binding if each.state is State.SUCCEEDED and _asks_for(call, each)],
         [each for each in binding if each.state is not State.RELEASED and _asks_for(call, each)],
         [each for each in binding if each.state is not State.RELEASED or each.restarts],
         binding,
@@ -66,8 +67,11 @@ def match(
     if effect is None:
         return _following(call, records, holders, tuple(ids))
     found = _meeting(call, records, effect, holders, binding)
-    if _would_pass_a_rejection(call, effect, rejected):
+    if _would_pass_a_rejection(call, effect, rejected) or _cannot_take_over(call, effect, records):
         found = replace(found, keys=(), in_the_way=effect)
+    elif effect.follows and not {*ids} <= {effect.id, *effect.rejections}:
+        # Nobody looks behind an effect that follows another, so it would hide those rejections.
+        found = replace(found, keys=tuple(key for key in found.keys if key.turn == 0))
     return found if reached else replace(found, by_business_key=True)
 
 
@@ -107,11 +111,16 @@ def _is_free(call: Call, holder: Effect, records: KeyRecords, is_over: bool) -> 
 
 def _would_pass_a_rejection(call: Call, effect: Effect, rejected: list[Effect]) -> bool:
     """It began before that was known to concern it, so it would start again unapproved."""
-    can_start = effect.state is State.RELEASED and not effect.replaced
-    return can_start and any(
+    return _is_released(effect) and any(
         each.id not in effect.rejections or (each.fingerprint and _asks_for(call, each))
         for each in rejected
     )
+
+
+def _cannot_take_over(call: Call, effect: Effect, records: KeyRecords) -> bool:
+    """Another caller began it under a key of its own, which has been shared only since."""
+    is_anothers = effect.caller != call.identity.caller and not records.tally(effect).is_shared
+    return is_anothers and _is_released(effect) and _asks_for(call, effect)
 
 
 def _following(
@@ -141,7 +150,7 @@ def _meeting(
         if effect.state is not State.CANCELLED:
             return found
         takes = False  # its header's key is told that nothing will happen, and that must hold
-    elif effect.state is State.RELEASED and not effect.replaced:
+    elif _is_released(effect):
         # It began under a header's key alone, and its business key may have been used since.
         if any(each in binding and each.state is not State.RELEASED for each in others):
             return replace(found, in_the_way=effect)
@@ -151,8 +160,10 @@ def _meeting(
     else:
         # An erased effect may be of any request. One that an operator recorded is taken for this.
         is_this = effect.fingerprint is not None or effect.action is None
-        takes = is_this and effect.state is not State.CANCELLED
-        if takes and _is_older_than_its_key(call, effect, records) and not _is_undone(effect):
+        is_cancelled = effect.state is State.CANCELLED
+        takes = is_this and (not is_cancelled or effect.grounds is Grounds.REJECTED)
+        may_happen = is_this and not (is_cancelled or _is_undone(effect))
+        if may_happen and _is_older_than_its_key(call, effect, records):
             free = [each for each in others if each not in binding or _is_undone(each)]
     return replace(
         found,
@@ -194,6 +205,10 @@ def _is_known(call: Call, effect: Effect, records: KeyRecords) -> bool:
 def _asks_for(call: Call, effect: Effect, *, exactly: bool = False) -> bool:
     bound = call.bound_as(effect)
     return bound is not None and bound.asks_for(effect, exactly=exactly)
+
+
+def _is_released(effect: Effect) -> bool:
+    return effect.state is State.RELEASED and not effect.replaced
 
 
 def _is_undone(effect: Effect) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -35,7 +35,7 @@ class KeyRules(Struct, frozen=True):
 
 
 class BusinessKey(Struct, frozen=True):
-    key: Key
+    spellings: tuple[Key, ...]
     rules: KeyRules
     # Of each spelling, with its caller. A shared key has the caller's own too, so that a change of
     # `key_scope` forgets nothing and a caller finds only what it has reached. `key` comes first.
@@ -45,7 +45,16 @@ class BusinessKey(Struct, frozen=True):
     def of(cls, spellings: Sequence[Key], rules: KeyRules, caller: str, tool: str) -> "BusinessKey":
         scopes = (None, caller) if rules.is_shared else (caller,)
         digests = {key.digest(scope, tool): scope for key in spellings for scope in scopes}
-        return cls(spellings[0], rules, digests)
+        return cls(tuple(spellings), rules, digests)
+
+    @property
+    def key(self) -> Key:
+        return self.spellings[0]
+
+    def digests_of_others(self, callers: Iterable[str], tool: str) -> list[bytes]:
+        """As those callers have it where it is not shared."""
+        others = [each for each in callers if each not in self.digests.values()]
+        return [key.digest(each, tool) for each in others for key in self.spellings]
 
     def digest_with(self, value: str, tool: str) -> bytes:
         scope = next(iter(self.digests.values()))

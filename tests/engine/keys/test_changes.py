@@ -2,6 +2,7 @@
 
 from tests.engine.keys.conftest import told
 from tests.support.tool import Say
+from tests.support.waiting import until
 
 TOOL = '[tools.%s]\nurl = "%s"\n'
 PAY = (
@@ -45,9 +46,52 @@ def test_a_key_is_added_while_old_and_new_replicas_run_side_by_side(deploy, tool
 
     site.configure(plain + SEND + PAY + 'key_scope = "tool"')
     (shared,) = site.start()
-    assert pay(2, None, shared) == "succeeded again"
     other = site.caller(ledger).call("api/pay/2", None, {}, via=shared)
     assert (told(other), len(ledger)) == ("succeeded result_unavailable", 27)
+    assert pay(2, None, shared) == "succeeded again"
+
+
+def test_what_one_caller_spent_binds_all_once_the_key_is_shared(deploy, tool, ledger):
+    own = TOOL % ("api", tool.url) + PAY
+    site = deploy(own, retention_days=1)
+    ann, bob = (site.caller(ledger, approve_over={"body.amount": 100}) for _ in range(2))
+
+    def pay(caller, order, key=None, amount=1, via=None):
+        return caller.call(
+            f"api/pay/{order}", key, {"amount": amount}, via=via or site.replicas[-1]
+        )
+
+    def cancel(by, order):
+        named = {"tool": "api", "operation": "pay", "key": order}
+        return by.post("/v1/effects/cancel", site.replicas[-1], **named)["state"]
+
+    ledger.answers(Say(429), Say(400), Say())
+    for order in ("released", "failed", "expired", "paid"):
+        pay(ann, order, order)
+    site.operator.post(f"/v1/effects/{pay(ann, 'large', amount=500).headers['effect-id']}/reject")
+    cancel(site.caller(action=None), "unused")
+    site.sql(
+        "update effect_gateway.effects set updated_at = updated_at - interval '2 days' "
+        "where subject = 'expired'"
+    )
+    site.configure(own + 'key_scope = "tool"', retention_days=1)
+    site.start()
+    until(lambda: site.sql("select from effect_gateway.effects where erased and key is null"))
+    pay(ann, "meanwhile", via=site.replicas[0])
+
+    assert cancel(site.operator, "paid") == "succeeded"
+    for order in ("paid", "expired", "meanwhile"):
+        assert told(pay(bob, order)) == "succeeded result_unavailable"
+    assert [told(pay(bob, "large", amount=each)).split()[0] for each in (500, 1)] == [
+        *("cancelled", "pending")
+    ]
+    assert len(ledger) == 5
+    for order, amount in (("released", 1), ("failed", 2), ("unused", 1)):
+        assert told(pay(bob, order, amount=amount)) == "succeeded now"
+    assert told(pay(ann, "released", "released", via=site.replicas[0])) == "cancelled cancelled"
+    assert len(ledger) == 8
+    site.cli("receipts", "export", "-o", "all.jsonl")
+    site.cli("receipts", "verify", "all.jsonl", "--key", site.cli("receipts", "key").stdout.strip())
 
 
 def test_an_edit_that_would_make_old_retries_new_needs_confirming(deploy, tool, ledger):
