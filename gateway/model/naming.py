@@ -100,14 +100,23 @@ def _stays(move: Move) -> bool:
 
 def _possible(before: _Tried, after: _Tried) -> Iterator[Move]:
     failed: set[str | None] = set()
-    for old in filter(None, before):
-        for new in () if old.when in failed else after:
+    after = _reachable(after)
+    for old in filter(None, _reachable(before)):
+        for new in after:
             when = new.when if new else None
             if when is None or not (when in failed or _clash(old.when, when)):
                 yield Move(old, new)
             if when == old.when:
                 break
         failed.add(old.when)
+
+
+def _reachable(tried: _Tried) -> _Tried:
+    """Of two with one condition, the second gets no call."""
+    first: dict[str | None, Named | None] = {}
+    for each in tried:
+        first.setdefault(each.when if each else None, each)
+    return tuple(first.values())
 
 
 def _clash(one: str | None, other: str) -> bool:

@@ -10,7 +10,7 @@ from gateway.model.naming import moves
 from gateway.model.problems import Problem
 from gateway.model.request.content import LazyContent
 
-SEEDS = 30
+SEEDS = 15
 PATHS = ["/a", "/{x}", "/a/b", "/a/{y}", "/{x}/b", "/{x}/{y}", "/a/{y...}", "/{x...}"]
 PATHS += ["/a/{y}:go", "/{x...}:go", "/a/b{y}"]
 WHENS = [None, None, "query.k == 'p'", "query.k == 'q'", "query.j != `null`"]

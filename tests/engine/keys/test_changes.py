@@ -44,10 +44,22 @@ def test_a_key_is_added_while_old_and_new_replicas_run_side_by_side(deploy, tool
     lacking.append(agent.call("api/send", "j", {}, via=new))
     assert list(map(told, lacking)) == ["succeeded now", "succeeded again", "None key_missing"]
 
+    # An effect that takes the key from a rejected one does not hide the rejection.
+    asker = site.caller(ledger, approve_over={"body.amount": 100})
+
+    def ask(key, amount, via):
+        return asker.call("api/pay/40", key, {"amount": amount}, via=via).headers
+
+    small = ask("small", 1, old)["effect-id"]
+    site.operator.post(f"/v1/effects/{ask('large', 500, new)['effect-id']}/reject")
+    ask("small", 1, new)
+    site.cli("effects", "correct", small, "--as", "not-executed", "--reason", "bounced")
+    assert ask("other", 2, new)["effect-state"] == "pending"
+
     site.configure(plain + SEND + PAY + 'key_scope = "tool"')
     (shared,) = site.start()
     other = site.caller(ledger).call("api/pay/2", None, {}, via=shared)
-    assert (told(other), len(ledger)) == ("succeeded result_unavailable", 27)
+    assert (told(other), len(ledger)) == ("succeeded result_unavailable", 28)
     assert pay(2, None, shared) == "succeeded again"
 
 
