@@ -160,6 +160,10 @@ async def _lock(
     digests = business.digests if business else [digest]
     records = await keys.read(tx, digests, keys.Use.ADD)
     holders = records.holders(digests)
+    if business is not None and not holders:
+        unshared = await key_lookups.from_before_sharing(tx, records, business, tool, digests)
+        holders = records.holders(unshared)
+        holders = [each for each in holders if each.state is State.SUCCEEDED] or holders
     # Release 0.1.0 kept each spelling apart, so there the one that was given counts.
     as_given = [each for each in holders if each.key_digest == digest and not each.keyed_digest]
     effect = max(as_given or holders, key=lambda each: (not each.replaced, each.id), default=None)

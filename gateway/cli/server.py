@@ -83,7 +83,8 @@ def check(
     tracing.exporters()
     if database:
         with common.database(config, may_migrate=False) as endpoint:
-            common.run_at(config, endpoint, check_database)
+            for warning in common.run_at(config, endpoint, check_database):
+                say(f"warning: {warning}")
     if tool is not None:
         from gateway.cli import check_tool
 
@@ -132,7 +133,9 @@ def serve(
     ] = None,
     confirm_key_change: Annotated[
         bool,
-        typer.Option("--confirm-key-change", help="Accept that old retries would be new effects."),
+        typer.Option(
+            "--confirm-key-change", help="Accept an edit that changes keys or lifts limits."
+        ),
     ] = False,
     reason: Reason = None,
 ) -> None:

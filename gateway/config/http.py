@@ -1,5 +1,6 @@
 """The `[tools.*]` sections of the kind "http"."""
 
+from dataclasses import replace as replaced
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -132,6 +133,11 @@ class HttpTool(RemoteTool, ApiSettings):
         return any(calls.refuse for calls in self.profile.calls.values())
 
     @cached_property
+    def _not_by_get(self) -> Router:
+        denied = {name: each.route for name, each in self.operations.items() if each.deny_get}
+        return Router({name: (replaced(each, method="GET"), None) for name, each in denied.items()})
+
+    @cached_property
     def _base_path(self) -> str:
         return urlsplit(self.url).path
 
@@ -139,6 +145,12 @@ class HttpTool(RemoteTool, ApiSettings):
         calls = self.calls_like(call.request, call.content) if self._refuses else None
         if calls and calls.refuse:
             raise invalid(calls.refuse)
+        if call.operation is None and call.request.method in ("GET", "HEAD"):
+            for endpoint, _ in self._not_by_get.find("GET", call.request.path):
+                raise invalid(
+                    f"The tool could take this read for the write {endpoint.names[0]}, so it was "
+                    "not sent. If it only reads, an operator removes that operation's deny_get."
+                )
         refuse_acting_field(call.content, call.terms.binding.headers)
 
     def acts_as_another(self, stored: Call) -> bool:

@@ -151,6 +151,7 @@ class RoutedOperation(Operation):
 
 class HttpOperation(RoutedOperation, RecoverySettings, RuleSettings):
     key_field: KeyField | None = None
+    deny_get: bool = False
 
 
 class SqlOperation(RoutedOperation):
