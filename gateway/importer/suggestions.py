@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from gateway.config.toml_text import Hint, Value
 from gateway.importer.description import Description, Parameter, Write
 from gateway.importer.document import text
-from gateway.importer.names import words
 from gateway.importer.operations import Imported
+from gateway.importer.words import words
 
 _WINDOW_SECONDS = 600
 _MAX_SUPERSEDING = 4
