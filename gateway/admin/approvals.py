@@ -7,14 +7,17 @@ from pydantic import Field
 from gateway.admin.effect_actions import apply_change
 from gateway.admin.effects import visible
 from gateway.admin.views import EffectView
+from gateway.authority import key_secrets
 from gateway.authority.access import APPROVERS, Access
-from gateway.model import reviews
+from gateway.model import reviews, users
 from gateway.model.change import Change
 from gateway.model.changes import approvals
 from gateway.model.changes.actions import Actor, conflict
 from gateway.model.effect import Effect
+from gateway.model.problems import Code, Problem
 from gateway.model.states import State
-from gateway.store import approvers, authority, effects
+from gateway.store import approvers, authority, effects, subject_links
+from gateway.store import users as store_users
 from gateway.store.postgres.database import Transaction
 
 
@@ -31,6 +34,7 @@ async def approve(
         effect = await visible(tx, actor.identity, role, effect_id)
         revision = effect.request_revision if revision is None else revision
         await _check_caller(tx, effect)
+        await _check_user(access, tx, effect, actor)
         own = actor.identity.credential_id if actor.identity else None
         while True:
             given = [each.credential_id for each in reviews.of(effect).given]
@@ -59,6 +63,19 @@ async def _check_caller(tx: Transaction, effect: Effect) -> None:
     if is_pending and not await approvers.credential_in_use(tx, effect.credential_id):
         detail = "Its caller is revoked, or the subject that asked is unlinked, so it cannot run."
         raise conflict(effect, detail)
+
+
+async def _check_user(access: Access, tx: Transaction, effect: Effect, actor: Actor) -> None:
+    if effect.user_id is None or effect.state is not State.PENDING:
+        return
+    if await store_users.is_revoked(tx, effect.user_id):
+        raise conflict(effect, "Its user is revoked, so it cannot run.")
+    secret = await key_secrets.in_use(tx, access.config.receipts)
+    own = [each for each in await subject_links.live(tx) if each.caller == actor.name]
+    if any(users.id_of(secret, each.issuer, each.subject) == effect.user_id for each in own):
+        raise Problem(
+            Code.DENIED, "This call was made for you, so another must approve it.", effect
+        )
 
 
 def _outlook(effect: Effect, is_paused: bool) -> str:

@@ -27,12 +27,13 @@ from gateway.model.receipts import Type
 from gateway.model.request.business_keys import BY_ARGUMENTS
 from gateway.model.request.fields import field
 from gateway.model.request.routes import route
-from gateway.store import authority, keys, search
+from gateway.store import authority, keys, search, subject_links
 from gateway.store.postgres.database import Transaction
 
 log = logging.getLogger(__name__)
 
 _WHEN = " when "
+_CLAIMS = "_caller_claims"  # stored beside the tools, and no tool can have this name
 
 
 class _Keyed(Struct, frozen=True):
@@ -121,6 +122,7 @@ async def _read(access: Access) -> _Edit:
 
 async def _compare(tx: Transaction, config: Config) -> _Edit:
     served = await authority.served_keys(tx)
+    claims = {each.issuer: each.caller_claim for each in config.oidc.values()}
     keyed = await _keyed_operations(tx, config, served)
     changed = [
         f"{name} {each}"
@@ -128,7 +130,12 @@ async def _compare(tx: Transaction, config: Config) -> _Edit:
         if "." in name
         for each in _changes(stored, keyed.get(name))
     ]
-    before = {name: msgspec.convert(served[name], _Tool) for name in served if "." not in name}
+    changed += await _changed_claims(tx, served.get(_CLAIMS, {}), claims)
+    before = {
+        name: msgspec.convert(stored, _Tool)
+        for name, stored in served.items()
+        if "." not in name and name != _CLAIMS
+    }
     tools = {
         name: _Tool(tool.terms[None].destination, naming=action_changes.naming_of(tool))
         for name, tool in config.tools.items()
@@ -152,7 +159,24 @@ async def _compare(tx: Transaction, config: Config) -> _Edit:
             moved += found
     grants = await action_changes.consequences(tx, config, moved)
     to_store = msgspec.json.decode(msgspec.json.encode(tools | keyed))
+    # Also those of issuers that are gone, since one may come back.
+    if kept := {issuer: e for issuer, e in (served.get(_CLAIMS, {}) | claims).items() if e}:
+        to_store[_CLAIMS] = kept
     return _Edit(changed, grants.widened, grants.lost, to_store, served)
+
+
+async def _changed_claims(
+    tx: Transaction, before: dict[str, str], now: dict[str, str | None]
+) -> list[str]:
+    """A token's keys are its user's with a `caller_claim`, and its caller's without."""
+    changed = {issuer for issuer, claim in now.items() if claim != before.get(issuer)}
+    links = await subject_links.live(tx) if changed else []
+    used = {
+        link.issuer
+        for link in links
+        if link.issuer in changed and await search.find_effects(tx, search.Filter(link.caller), 1)
+    }
+    return [f"the issuer {each} has another caller_claim" for each in sorted(used)]
 
 
 def _moved(
@@ -188,6 +212,7 @@ def _keyed(tool: BaseTool, name: str, operation: Any) -> _Keyed:
     key = list(operation.key_fields)
     if operation.is_keyed_by_arguments:
         key = [BY_ARGUMENTS, *(f"less {selector}" for selector in sorted(operation.ignore))]
+    key += ["for each user"] * (operation.key_scope == "user")
     match, rivals = _written(operation), []
     if isinstance(tool, McpTool):
         others = list(tool.operations_of(operation.match or unquote(name)).values())

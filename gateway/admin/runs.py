@@ -134,7 +134,9 @@ async def _steps(
     ], found[limit - 1][0] if len(found) > limit else None
 
 
-async def _named(tx: Transaction, wanted: str, caller: str | None, user: str | None, approver: str | None = None) -> Effect:
+async def _named(
+    tx: Transaction, wanted: str, caller: str | None, user: str | None, approver: str | None = None
+) -> Effect:
     names = [caller] if caller else [each.name for each in await authority.find_callers(tx)]
     digests = [steps.run_digest(users.principal(name, user), wanted) for name in names]
     if user is None:

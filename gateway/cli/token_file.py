@@ -34,11 +34,14 @@ def run_as(
     token = _read(token_file)
 
     async def as_its_holder(access: Access) -> Result:
+        from gateway.authority import key_secrets
         from gateway.authority.tokens import Authenticator
         from gateway.model.changes.actions import Actor
 
         seconds, issuers = access.config.server.database_timeout_seconds, access.config.oidc
-        authenticator = Authenticator(access.database, seconds, issuers.values())
+        async with access.database.transaction() as tx:
+            secret = await key_secrets.in_use(tx, access.config.receipts)
+        authenticator = Authenticator(access.database, seconds, secret, issuers.values())
         try:
             identity = await authenticator.authenticate(token)
         finally:

@@ -20,7 +20,6 @@ from gateway.engine.admission.rules import AGAIN, Admission, Verdict
 from gateway.engine.dispatch import Dispatcher, Settling
 from gateway.engine.lease import Lease
 from gateway.engine.payloads import BATCHED_BYTES
-from gateway.model.call import Identity
 from gateway.model.changes.claims import ClaimContext
 from gateway.model.key_secret import KeySecret
 from gateway.model.problems import Problem

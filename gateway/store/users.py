@@ -34,6 +34,10 @@ async def reinstate(tx: Transaction, user_id: str) -> bool:
     return bool(await tx.run(removing.returning(revoked_users.c.id)))
 
 
+async def is_revoked(tx: Transaction, user_id: str) -> bool:
+    return bool(await tx.run(select(revoked_users.c.id).filter_by(id=user_id)))
+
+
 async def has_effects(tx: Transaction, user_id: str) -> bool:
     query = "SELECT EXISTS (SELECT FROM effect_gateway.effects WHERE user_id = $1)"
     return bool(await tx.value(query, user_id))

@@ -221,7 +221,10 @@ def test_only_an_agent_acts_for_a_user(acting, ledger):
 def test_a_revocation_stops_the_users_approvals_resends_and_runs(acting, office, ledger):
     agent, ann, bob = acting(action="mail.*")
     office.grant(agent, "api.*", approve_over={"body.amount": 1})
-    waiting = [each.call("api/pay", "p", {"amount": 2}).headers["effect-id"] for each in (ann, bob)]
+    asked = ((ann, "p"), (ann, "q"), (bob, "p"))
+    waiting = [who.call("api/pay", key, {"amount": 2}).headers["effect-id"] for who, key in asked]
+    office.operator.post("/v1/tools/api/pause")
+    office.operator.post(f"/v1/effects/{waiting[0]}/approve")
     gate = ledger.holds(DROP)
     sending = ann.begin("mail/send")
     ledger.wait_for(1)
@@ -233,8 +236,10 @@ def test_a_revocation_stops_the_users_approvals_resends_and_runs(acting, office,
     ledger.answers(Say())
     gate.open()
     assert sending.result().status_code == 401
-    for effect_id in waiting:
-        office.operator.request("POST", f"/v1/effects/{effect_id}/approve")
+    refused = office.operator.request("POST", f"/v1/effects/{waiting[1]}/approve")
+    assert "user is revoked" in refused.json()["detail"]
+    office.operator.post(f"/v1/effects/{waiting[2]}/approve")
+    office.operator.post("/v1/tools/api/resume")
     bob.wait_for("succeeded", "p")
 
     def of_ann(effect_id):
@@ -273,3 +278,21 @@ def test_two_users_runs_of_one_id_are_apart(acting, office, ledger):
         "Several" in office.cli("runs", "show", "chat-1", "--caller", agent.name, status=1).stderr
     )
     office.cli("runs", "show", "chat-1", "--user", people[0].name)
+
+
+def test_nobody_approves_what_was_asked_for_them(acting, office):
+    _, ann, bob = acting(approve_over={"body.amount": 1})
+    approver = office.caller(action=None, role="approver")
+    office.operator.post(f"/v1/callers/{approver.name}/link", issuer="corp", subject=ann.name)
+    ids = [each.call("api/pay", json={"amount": 2}).headers["effect-id"] for each in (ann, bob)]
+    answers = [approver.request("POST", f"/v1/effects/{each}/approve") for each in ids]
+    assert [each.status_code for each in answers] == [403, 200]
+
+
+@pytest.mark.parametrize("edit", ['caller_claim = "act.sub"', 'key_scope = "user"'])
+def test_to_change_whose_keys_they_are_must_be_confirmed(acting, office, edit):
+    acting()[1].call("api/tasks")
+    text = (office.folder / "gateway.toml").read_text()
+    (office.folder / "edited.toml").write_text(text.replace(edit, ""))
+    said = office.cli("--config", "edited.toml", "check", "--database", status=1).stderr
+    assert "--confirm-key-change" in said

@@ -6,12 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 
+import httpx
 import pytest
 
 from tests.chaos import plants
 from tests.conftest import PAYMENTS
 from tests.support import programs
-from tests.support.deployment import Deployment
+from tests.support.deployment import Client, Deployment
+from tests.support.real_issuer import real_issuer
 from tests.support.waiting import until
 
 ROUNDS = 6
@@ -102,6 +104,12 @@ def pausing(deployment, agents, ledger):
         deployment.operator.post(f"/v1/tools/{tool}/resume")
 
 
+def revoking_the_user(deployment, agents, ledger):
+    deployment.operator.post("/v1/users/revoke", user=agents[-1].name)
+    yield
+    deployment.operator.post("/v1/users/reinstate", user=agents[-1].name)
+
+
 def activating_a_policy(deployment, agents, ledger):
     programs.program("opa")
     activate = partial(deployment.operator.post, "/v1/policy/activate")
@@ -113,9 +121,9 @@ def activating_a_policy(deployment, agents, ledger):
     activate(version="default")
 
 
-def latecomers(deployment, ledger, withdrawal, rounds=ROUNDS):
+def latecomers(deployment, ledger, withdrawal, rounds=ROUNDS, agent=None):
     """For each round, the admissions and SQL effects committed after the withdrawal returned."""
-    agents = [deployment.caller(ledger)]
+    agents = [agent or deployment.caller(ledger)]
     with Hammer(deployment, agents) as hammer, deployment.connect(autocommit=True) as observer:
         for _ in range(rounds):
             hammer.wait_until_each_gets(200, 201)
@@ -148,6 +156,22 @@ def slow(tmp_path_factory, new_database, tool):
 def test_nothing_is_admitted_or_committed_once_a_withdrawal_has_returned(slow, ledger, withdrawal):
     assert list(latecomers(slow, ledger, withdrawal)) == [(0, 0)] * ROUNDS
     assert len(ledger) >= 8 * ROUNDS
+
+
+def test_the_same_holds_for_a_user_with_a_real_issuers_token(slow, ledger):
+    with real_issuer() as issuer:
+        section = f'[oidc.corp]\nissuer = "{issuer}"\naudience = "gateway"\ncaller_claim = "azp"'
+        with (slow.folder / "gateway.toml").open("a") as file:
+            file.write(section)
+        slow.reload()
+        slow.operator.post("/v1/callers", name="assistant", issuer="corp", subject="its-client")
+        slow.operator.post("/v1/grants", caller="assistant", action="*")
+        form = {"username": "ann", "client_id": "its-client", "resource": "gateway"}
+        given = httpx.post(
+            f"{issuer}/token", data={"grant_type": "password", **form}, trust_env=False
+        )
+        ann = Client(slow, "ann", given.json()["access_token"], ledger)
+        assert list(latecomers(slow, ledger, revoking_the_user, agent=ann)) == [(0, 0)] * ROUNDS
 
 
 def test_without_the_authority_lock_the_same_test_fails(deploy, tool, ledger, tmp_path):

@@ -146,3 +146,28 @@ def test_importing_again_finds_nothing_to_change(gitea, followed):
     writes = sum(method != "get" for item in paths.values() for method in item)
     assert len(tomllib.loads(text)["tools"]["git"]["operations"]) == writes
     assert gitea.token not in text
+
+
+def test_rolling_out_goes_as_documented(gitea, tmp_path):
+    with closing(ReservedPort()) as port:
+        page, ports = (ROOT / "docs/rolling-out.md").read_text(), {"3000": gitea.relay.port}
+        page = re.sub(
+            r"(?<=:)(3000|8470)\b", lambda shown: str(ports.get(shown[0], port.number)), page
+        )
+        (tmp_path / "gateway.toml").write_text(*blocks(page, "toml"))
+        script = "\n".join(["trap 'kill $(jobs -p); wait' EXIT", *blocks(page, "sh")])
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        env = os.environ | {"PATH": path, "GITEA_TOKEN": gitea.token, "no_proxy": "*"}
+        place = {"cwd": tmp_path, "env": env, "process_group": 0, "text": True}
+        shell = subprocess.Popen(["bash", "-ec", script], stdout=subprocess.PIPE, **place)
+        try:
+            printed = shell.communicate(timeout=300)[0]
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+    assert (shell.returncode, printed.count("201\n")) == (0, 5)
+    words = " ".join(printed.split())
+    for line in blocks(page, "text")[0].splitlines():
+        assert " ".join(line.removesuffix("...").split()) in words
+    counts = [len(titles(gitea, word)) for word in ("Disk", "Backup", "expires")]
+    assert counts == [2, 1, 1]

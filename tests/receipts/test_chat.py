@@ -87,7 +87,7 @@ def test_it_says_who_wants_what_why_and_who_must_approve_by_when():
         "path.order": '"o-7"',
         "body.iban": MASKED,
         "body.items": '[ { "sku": "a" } ]',
-        "Needs": "2 approvers from finance, and 1 approver",
+        "Needs": "2 approvals from the group finance and 1 approval",
         "Approved so far by": "anna",
         "Why": "It is over 100.",
     }
@@ -271,7 +271,7 @@ def test_each_channel_hears_of_what_its_group_must_decide(deploy, tool, ledger):
         "Action": "api.post",
         "body.amount": "300",
         "body.note": '"to [masked]"',
-        "Needs": "2 approvers from finance",
+        "Needs": "2 approvals from the group finance",
         "Why": "To [masked].",
     }
     lost = json.loads(bodies["all"][2])

@@ -1,18 +1,12 @@
 """Approvers in groups, and grants that name them."""
 
-import json
-
 
 def set_groups(deployment, caller, *groups):
-    query = "update effect_gateway.callers set groups = %s where name = %s"
-    deployment.sql(query, [json.dumps(groups), caller.name])
+    deployment.operator.post(f"/v1/callers/{caller.name}/groups", groups=groups)
 
 
 def grant(deployment, caller, action="*", approvers=None, approvals=1, **terms):
-    grant_id = deployment.grant(caller, action, **terms)
-    query = "update effect_gateway.grants set approvers = %s, approvals = %s where id = %s"
-    deployment.sql(query, [approvers, approvals, grant_id])
-    return grant_id
+    return deployment.grant(caller, action, approvers=approvers, approvals=approvals, **terms)
 
 
 def member(deployment, *groups, role="approver"):

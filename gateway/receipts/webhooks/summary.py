@@ -8,7 +8,8 @@ from gateway.config.settings import Config
 from gateway.masking import untrusted_text
 from gateway.masking.excerpts import Excerpts
 from gateway.masking.untrusted_text import Piece
-from gateway.model.effect import Effect, Need, Review
+from gateway.model import reviews
+from gateway.model.effect import Effect, Review
 from gateway.model.messages import Request
 from gateway.model.receipts import Type
 from gateway.receipts.webhooks import selection
@@ -53,7 +54,7 @@ def of(
             review = effect.review or Review()
             title, deadline = _NEEDED[Type.PENDING], effect.deadline
             reason = excerpts.words(review.reason)
-            rows.append(("Needs", _plain(", and ".join(map(_need, review.needs)))))
+            rows.append(("Needs", _plain(reviews.in_words(review.needs))))
             rows.append(("Approved so far by", _plain(", ".join(e.by for e in review.given))))
         else:
             title = _NEEDED.get(receipt["type"], _RUN_IN_DOUBT if effect.is_run else _IN_DOUBT)
@@ -75,11 +76,6 @@ def _of_request(hook: Webhook, excerpts: Excerpts) -> list[Row]:
     if hook.fields and not excerpts.has_request:
         rows.append(("Request", _plain("Too large to show here, or no longer kept")))
     return rows + [(selector, excerpts.field(selector)) for selector in hook.fields]
-
-
-def _need(need: Need) -> str:
-    people = "1 approver" if need.count == 1 else f"{need.count} approvers"
-    return f"{people} from {need.group}" if need.group else people
 
 
 def _cause(receipt: Fields) -> str | None:

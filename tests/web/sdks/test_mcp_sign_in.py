@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import subprocess
 from contextlib import ExitStack
 
 import httpx
@@ -13,9 +12,9 @@ from mcp.client.oauth import BrowserAuth, RegisteredClient, ServerSettings
 from mcp.client.streamable_http import streamable_http_client
 
 from tests.support.deployment import Deployment, Replica
+from tests.support.real_issuer import real_issuer
 from tests.support.tool import Say
 from tests.web.mcp.support import asynchronous, keyed, verdict
-from tests.web.sdks import node
 
 TOOLS = """
 [oidc.cluster]
@@ -44,11 +43,8 @@ _http = httpx.Client(trust_env=False, timeout=60)
 @pytest.fixture(scope="module")
 def office(tmp_path_factory, migrated_database, api):
     """Its first replica has a `public_url`, and its second has none."""
-    command = node.command("issuer.js", "oauth2-mock-server")
     with ExitStack() as stack:
-        server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-        stack.callback(server.kill)
-        issuer, folder = server.stdout.readline().strip(), tmp_path_factory.mktemp("office")
+        issuer, folder = stack.enter_context(real_issuer()), tmp_path_factory.mktemp("office")
         (folder / "token").write_text("unused")
         tools = TOOLS.format(issuer=issuer, url=api.url)
         office = stack.enter_context(Deployment(folder, migrated_database(), tools))
