@@ -3,7 +3,7 @@
 import subprocess
 from contextlib import contextmanager
 
-from tests.web.mcp import node
+from tests.web.sdks import node
 
 
 @contextmanager
