@@ -2,83 +2,162 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
 from gateway.model.messages import Answer, header
 from gateway.tools.redaction import DIGESTS
 from gateway.tools.responses import BodyStream, gunzipped
+from gateway.web.link_names import LinkNames
 
-_JSON = re.compile(r"application/(?:[^;]*\+)?json\s*(?:;|$)", re.IGNORECASE)
-_GAP = rb"\s{0,64}"
-_TEXT = rb'[^"]{0,8192}'
-_MAX_MEMBER_BYTES = 9000
+_JSON = re.compile(r"application/(?:[^;]*(?<!\.raw)\+)?json\s*(?:;|$)", re.IGNORECASE)
+_JSON_FILE = re.compile(r"\.\w*json\w*$", re.IGNORECASE)
+_STALE = ("content-length", "accept-ranges")
+_MAX_LINK_BYTES = 16384
+_MAX_NAME_BYTES = 66
+_MAX_DEPTH = 200
+
+_TEXT = rb'[^"\\]*+(?:\\.[^"\\]*+)*+'
+_LINK_START = rb"(?:[hH][tT][tT][pP]|\\?/|\.\.)"
+_MAY_BE_LINK = re.compile(b'"' + _LINK_START)
+# Whole members that hold no link are passed in one step, which is only for speed.
+_PLAIN_MEMBERS = rb'(?:\s*+"%b"\s*+:\s*+(?:"(?!%b)%b"|[-+.\w]++)\s*+,)++' % (
+    (_TEXT, _LINK_START, _TEXT)
+)
+_TOKEN = re.compile(
+    rb'%b|\s*+(?:(?P<text>"%b")|(?P<cut>"%b)|(?P<mark>[][{}:]))|[^][{}:",]*+,|[^][{}:",]++'
+    % (_PLAIN_MEMBERS, _TEXT, _TEXT),
+    re.DOTALL,
+)
+_REST_OF_TEXT = re.compile(_TEXT, re.DOTALL)
 
 Move = Callable[[str], str]
 
 
 class BodyLinks:
-    """The members that one tool names in `link_fields`, at any depth. No other byte changes."""
+    """Those of one tool. No other byte changes."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self._is_on = bool(names)
-        choices = b"|".join(re.escape(each.encode()) for each in names)
-        name = rb'"(?<!\\")(?:%b)"%b' % (choices, _GAP)
-        self._member = re.compile(rb'(%b:%b)("https?:%b")' % (name, _GAP, _TEXT))
-        self._unfinished = re.compile(rb'(?:%b(?::%b(?:"%b)?)?|"[\w@.$-]*)\Z' % (name, _GAP, _TEXT))
+    def __init__(self, fields: Sequence[str]) -> None:
+        self._fields = fields
 
     def may_be_in(self, answer: Answer, rest: BodyStream | None) -> bool:
-        if not (self._is_on and _JSON.match(header(answer.headers, "content-type"))):
+        if not (self._fields and _JSON.match(header(answer.headers, "content-type"))):
             return False
-        is_packed = answer.body and answer.is_gzip
-        return bool(rest or is_packed or self._member.search(answer.body)) and not _is_file(answer)
+        return bool(rest or (answer.body and answer.is_gzip) or _MAY_BE_LINK.search(answer.body))
 
     def rewritten(
-        self, answer: Answer, rest: BodyStream | None, move: Move
+        self, answer: Answer, rest: BodyStream | None, path: str, move: Move
     ) -> tuple[Answer, BodyStream | None]:
+        if _is_file(answer, path):
+            return answer, rest
         plain, more = gunzipped(answer, rest) if answer.is_gzip else (answer, rest)
         if plain.is_coded:
             return answer, rest
-        head = replace(plain, headers=tuple(h for h in plain.headers if h[0] != "content-length"))
+        head = replace(plain, headers=tuple(h for h in plain.headers if h[0] not in _STALE))
+        rewriter = _Rewriter(LinkNames(self._fields, path), move)
         if more is not None:
-            pieces = self._pieces(plain.body, more.chunks, move)
+            pieces = rewriter.pieces(plain.body, more.chunks)
             return replace(head, body=b""), BodyStream(pieces, more.close)
-        body = self._moved(plain.body, move)
+        body = rewriter.feed(plain.body) + rewriter.held
         return answer if body == plain.body else replace(head, body=body), None
 
-    async def _pieces(
-        self, held: bytes, chunks: AsyncIterator[bytes], move: Move
-    ) -> AsyncIterator[bytes]:
-        """Holds back only what may be the start of a link, so that a slow stream is not delayed."""
-        while True:
-            after = max((found.end() for found in self._member.finditer(held)), default=0)
-            unfinished = self._unfinished.search(held, max(after, len(held) - _MAX_MEMBER_BYTES))
-            cut = unfinished.start() if unfinished else len(held)
-            if cut:
-                yield self._moved(held[:cut], move)
-            if (chunk := await anext(chunks, None)) is None:
-                yield held[cut:]
-                return
-            held = held[cut:] + chunk
 
-    def _moved(self, text: bytes, move: Move) -> bytes:
-        def moved(found: re.Match[bytes]) -> bytes:
-            with suppress(ValueError):
-                target = json.loads(found[2])
-                if target.split() == [target] and (link := move(target)) != target:
-                    return found[1] + json.dumps(link).encode()
-            return found[0]
+class _Rewriter:
+    """Follows one body's strings and brackets, however it is cut into pieces."""
 
-        return self._member.sub(moved, text)
+    def __init__(self, names: LinkNames, move: Move) -> None:
+        self._names, self._move = names, move
+        self.held = b""  # only what may be a name or a link, so that a slow stream is not delayed
+        self._in_text = False
+        self._last = b""  # the latest string, which a colon makes a name
+        self._name: bytes | None = None  # of the member whose value comes next
+        # For each open bracket, the name of the nearest object, and for an array also its own.
+        self._open: deque[tuple[bytes, bytes | None]] = deque(maxlen=_MAX_DEPTH)
+
+    async def pieces(self, first: bytes, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        if passed := self.feed(first):
+            yield passed
+        async for chunk in chunks:
+            if passed := self.feed(chunk):
+                yield passed
+        yield self.held
+
+    def feed(self, chunk: bytes) -> bytes:
+        data, start, copied, passed = self.held + chunk, 0, 0, []
+        end = len(data)
+        if self._in_text:
+            start = _end_of_text(data)
+            if data[start : start + 1] != b'"':
+                self.held = data[start:]  # at most a backslash
+                return data[:start]
+            self._in_text, start = False, start + 1
+        for token in _TOKEN.finditer(data, start):
+            if (kind := token.lastgroup) == "text":
+                if (link := self._moved(token[kind])) is not None:
+                    passed += [data[copied : token.start(kind)], link]
+                    copied = token.end()
+                self._last, self._name = token[kind], None
+            elif kind == "mark":
+                self._follow(token[kind])
+            elif kind == "cut":
+                end = token.start(kind)
+                if len(data) - end > _MAX_LINK_BYTES or b" " in token[kind]:
+                    self._in_text, self._last, self._name, end = True, b"", None, token.end()
+                break
+            elif token[0].endswith(b","):
+                self._name = None
+        self.held = data[end:]
+        return b"".join([*passed, data[copied:end]])
+
+    def _follow(self, mark: bytes) -> None:
+        if mark == b":":
+            is_plain = len(self._last) <= _MAX_NAME_BYTES and b" " not in self._last
+            self._name = self._last[1:-1] if is_plain else b""
+            return
+        if mark in b"{[":
+            holder, name = self._place()
+            self._open.append((name or b"", None) if mark == b"{" else (holder, name))
+        elif self._open:
+            self._open.pop()
+        self._name = None
+
+    def _place(self) -> tuple[bytes, bytes | None]:
+        """The names of the next value's object and member. An array's items go by its name."""
+        holder, of_array = self._open[-1] if self._open else (b"", None)
+        return holder, of_array if self._name is None else self._name
+
+    def _moved(self, text: bytes) -> bytes | None:
+        if len(text) > _MAX_LINK_BYTES or not _MAY_BE_LINK.match(text):
+            return None
+        holder, name = self._place()
+        try:
+            target = json.loads(text)
+            is_link = name and self._names.is_link(holder.decode(), name.decode(), target)
+            link = self._move(target) if is_link else target
+        except ValueError:
+            return None
+        return None if link == target else json.dumps(link).encode()
 
 
-def _is_file(answer: Answer) -> bool:
+def _end_of_text(data: bytes) -> int:
+    found = _REST_OF_TEXT.match(data)
+    assert found is not None
+    return found.end()
+
+
+def _is_file(answer: Answer, path: str) -> bool:
     """Its bytes must stay as they are, since a client may check them or ask for the rest."""
-    return (
-        answer.status == 206
-        or "bytes" in header(answer.headers, "accept-ranges").lower()
+    # A cache in front of an API offers ranges of every answer, so that alone shows nothing.
+    is_served_from_storage = (
+        "bytes" in header(answer.headers, "accept-ranges").lower()
+        and header(answer.headers, "last-modified")
+        and (header(answer.headers, "etag").startswith('"') or _JSON_FILE.search(path))
+    )
+    return bool(
+        is_served_from_storage
+        or answer.status == 206
         or header(answer.headers, "content-disposition").lower().startswith("attachment")
         or any(DIGESTS.search(name) for name, _ in answer.headers)
     )

@@ -1,13 +1,13 @@
 """Pointing a tool's links at the gateway, so that no caller follows one past it."""
 
 import re
-from urllib.parse import SplitResult, urljoin, urlsplit, urlunsplit
+from urllib.parse import SplitResult, quote, urljoin, urlsplit, urlunsplit
 
 from msgspec.structs import replace
 
 from gateway.config.http import HttpTool
 from gateway.model.messages import Answer
-from gateway.model.problems import Problem
+from gateway.model.problems import Problem, invalid
 from gateway.model.request import paths
 from gateway.tools.redaction import Redactors
 from gateway.tools.responses import BodyStream
@@ -19,6 +19,17 @@ _WITH_URLS = {*_ONE_URL, "link"}
 _IN_LINK = re.compile(r'"(?:[^"\\]|\\.)*"?|<([^<>]*)>')
 _MAX_LINKS = 500  # with their quoted parameters, in one header
 _PORTS = {"http": 80, "https": 443}
+_OUTSIDE = "/effect-gateway-link-outside-url"
+_PLAIN_PATH = re.compile(r"(?:/[\w~-][\w.~-]*+)*+", re.ASCII)
+
+
+def check_inside(path: str) -> None:
+    if path.startswith(_OUTSIDE):
+        raise invalid(
+            "This link of the tool's leads outside the tool's `url`, where the gateway sends "
+            "nothing. Its `to` is what the tool wrote. An operator can set a `url` that is above "
+            "all of the API's paths."
+        )
 
 
 class Links:
@@ -33,6 +44,7 @@ class Links:
         redactors = Redactors(tool.credentials)
         self._origins = _as_shown(self._origin, redactors)
         self._roots = _as_shown(parts.path.rstrip("/"), redactors)
+        self._is_whole_server = not parts.path.rstrip("/")
         self._in_body = BodyLinks(tool.link_fields)
 
     def may_be_in(self, answer: Answer, rest: BodyStream | None) -> bool:
@@ -46,8 +58,22 @@ class Links:
         asked = (self._url.rstrip("/") + path if path else self._url) + f"?{query}" * bool(query)
 
         def moved(target: str) -> str:
-            below = self._below(asked, target.strip())
-            return target if below is None else gateway + below
+            below = self._below(asked, link := target.strip())
+            if below is not None:
+                return gateway + below
+            if link.startswith("//"):  # or it would take the gateway's scheme
+                return f"{urlsplit(self._url).scheme}:{link}"
+            # As it is, it would name something else at the gateway. Made absolute, it would
+            # take the caller's token to the tool.
+            return f"{gateway}{_OUTSIDE}?to={quote(link)}" if _is_relative(link) else target
+
+        def moved_in_body(target: str) -> str:
+            # Many SDKs append a path to their base URL, which is right where it starts from there.
+            is_appended = target.startswith("/") and (
+                self._is_whole_server
+                or (_top(target) == _top(path) and self._below(asked, target) is None)
+            )
+            return target if is_appended and not target.startswith("//") else moved(target)
 
         def in_link(found: re.Match[str]) -> str:
             return found[0] if found[1] is None else f"<{moved(found[1])}>"
@@ -60,7 +86,7 @@ class Links:
         headers = tuple((name, value_of(name, value)) for name, value in answer.headers)
         answer = replace(answer, headers=headers)
         if self._in_body.may_be_in(answer, rest):
-            return self._in_body.rewritten(answer, rest, moved)
+            return self._in_body.rewritten(answer, rest, path, moved_in_body)
         return answer, rest
 
     def _below(self, asked: str, target: str) -> str | None:
@@ -68,6 +94,10 @@ class Links:
         for origin in self._origins:
             if target.startswith(f"{origin}/"):
                 target = self._origin + target.removeprefix(origin)
+        if _PLAIN_PATH.fullmatch(rest := target.removeprefix(self._url.rstrip("/"))) and (
+            rest != target  # most links, of which one answer may hold thousands
+        ):
+            return rest
         try:
             parts = urlsplit(urljoin(asked, target))
             if _server(parts) not in self._servers:
@@ -83,6 +113,15 @@ class Links:
         except (ValueError, Problem):
             pass
         return None
+
+
+def _is_relative(link: str) -> bool:
+    """Clients also take `http:/a` for relative, where their base has that scheme."""
+    return not re.match(r"https?://|(?!https?:)[a-z][a-z\d+.-]*:", link, re.IGNORECASE)
+
+
+def _top(path: str) -> str:
+    return re.split(r"[/?#]", path[1:], maxsplit=1)[0]
 
 
 def _as_shown(text: str, redactors: Redactors) -> set[str]:

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 
+import anthropic
 import pytest
 import twilio.rest
 
@@ -15,7 +16,9 @@ from tests.support.tool import Say
 
 JSON = ("content-type", "application/json; charset=utf-8")
 GIVEN = rb"""{"price": 1.10, "next" : "https://api.example/v3/a?page=2&b=\u0026",
-  "text": "see \"next\": \"https://api.example/v3/a\"", "url": "https://api.example/v3/a",
+  "text": "see \"next\": \"https://api.example/v3/a\"", "body": "https://api.example/v3/a",
+  "a \\": {"n": [1, 2], "b": "}"}, "hook": {"o": {}, "url": "https://api.example/v3/a"},
+  "links": {"n": 1, "https://api.example/v3/a": 2, "all": [[], "https://api.example/v3/c"]},
   "pages": [{"@odata.nextLink":"https:\/\/api.example\/v3\/b"}, {"next": "cursor"}, "next"],
   "previous": "https://api.example/v3/../v1/callers", "nextLink": "https://other.example/v3/a",
   "first_page_url": "https://api.example/v3/\x"}
@@ -23,9 +26,12 @@ GIVEN = rb"""{"price": 1.10, "next" : "https://api.example/v3/a?page=2&b=\u0026"
 WANTED = GIVEN.replace(rb"https://api.example/v3/a?page=2&b=\u0026", b"G/a?page=2&b=&").replace(
     rb"https:\/\/api.example\/v3\/b", b"G/b"
 )
+WANTED = WANTED.replace(b"https://api.example/v3/c", b"G/c")
+URL = "https://api.example/v3/a"
+RANGES, MODIFIED = ("accept-ranges", "bytes"), ("last-modified", "Mon, 01 Jan 2024 00:00:00 GMT")
 
 
-def passed(pieces, headers=(JSON,), status=200, **settings):
+def passed(pieces, headers=(JSON,), status=200, path="/a", **settings):
     """The headers, and the pieces that the caller gets."""
 
     async def chunks():
@@ -35,18 +41,72 @@ def passed(pieces, headers=(JSON,), status=200, **settings):
     async def read(rest):
         return [chunk async for chunk in rest.chunks] if rest else []
 
-    links = Links(HttpTool(url="https://api.example/v3", **settings))
+    links = Links(HttpTool(**{"url": "https://api.example/v3"} | settings))
     answer = Answer(status, headers, pieces[0], whole=len(pieces) == 1)
     rest = None if answer.whole else BodyStream(chunks(), lambda: None)
     if links.may_be_in(answer, rest):
-        answer, rest = links.rewritten(answer, rest, "/a", "", "G")
+        answer, rest = links.rewritten(answer, rest, path, "", "G")
     return answer.headers, list(filter(None, [answer.body, *asyncio.run(read(rest))]))
 
 
-def test_only_the_named_members_change_wherever_the_body_is_cut():
+def test_only_links_change_wherever_the_body_is_cut():
     cuts = [[GIVEN[:n], GIVEN[n:]] for n in range(len(GIVEN))]
     for pieces in ([GIVEN], [bytes([each]) for each in GIVEN], *cuts):
         assert b"".join(passed(pieces)[1]) == WANTED
+
+
+def after(document, **options):
+    return json.loads(b"".join(passed([json.dumps(document).encode()], **options)[1]))
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"url": URL, "results_url": URL, "downloadUri": URL, "statusLink": URL, "@odata.id": URL},
+        {"_links": {"orders": {"href": URL}}, "links": {"messages": URL}, "page_urls": [URL]},
+        {"fields": {"assignee": {"self": URL}}, "metadata": {"selfLink": URL}},
+        {"hooks": [{"self": URL}], "customer": {"url": URL}, "paging": {"last": URL}},
+    ],
+)
+def test_a_member_that_is_named_as_a_link_is_one(document):
+    assert after(document) == json.loads(json.dumps(document).replace(URL, "G/a"))
+
+
+@pytest.mark.parametrize(
+    ("document", "options"),
+    [
+        ({"text": URL, "title": URL, "owner": URL, "values": [[URL]], "Source url": URL}, {}),
+        ({"html_url": URL, "permalink": URL, "links": {"html": {"href": URL}, "web": URL}}, {}),
+        ({"webhook_url": URL, "callbackUrl": URL, "redirect_uris": [URL], "return_url": URL}, {}),
+        ({"config": {"url": URL}, "webhooks": [{"url": URL}], "metadata": {"doc_url": URL}}, {}),
+        ({"data": [{"url": URL}]}, {"path": "/webhook_endpoints"}),
+        ({"upload_url": f"{URL}?X-Amz-Signature=1"}, {}),
+        ({"queue_url": URL}, {"link_fields": ["!queue_url"]}),
+        ({"url": "/v3/a", "next": "/9j/4AAQ+w==", "previous": "?page=1"}, {}),
+        # An SDK appends these to its base URL.
+        ({"next": "/a?page=2"}, {}),
+        ({"next": "/v3/b?page=2"}, {"url": "https://api.example"}),
+    ],
+)
+def test_users_data_stays(document, options):
+    assert after(document, **options) == document
+
+
+def test_link_fields_add_to_the_names():
+    given = {"then": URL, "results_url": URL}
+    assert after(given, link_fields=["then"]) == {"then": "G/a", "results_url": "G/a"}
+
+
+def test_a_relative_link_leads_to_what_the_tool_meant_or_nowhere():
+    assert after({"next": "/v3/b?page=2", "previous": "/v2/b/1"}) == {
+        "next": "G/b?page=2",
+        "previous": "G/effect-gateway-link-outside-url?to=/v2/b/1",
+    }
+
+
+def test_an_api_behind_a_cache_is_no_file_and_offers_no_range_of_other_bytes():
+    for more in ((), (MODIFIED, ("etag", 'W/"a"'))):
+        assert passed([GIVEN], (JSON, RANGES, *more)) == ((JSON, *more), [WANTED])
 
 
 def test_text_that_only_looks_like_a_link_stays():
@@ -77,7 +137,9 @@ def test_the_answer_to_a_head_keeps_its_headers():
     [
         {"headers": (("content-type", "text/plain"),)},
         {"headers": (JSON, ("x-amz-checksum-crc32", "AAAAAA=="))},
-        {"headers": (JSON, ("accept-ranges", "bytes"))},
+        {"headers": (JSON, RANGES, MODIFIED, ("etag", '"a"'))},
+        {"headers": (JSON, RANGES, MODIFIED), "path": "/saved/page.json"},
+        {"headers": (("content-type", "application/vnd.github.raw+json"),)},
         {"headers": (JSON, ("content-disposition", 'attachment; filename="a.json"'))},
         {"status": 206},
         {"link_fields": []},
@@ -92,10 +154,20 @@ def test_twilio_pages_through_the_gateway(site, api, agent, ledger, padding):
     def page(sid, following):
         meta = {"key": "services", "next_page_url": following}
         services = [{"sid": sid, "friendly_name": "x" * padding}]
-        return Say(200, json.dumps({"services": services, "meta": meta}).encode(), dict([JSON]))
+        return Say(
+            200, json.dumps({"services": services, "meta": meta}).encode(), dict([JSON, RANGES])
+        )
 
     ledger.answers_reads(page("MG1", f"{api.url}/v3/v1/Services?Page=1"), page("MG2", None))
     sdk = twilio.rest.Client("AC" + "0" * 32, agent.token)
     sdk.messaging.base_url = f"{site.url}/tools/api"
     assert [each.sid for each in sdk.messaging.v1.services.list()] == ["MG1", "MG2"]
     assert [each.headers["authorization"].split()[0] for each in ledger.reads] == ["Bearer"] * 2
+
+
+def test_anthropics_sdk_fetches_a_batchs_results_through_the_gateway(site, api, agent, ledger):
+    batch = {"id": "b", "results_url": f"{api.url}/v3/v1/messages/batches/b/results"}
+    ledger.answers_reads(Say(200, batch), Say(200, {"custom_id": "first"}))
+    with anthropic.Anthropic(api_key=agent.token, base_url=f"{site.url}/tools/api") as sdk:
+        assert [each.custom_id for each in sdk.messages.batches.results("b")] == ["first"]
+    assert [agent.token in str(each.headers) for each in ledger.reads] == [False, False]

@@ -7,11 +7,12 @@ import pytest
 from gateway.config.http import HttpTool
 from gateway.model.messages import Answer
 from gateway.web.links import Links
-from tests.support.deployment import replayed
+from tests.support.deployment import problem, replayed
 from tests.support.tool import Say
 from tests.web.sdks.conftest import SECRET
 
 SAME = None
+OUTSIDE = "G/effect-gateway-link-outside-url?to="
 
 
 def moved(name, value, url="https://api.example/v3", **settings):
@@ -39,13 +40,18 @@ def moved(name, value, url="https://api.example/v3", **settings):
         ("https://api.example:8443/v3/jobs", SAME),
         ("https://api.example.org/v3/jobs", SAME),
         ("https://api.example@files.example/v3/jobs", SAME),
-        ("/login", SAME),
+        ("https://api.example/login", SAME),
+        ("//files.example/a", "https://files.example/a"),
+        ("/login?a=1&b", f"{OUTSIDE}/login%3Fa%3D1%26b"),
+        ("../../v1/callers", f"{OUTSIDE}../../v1/callers"),
+        ("/v3/%2e%2e/x", f"{OUTSIDE}/v3/%252e%252e/x"),
+        ("http:/login", f"{OUTSIDE}http%3A/login"),
         ("mailto:help@api.example", SAME),
         ("https://[broken/v3", SAME),
         ("https://api.example:port/v3", SAME),
     ],
 )
-def test_only_what_points_into_the_tool_is_rewritten(target, expected):
+def test_a_link_leads_to_what_the_tool_meant_or_nowhere(target, expected):
     for name in ("location", "content-location", "operation-location"):
         assert moved(name, target) == (expected or target)
     assert moved("link", f"<{target}>; rel=next") == f"<{expected or target}>; rel=next"
@@ -72,6 +78,16 @@ def test_pygithub_pages_through_the_gateway(site, api, agent, ledger, own_port):
         assert [issue.number for issue in sdk.get_repo("a/b").get_issues()] == [1, 2]
     assert ledger.reads[1].target == "/v3/repositories/1/issues?page=2"
     assert {each.headers["authorization"] for each in ledger.reads} == {f"Bearer {SECRET}"}
+
+
+@pytest.mark.parametrize("own_port", [False, True])
+def test_a_relative_link_outside_the_tools_url_reads_nothing(site, agent, ledger, own_port):
+    ledger.answers_reads(Say(302, headers={"Location": "/v1/effects"}), Say(200))
+    base_url = site.own_url if own_port else f"{site.url}/tools/api"
+    options = {"headers": {"Authorization": f"Bearer {agent.token}"}, "trust_env": False}
+    answer = httpx.get(f"{base_url}/jobs", follow_redirects=True, **options)
+    assert problem(answer) == (400, "request_invalid") and "outside the tool's `url`" in answer.text
+    assert [each.target for each in ledger.reads] == ["/v3/jobs"]
 
 
 def test_a_replay_points_at_the_address_that_it_was_asked_at(site, api, agent, ledger):
