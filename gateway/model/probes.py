@@ -6,10 +6,11 @@ from typing import Any
 from urllib.parse import parse_qsl, quote
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from gateway.model import mcp
+from gateway.model import expressions, mcp
 from gateway.model.call import Call
-from gateway.model.effect import Effect, Probe
+from gateway.model.effect import Effect, Probe, Terms
 from gateway.model.messages import Headers, Request
 from gateway.model.problems import invalid
 from gateway.model.request import exact_json, fingerprint, paths
@@ -35,6 +36,7 @@ class Wanted(Struct, frozen=True):
 class LookUp(Struct, frozen=True):
     request: Request
     wanted: list[Wanted]
+    probe: Probe
 
 
 def check_request(template: str) -> None:
@@ -49,6 +51,11 @@ def check_template(text: object) -> None:
     for name in _names([text]):
         if name != _UPSTREAM_KEY:
             field(name)
+
+
+def check_complete_when(expression: str) -> None:
+    """Raises ValueError."""
+    expressions.check(expression, ("status", "headers", "body"))
 
 
 def names_an_effect(probe: Probe) -> bool:
@@ -71,9 +78,12 @@ def check(probe: Probe, content: Content) -> None:
             )
 
 
-def of_attempt(call: Call, effect: Effect) -> LookUp:
+def of_attempt(call: Call, effect: Effect, today: Terms | None = None) -> LookUp:
+    """`today` are its operation's current terms. Their `complete_when` settles older doubt too."""
     probe, listed = effect.terms.probe, effect.terms.binding.headers
     assert probe is not None and effect.upstream_key is not None
+    if today and today.probe and replace(today.probe, complete_when=probe.complete_when) == probe:
+        probe = today.probe
     # A bound header, such as the account that the call was for, scopes the look-up too.
     bound = tuple(
         (name, value)
@@ -111,7 +121,8 @@ def _look_up(probe: Probe, content: Content, upstream_key: str, headers: Headers
     if probe.arguments is not None:
         arguments = {name: filled(given) for name, given in json.loads(probe.arguments).items()}
         body = exact_json.canonical(arguments)
-        return LookUp(Request("POST", f"/{mcp.spelled(probe.request)}", "", headers, body), wanted)
+        request = Request("POST", f"/{mcp.spelled(probe.request)}", "", headers, body)
+        return LookUp(request, wanted, probe)
     template = probe.request.removeprefix("GET ")
     target = _PLACEHOLDER.sub(lambda placeholder: quote(text_of(placeholder), safe=""), template)
     if len(target) > _MAX_TARGET_LENGTH:
@@ -119,7 +130,7 @@ def _look_up(probe: Probe, content: Content, upstream_key: str, headers: Headers
     path, _, query = target.partition("?")
     paths.loosest_segments(path)
     uncached = (*headers, ("cache-control", "no-cache"))
-    return LookUp(Request("GET", path, query, uncached, b""), wanted)
+    return LookUp(Request("GET", path, query, uncached, b""), wanted, probe)
 
 
 def _members(probe: Probe, name: str) -> tuple[tuple[Field, bool], ...]:

@@ -4,7 +4,6 @@ import html
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal, DecimalException
 from typing import Any
@@ -12,10 +11,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.model.answers import bodies
+from gateway.model.answers import bodies, pages
 from gateway.model.effect import Probe
 from gateway.model.expressions import is_true
-from gateway.model.messages import Answer, header
+from gateway.model.messages import Answer
 from gateway.model.probes import Wanted
 from gateway.model.problems import Problem
 from gateway.model.request import exact_json
@@ -24,15 +23,10 @@ from gateway.model.request.fields import Field, as_text, field
 _MAX_NESTING = 200
 _DATE = re.compile(r"\d{4}-\d\d-\d\d(?:$|[T ]\d)")
 _SHORTEST_CUT = 32  # tools cut long text to fit a column
-_NEXT_LINK = re.compile(r"""rel\s*=\s*"?next\b""")
-# These match a member's or a header's name, without its case and punctuation.
-_MORE = re.compile(r"(has|is|odata|x|xms)?(more|next|truncated|continuation|incomplete)\w*")
-_PAGES = re.compile(r"x?(total|num)?pages|x?(last|total)page|pagecount")
-_TOTAL = re.compile(r"x?total\w*")
+# It matches a member's name, without its case and punctuation.
 _COUNT = re.compile(
     r"(total|num)?(size|hits|matches|results|found)|total|n|\w*(?<!ac)(?<!dis)count"
 )
-_PAGING_DEPTH = 3
 
 
 class Finding(Struct, frozen=True):
@@ -85,9 +79,18 @@ def find(probe: Probe, wanted: list[Wanted], answer: Answer) -> Finding:
         return Finding(True)
     if None in matches:
         return _neither("a record may be this effect's, in another spelling; see `where`")
-    if _has_more(answer, document, value, len(records)):
-        return _neither("it has more pages")
+    if _may_be_a_page(probe, value, holder):
+        searched = [each.value for each in wanted]
+        if why := pages.why_incomplete(probe, answer, document, len(records), searched):
+            return _neither(why)
     return Finding(False)
+
+
+def _may_be_a_page(probe: Probe, value: Any, holder: Any) -> bool:
+    """Not so a flag that says no, the one object at a URL, or a plain member of an object."""
+    if isinstance(value, list) or probe.complete_when is not None:
+        return True
+    return not (value is False or probe.found is None or "id" in (holder or {}))
 
 
 def _unwrapped(probe: Probe, inner: Any) -> Any:
@@ -163,32 +166,6 @@ def _loosely(text: str) -> str:
     """Tools change the case, accents, markup, spacing and punctuation of what they store."""
     plain = html.unescape(re.sub(r"</?\w[^<>]{0,200}>", "", text))
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKD", plain).casefold())
-
-
-def _has_more(answer: Answer, document: Any, found: Any, count: int) -> bool:
-    if _NEXT_LINK.search(header(answer.headers, "link")):
-        return True
-    for name, value in (*answer.headers, *_around(document, found, _PAGING_DEPTH)):
-        name, text = _loosely(name), str(value)[:20] if type(value) in (int, str) else ""
-        number = int(text) if text.isdecimal() else None
-        if _PAGES.fullmatch(name):
-            has_more = (number or 0) > 1
-        elif _TOTAL.fullmatch(name):
-            has_more = (number or 0) > count > 0
-        else:
-            is_cursor = name == "offset" and number is None
-            has_more = bool(is_cursor or _MORE.fullmatch(name)) and is_true(value)
-        if has_more:
-            return True
-    return False
-
-
-def _around(value: Any, found: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    """The members of the objects that hold the records, or stand beside them."""
-    if isinstance(value, dict) and value is not found and depth >= 0:
-        for name, inner in value.items():
-            yield name, inner
-            yield from _around(inner, found, depth - 1)
 
 
 def _neither(why: str) -> Finding:
