@@ -1,10 +1,12 @@
 """Finding the links in a JSON answer, such as its next page, also while it streams."""
 
+import asyncio
 import json
 import re
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
+import msgspec
 from msgspec.structs import replace
 
 from gateway.model.messages import Answer, header
@@ -18,34 +20,29 @@ _STALE = ("content-length", "accept-ranges")
 _MAX_LINK_BYTES = 16384
 _MAX_NAME_BYTES = 66
 _MAX_DEPTH = 200
+_PASSED_DEPTH = 5
+_PIECE_BYTES = 65536
+_MAX_AT_ONCE_BYTES = 2**18
 
 _TEXT = rb'[^"\\]*+(?:\\.[^"\\]*+)*+'
-_LINK_START = rb"(?:[hH][tT][tT][pP]|\\?/|\.\.)"
-_MAY_BE_LINK = re.compile(b'"' + _LINK_START)
-# Whole members that hold no link are passed in one step, which is only for speed.
-_PLAIN_MEMBERS = rb'(?:\s*+"%b"\s*+:\s*+(?:"(?!%b)%b"|[-+.\w]++)\s*+,)++' % (
-    (_TEXT, _LINK_START, _TEXT)
-)
-_TOKEN = re.compile(
-    rb'%b|\s*+(?:(?P<text>"%b")|(?P<cut>"%b)|(?P<mark>[][{}:]))|[^][{}:",]*+,|[^][{}:",]++'
-    % (_PLAIN_MEMBERS, _TEXT, _TEXT),
-    re.DOTALL,
-)
 _REST_OF_TEXT = re.compile(_TEXT, re.DOTALL)
 
 Move = Callable[[str], str]
 
 
 class BodyLinks:
-    """Those of one tool. No other byte changes."""
+    """Those of one tool, which goes by the names in `hosts`. No other byte changes."""
 
-    def __init__(self, fields: Sequence[str]) -> None:
+    def __init__(self, fields: Sequence[str], hosts: Iterable[str]) -> None:
         self._fields = fields
+        choices = b"|".join(re.escape(host.encode()) for host in hosts)
+        start = rb'(?:(?i:https?:\\?/\\?/(?:[^"/@]*+@)?\[?(?:%b))|\\?/|\.\.)' % choices
+        self._link, self._token = re.compile(b'"' + start), _token(start)
 
     def may_be_in(self, answer: Answer, rest: BodyStream | None) -> bool:
         if not (self._fields and _JSON.match(header(answer.headers, "content-type"))):
             return False
-        return bool(rest or (answer.body and answer.is_gzip) or _MAY_BE_LINK.search(answer.body))
+        return bool(rest or (answer.body and answer.is_gzip) or self._link.search(answer.body))
 
     def rewritten(
         self, answer: Answer, rest: BodyStream | None, path: str, move: Move
@@ -56,7 +53,9 @@ class BodyLinks:
         if plain.is_coded:
             return answer, rest
         head = replace(plain, headers=tuple(h for h in plain.headers if h[0] not in _STALE))
-        rewriter = _Rewriter(LinkNames(self._fields, path), move)
+        rewriter = _Rewriter(self._link, self._token, LinkNames(self._fields, path), move)
+        if more is None and len(plain.body) > _MAX_AT_ONCE_BYTES:
+            plain, more = replace(plain, body=b""), BodyStream(_slices(plain.body), lambda: None)
         if more is not None:
             pieces = rewriter.pieces(plain.body, more.chunks)
             return replace(head, body=b""), BodyStream(pieces, more.close)
@@ -67,8 +66,10 @@ class BodyLinks:
 class _Rewriter:
     """Follows one body's strings and brackets, however it is cut into pieces."""
 
-    def __init__(self, names: LinkNames, move: Move) -> None:
-        self._names, self._move = names, move
+    def __init__(
+        self, link: re.Pattern[bytes], token: re.Pattern[bytes], names: LinkNames, move: Move
+    ) -> None:
+        self._link, self._token, self._names, self._move = link, token, names, move
         self.held = b""  # only what may be a name or a link, so that a slow stream is not delayed
         self._in_text = False
         self._last = b""  # the latest string, which a colon makes a name
@@ -77,11 +78,10 @@ class _Rewriter:
         self._open: deque[tuple[bytes, bytes | None]] = deque(maxlen=_MAX_DEPTH)
 
     async def pieces(self, first: bytes, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        if passed := self.feed(first):
-            yield passed
-        async for chunk in chunks:
-            if passed := self.feed(chunk):
-                yield passed
+        for source in (_slices(first), chunks):
+            async for chunk in source:
+                if passed := self.feed(chunk):
+                    yield passed
         yield self.held
 
     def feed(self, chunk: bytes) -> bytes:
@@ -93,7 +93,7 @@ class _Rewriter:
                 self.held = data[start:]  # at most a backslash
                 return data[:start]
             self._in_text, start = False, start + 1
-        for token in _TOKEN.finditer(data, start):
+        for token in self._token.finditer(data, start):
             if (kind := token.lastgroup) == "text":
                 if (link := self._moved(token[kind])) is not None:
                     passed += [data[copied : token.start(kind)], link]
@@ -106,7 +106,7 @@ class _Rewriter:
                 if len(data) - end > _MAX_LINK_BYTES or b" " in token[kind]:
                     self._in_text, self._last, self._name, end = True, b"", None, token.end()
                 break
-            elif token[0].endswith(b","):
+            elif kind == "passed":
                 self._name = None
         self.held = data[end:]
         return b"".join([*passed, data[copied:end]])
@@ -129,16 +129,35 @@ class _Rewriter:
         return holder, of_array if self._name is None else self._name
 
     def _moved(self, text: bytes) -> bytes | None:
-        if len(text) > _MAX_LINK_BYTES or not _MAY_BE_LINK.match(text):
+        if len(text) > _MAX_LINK_BYTES or not self._link.match(text):
             return None
         holder, name = self._place()
         try:
-            target = json.loads(text)
+            target = msgspec.json.decode(text)
             is_link = name and self._names.is_link(holder.decode(), name.decode(), target)
             link = self._move(target) if is_link else target
-        except ValueError:
+        except (ValueError, msgspec.DecodeError):
             return None
         return None if link == target else json.dumps(link).encode()
+
+
+def _token(link_start: bytes) -> re.Pattern[bytes]:
+    """Whole objects, arrays and members that hold no link are `passed` in one step, for speed."""
+    no_link = rb'"(?!%b)%b"' % (link_start, _TEXT)
+    nested = rb"(?!)"
+    for _ in range(_PASSED_DEPTH):
+        nested = rb'[{[](?:[^][{}"]++|%b|%b)*+[]}]' % (no_link, nested)
+    member = rb'"%b"\s*+:\s*+(?:%b|[-+.\w]++)\s*+,' % (_TEXT, no_link)
+    passed = rb'(?:\s*+(?:%b|%b|[^][{}:",]*+,))++' % (member, nested)
+    single = rb'(?P<text>"%b")|(?P<cut>"%b)|(?P<mark>[][{}:])' % (_TEXT, _TEXT)
+    return re.compile(rb'(?P<passed>%b)|\s*+(?:%b)|[^][{}:",]++' % (passed, single), re.DOTALL)
+
+
+async def _slices(body: bytes) -> AsyncIterator[bytes]:
+    """Other calls go on between them."""
+    for start in range(0, len(body), _PIECE_BYTES):
+        yield body[start : start + _PIECE_BYTES]
+        await asyncio.sleep(0)
 
 
 def _end_of_text(data: bytes) -> int:

@@ -45,7 +45,9 @@ class Links:
         self._origins = _as_shown(self._origin, redactors)
         self._roots = _as_shown(parts.path.rstrip("/"), redactors)
         self._is_whole_server = not parts.path.rstrip("/")
-        self._in_body = BodyLinks(tool.link_fields)
+        hosts = [each[0] for each in self._servers if each]
+        hosts += [each.partition("://")[2] for each in self._origins]
+        self._in_body = BodyLinks(tool.link_fields, hosts)
 
     def may_be_in(self, answer: Answer, rest: BodyStream | None) -> bool:
         in_headers = any(name in _WITH_URLS for name, _ in answer.headers)

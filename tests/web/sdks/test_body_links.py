@@ -127,6 +127,11 @@ def test_gzip_is_undone(padding):
     assert (headers, b"".join(pieces)) == ((JSON,), b" " * padding + WANTED)
 
 
+def test_a_large_answer_is_rewritten_in_pieces_so_that_other_calls_go_on():
+    _, pieces = passed([b" " * 2**20 + GIVEN])
+    assert len(pieces) > 1 and b"".join(pieces) == b" " * 2**20 + WANTED
+
+
 def test_the_answer_to_a_head_keeps_its_headers():
     given = (JSON, ("content-encoding", "gzip"), ("content-length", "70"))
     assert passed([b""], given) == (given, [])
