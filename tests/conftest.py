@@ -2,14 +2,18 @@
 
 import gc
 import itertools
+import os
 import sys
 from contextlib import ExitStack
 
+import certifi
 import pytest
+import trustme
 from hypothesis import settings
 
 from gateway.store.postgres.database import Endpoint
 from gateway.store.schema.migrate import ensure_schema
+from tests.support import kept
 from tests.support.cluster import Cluster
 from tests.support.deployment import COMMAND, Deployment, launcher
 from tests.support.launcher import Launcher
@@ -130,7 +134,16 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only what `make quick` runs")
 
 
+def _trust_no_public_authority():
+    """Each HTTP client would take 50 ms to load them all, and tests reach only loopback."""
+    roots = str(kept.folder() / "roots.pem")
+    trustme.CA().cert_pem.write_to_path(roots)
+    os.environ["SSL_CERT_FILE"] = launcher.environment["SSL_CERT_FILE"] = roots
+    certifi.where = lambda: roots
+
+
 def pytest_configure(config):
+    _trust_no_public_authority()
     if config.getoption("quick"):
         config.pluginmanager.register(Quick())
         settings.load_profile("quick")
@@ -140,8 +153,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "unforked: a replica of `gateway` has its own hash seed")
 
 
+def pytest_collection():
+    gc.disable()  # importing makes many objects and little garbage
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each collection would search the modules of every SDK again
+    gc.enable()
 
 
 @pytest.hookimpl(trylast=True)
@@ -158,7 +176,8 @@ def _forking():
 
 @pytest.fixture(scope="session")
 def cluster():
-    with Cluster(max_connections=300) as cluster:
+    # Autovacuum would visit the database of every past test once a minute.
+    with Cluster(max_connections=300, autovacuum="off") as cluster:
         yield cluster
 
 

@@ -21,11 +21,13 @@ import psycopg
 from gateway.store.embedded import binaries
 from gateway.store.embedded.account import open_to_all, server_account
 from gateway.store.embedded.programs import ENVIRONMENT, copy_server
+from tests.support import kept
 from tests.support.ports import ReservedPort
 from tests.support.sql import rows
 
 USER = "postgres"
 PATIENCE_SECONDS = 120
+_PASSWORD = secrets.token_hex(16)
 
 
 class Cluster:
@@ -38,7 +40,7 @@ class Cluster:
         self._faketime = faketime
         self.programs = Path(programs or binaries())
         self.settings = settings
-        self.password = secrets.token_hex(16)
+        self.password = _PASSWORD
         self.last_away = 0.0  # when `start` or `promote` last found it not ready
         self._primary = None
         self._process = None
@@ -133,7 +135,7 @@ class Cluster:
     def standby(self):
         """A synchronous standby, to be entered. From then on our commits wait for it."""
         standby = Cluster(self.programs, **self.settings)
-        standby.password, standby._primary = self.password, self
+        standby._primary = self
         return standby
 
     def stall_replication(self):
@@ -169,10 +171,23 @@ class Cluster:
             subprocess.run([*backup, *options, "--write-recovery-conf"], check=True)
             self._give(self.data)
             return
+        if self.programs != binaries():
+            self._initdb()
+        elif (pristine := kept.folder() / "cluster").exists():
+            subprocess.run(["cp", "-Rp", f"{pristine}/.", self.data], check=True)
+        else:
+            # Hashing the password 4,096 times is half of what a connection costs.
+            self._initdb("--set=scram_iterations=1")
+            with tempfile.TemporaryDirectory(dir=kept.folder()) as folder:
+                subprocess.run(["cp", "-Rp", self.data, folder], check=True)
+                with suppress(OSError):  # another thread was first
+                    Path(folder, "data").rename(pristine)
+
+    def _initdb(self, *options):
         password = self.folder / "password"
         password.write_text(self.password)
         self._give(self.data, password)
-        options = ["--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync"]
+        options += ("--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync")
         initdb = self._spawn("initdb", "-D", self.data, "-U", USER, "--pwfile", password, *options)
         assert initdb.wait() == 0, self.log.read_text()
 

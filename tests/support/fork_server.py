@@ -3,6 +3,7 @@
 Orders come on standard input and answers go to standard output, as lines of JSON.
 """
 
+import atexit
 import gc
 import json
 import os
@@ -13,6 +14,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+import typer.main
 import wasmtime
 
 # Only what most commands or every replica import. The rest is imported late, as it is for users.
@@ -28,11 +30,13 @@ PRELOADED = (
     "uvloop",
 )
 
+_statuses = []
+
 
 def cache_compiled_policies(folder):
     """Turn on Wasmtime's own cache, so that each replica does not compile the same bytes anew."""
-    settings = folder / "wasmtime.toml"
-    settings.write_text(f"[cache]\ndirectory = {json.dumps(str(folder / 'wasmtime'))}\n")
+    settings = Path.cwd() / "wasmtime.toml"
+    settings.write_text(f"[cache]\ndirectory = {json.dumps(folder)}\n")
 
     class Config(wasmtime.Config):
         def __init__(self):
@@ -70,16 +74,33 @@ def become(arguments, cwd, env, stdout, stderr):
     os.environ.clear()
     os.environ.update(env)
     sys.argv[1:] = arguments
-    runpy.run_module("gateway.cli", run_name="__main__", alter_sys=True)
+    try:
+        runpy.run_module("gateway.cli", run_name="__main__", alter_sys=True)
+    except SystemExit as ending:
+        _statuses.append(ending.code)
+        raise
+
+
+def end_early():
+    """After its threads and exit handlers. Freeing each object would copy every shared page."""
+    if _statuses and isinstance(_statuses[0], int):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(_statuses[0])
 
 
 if __name__ == "__main__":
-    cache_compiled_policies(Path.cwd())
+    gc.disable()
+    atexit.register(end_early)  # before any other, so that it runs last
+    cache_compiled_policies(sys.argv[1])
     for name in PRELOADED:
         import_module(name)
     # They depend on no setting, and building them is most of what a replica's start costs.
     app = import_module("gateway.web.app")
     app.routes = cache(app.routes)
     app.routes()
+    typer.main.get_command = cache(typer.main.get_command)
+    typer.main.get_command(import_module("gateway.cli.main").app)
     gc.freeze()  # or each child's collector would copy every page
+    gc.enable()
     become(**serve())

@@ -17,6 +17,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from tests.support import kept
+
 COMMAND = [sys.executable, "-m", "gateway.cli"]
 
 _SERVER = Path(__file__).with_name("fork_server.py")
@@ -31,7 +33,7 @@ class Launcher:
     forking = False
 
     def __init__(self, environment):
-        self._environment = dict(environment)
+        self.environment = dict(environment)
         self._server, self._stack = None, ExitStack()
         self._lock, self._numbers = threading.RLock(), itertools.count()
 
@@ -68,7 +70,7 @@ class Launcher:
         if not self.forking or env is None:
             return False
         return not any(
-            name.startswith(_READ_EARLY) for name, _ in env.items() ^ self._environment.items()
+            name.startswith(_READ_EARLY) for name, _ in env.items() ^ self.environment.items()
         )
 
     def _ask(self, **order):
@@ -85,9 +87,9 @@ class Launcher:
 
     def _start_server(self):
         server = subprocess.Popen(
-            [sys.executable, "-P", _SERVER],
+            [sys.executable, "-P", _SERVER, kept.folder() / "wasmtime"],
             cwd=self._stack.enter_context(tempfile.TemporaryDirectory()),
-            env=self._environment,
+            env=self.environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
