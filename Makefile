@@ -21,9 +21,14 @@ demo: .venv/.runtime
 	$(BIN)/effect-gateway demo
 	@echo "   To have that command, first run: . $(BIN)/activate"
 
+# A test that is marked `alone` leaves much of the CPU idle. tests/model waits for nothing and has
+# no deadline, so it takes what is left over.
 test: .venv/.dev
-	$(BIN)/pytest -n 3 --dist worksteal -m "not alone"
-	$(BIN)/pytest -m alone
+	$(BIN)/pytest -n 3 --dist worksteal -m "not alone" --ignore tests/model
+	mkdir -p build
+	nice -n 19 $(BIN)/pytest -p no:cacheprovider -m "not alone" tests/model > build/model-tests.log 2>&1 & \
+	$(BIN)/pytest -m alone $$(grep -rlw --include='test_*.py' mark.alone tests); alone=$$?; \
+	wait $$!; model=$$?; cat build/model-tests.log; exit $$((alone || model))
 
 # The tests that start no process, and a few through each kind of tool.
 quick: lint
@@ -62,7 +67,7 @@ packages: .venv/.dev
 	$(call $(INSTALLER)_into,$(PACKAGES)/client) $(PACKAGES)/effect_client-*.whl
 
 test-packages: packages
-	TEST_PACKAGES_DIR=$(PACKAGES) $(BIN)/pytest tests/project/test_packaging.py
+	TEST_PACKAGES_DIR=$(PACKAGES) $(BIN)/pytest tests/project/test_packaging.py tests/cli/test_demo.py
 
 # Needs git's history. The release gets the dependencies that it was tested with.
 released: build/released/$(RELEASED)

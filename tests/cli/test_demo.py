@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -20,6 +21,14 @@ from gateway.demo.crm import Crm
 
 honest = Crm.tasks
 Crm.tasks = lambda crm, claim: honest(crm, claim) * 2
+main()
+"""
+# The demo with only its first scenario.
+SHORTENED = """
+from gateway.cli.main import main
+from gateway.demo import run
+
+run.SCENARIOS = run.SCENARIOS[:1]
 main()
 """
 
@@ -68,8 +77,25 @@ def working_in(folder):
     ]
 
 
-def test_every_claim_of_the_demo_holds_and_a_kept_one_opens_its_console(start):
-    demo, output = start(COMMAND, "--keep"), ""
+@pytest.mark.long
+def test_every_claim_of_the_demo_holds(start):
+    """As a user has installed it, where `make packages` has done so."""
+    packages = os.environ.get("TEST_PACKAGES_DIR")
+    command = COMMAND
+    if packages:  # nothing may lead back to the checkout
+        installed = Path(packages, "wheel/bin/effect-gateway").absolute()
+        command = ["env", "-u", "PYTHONPATH", installed]
+    demo = start(command)
+    output, _ = demo.communicate()
+    assert demo.returncode == 0, output
+    assert "Every check held, and nothing is left running" in output
+    assert "$ kill -9" in output
+    assert "ok The CRM's ledger has 1 task for C-102." in output
+    assert "Traceback" not in output
+
+
+def test_a_kept_demo_opens_its_console(start):
+    demo, output = start([sys.executable, "-c", SHORTENED], "--keep"), ""
     while "Ctrl-C" not in output and (line := demo.stdout.readline()):
         output += line
     way_in = dict(re.findall(r"^ +(Console|Token|Ledger) +(\S+)$", output, re.MULTILINE))
@@ -84,8 +110,6 @@ def test_every_claim_of_the_demo_holds_and_a_kept_one_opens_its_console(start):
     output += demo.communicate()[0]
     assert demo.returncode == 0, output
     assert "nothing is left running" in output
-    assert "$ kill -9" in output
-    assert "ok The CRM's ledger has 1 task for C-102." in output
     assert "Traceback" not in output
 
 

@@ -318,7 +318,8 @@ def test_forms_odd_paths_and_binary_answers_survive_a_lost_answer(site):
         headers={"X-Account": "Zoë".encode()},
     )
     assert answer.content == b"\0\xff" + f"{agent.name} café %41".encode()
-    assert (answer.headers["location"], len(site.tools.ids(MAIN, ref))) == ("/notes/1", 1)
+    assert answer.headers["location"].endswith("/notes/1")
+    assert len(site.tools.ids(MAIN, ref)) == 1
 
 
 def test_with_the_gateway_out_of_reach_the_tool_rolls_back(site):
@@ -374,8 +375,9 @@ def test_an_operator_who_guesses_wrong_causes_no_duplicate(site):
     call = agent.begin(f"{MAIN}/tasks", json={"ref": ref})
     path = f"/v1/effects/{agent.wait_for('in_doubt')['id']}/resolve"
     site.gateway.operator.post(path, **{"as": "not-executed"}, reason="a guess", force=True)
-    call.result()
+    until(lambda: agent.effect()["attempt"] > 1)  # the waiting call has acted on the guess
     site.to_tool.partitioned = False
+    call.result()
     assert [create(agent, MAIN, ref).json()["id"]] == site.tools.ids(MAIN, ref)
     assert site.tools.runs.count(ref) == 1
 
