@@ -4,7 +4,6 @@ import asyncio
 import gzip
 import json
 
-import anthropic
 import pytest
 import twilio.rest
 
@@ -12,6 +11,7 @@ from gateway.config.http import HttpTool
 from gateway.model.messages import Answer
 from gateway.tools.responses import BodyStream
 from gateway.web.links import Links
+from tests.support.programs import framework
 from tests.support.tool import Say
 
 JSON = ("content-type", "application/json; charset=utf-8")
@@ -171,6 +171,9 @@ def test_twilio_pages_through_the_gateway(site, api, agent, ledger, padding):
 
 
 def test_anthropics_sdk_fetches_a_batchs_results_through_the_gateway(site, api, agent, ledger):
+    framework("anthropic")
+    import anthropic
+
     batch = {"id": "b", "results_url": f"{api.url}/v3/v1/messages/batches/b/results"}
     ledger.answers_reads(Say(200, batch), Say(200, {"custom_id": "first"}))
     with anthropic.Anthropic(api_key=agent.token, base_url=f"{site.url}/tools/api") as sdk:
