@@ -62,7 +62,8 @@ class McpProbeSection(BaseProbe):
         return self
 
     def stored(self) -> Probe:
-        return Probe(self.tool, self.found, json.dumps(self.arguments), self._stored_where)
+        arguments = json.dumps(self.arguments)
+        return Probe(self.tool, self.found, arguments, self._stored_where, self.complete_when)
 
 
 class McpRules(RuleSettings):

@@ -53,6 +53,7 @@ class RuleSettings(Section):
 class BaseProbe(Section):
     found: Annotated[str, checked_by(_check_found)]
     where: Annotated[dict[_Member, Template], BeforeValidator(_flattened)] = {}
+    complete_when: Annotated[str, checked_by(probes.check_complete_when)] | None = None
 
     def stored(self) -> Probe:
         raise NotImplementedError
@@ -76,4 +77,4 @@ class HttpProbe(BaseProbe):
 
     def stored(self) -> Probe:
         found = None if self.found == "status" else self.found
-        return Probe(self.request, found, where=self._stored_where)
+        return Probe(self.request, found, None, self._stored_where, self.complete_when)

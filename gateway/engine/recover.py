@@ -137,7 +137,7 @@ class Recoverer:
             return await self._end_recovery(effect)
         if not asks:
             return await self._attempt(effect, call, slot)
-        probe = probes.of_attempt(call, effect)
+        probe = probes.of_attempt(call, effect, carrier.tool.terms.get(effect.operation))
         del call, request
         slot.release_parsed()
         return await self._look_up(carrier, effect, probe, slot, now)

@@ -175,6 +175,11 @@ def _unknown(effect: Effect, answer: Answer | None) -> Problem:
         elif effect.grounds is Grounds.TOOL_ANSWERED:
             status = "" if effect.is_mcp else f" ({answer.status})"
             why, setting = f"The tool's answer{status} does not prove what it did", _setting(effect)
+    if effect.due_at and effect.terms.probe is not None and not setting:
+        setting = (
+            " If this lasts, the gateway's log says what the look-up leaves open, and whether "
+            "probe.complete_when or probe.where would settle it."
+        )
     return Problem(
         Code.OUTCOME_UNKNOWN,
         f"{why}, so this effect may or may not have happened. Do not repeat it under a new key: "

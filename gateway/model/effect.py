@@ -47,6 +47,7 @@ class Probe(Struct, frozen=True, omit_defaults=True):
     found: str | None = None
     arguments: str | None = None  # as JSON, where `request` names an MCP tool
     where: str | None = None  # as JSON: members of the effect's record, and their values
+    complete_when: str | None = None  # JMESPath: the answer holds every record
 
 
 class Rules(Struct, frozen=True, omit_defaults=True):

@@ -15,7 +15,7 @@ from gateway.config.profiles.schema import EventDialect
 from gateway.model.messages import Answer, Headers, header
 
 EVENTS = "text/event-stream"
-EVENT_END = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
+EVENT_END = re.compile(rb"(?:\r\n|\n|\r(?!\n))" * 2)  # with {2}, a search is five times slower
 LONGEST_EVENT_END = 4
 
 

@@ -117,6 +117,7 @@ class Proxy:
             raise invalid(f"The method {scope['method']} is not one of {', '.join(METHODS)}.")
         if path[:1] not in ("", "/"):
             raise invalid("A path begins with a slash.")
+        links.check_inside(path)
         limits = self._config.limits
         passed = headers.for_tool(scope["headers"], self._config.tools[tool])
         check = partial(self._replica.revoked_tokens.require, identity, tool)

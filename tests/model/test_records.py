@@ -21,7 +21,9 @@ OURS = {"id": 1, "title": "Claim 7"}
 OTHER = {"id": 2, "title": "Claim 7 reminder"}
 
 
-def find(body, request="GET /tasks?q={body.title}", found="body.items", link="", **more):
+def find(
+    body, request="GET /tasks?q={body.title}", found="body.items", link="", headers=(), **more
+):
     probe = HttpProbe(request=request, found=found, **more).stored()
     sent = Request("POST", "/customers/c1/tasks", "", JSON_HEADERS, json.dumps(SENT).encode())
     terms, intent = Terms(Binding(1), probe=probe), Intent("k", bytes(32), b"f", None)
@@ -30,7 +32,9 @@ def find(body, request="GET /tasks?q={body.title}", found="body.items", link="",
     )
     context = claims.ClaimContext(datetime(2030, 1, 1, tzinfo=UTC), "g", SECRET, "", None, "")
     wanted = probes.of_attempt(call, claims.first(None, call, context).after).wanted
-    return records.find(probe, wanted, Answer(200, (("link", link),), json.dumps(body).encode()))
+    return records.find(
+        probe, wanted, Answer(200, (("link", link), *headers), json.dumps(body).encode())
+    )
 
 
 @pytest.mark.parametrize(

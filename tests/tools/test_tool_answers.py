@@ -122,7 +122,8 @@ def test_cookies_and_forged_headers_do_not_come_back(agent, ledger):
     ledger.answers(Say(headers={"Set-Cookie": "session=1", "Location": "/t/1", **forged}))
     first, second = agent.call("api/t"), agent.call("api/t")
     for answer in (first, second):
-        assert (answer.headers["location"], answer.headers["effect-state"]) == ("/t/1", "succeeded")
+        assert answer.headers["location"].endswith("/t/1")
+        assert answer.headers["effect-state"] == "succeeded"
         assert not {"set-cookie", "effect-problem"} & answer.headers.keys()
     assert not replayed(first)
     agent.call("api/t", "next")

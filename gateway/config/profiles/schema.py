@@ -129,7 +129,7 @@ class Calls(Section):
         return self
 
 
-_MemberName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_@.$-]{1,64}$")]
+_MemberName = Annotated[str, Field(pattern=r"^!?[A-Za-z0-9_@.$-]{1,64}$")]
 # As Django REST framework, Twilio, Azure and OData name them.
 _PAGE_LINKS = (
     *("next", "previous", "next_page_url", "previous_page_url", "first_page_url"),

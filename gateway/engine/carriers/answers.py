@@ -37,9 +37,9 @@ async def answered(tool: RemoteTool, effect: Effect, answer: Answer, max_bytes: 
 
 
 async def probed(effect: Effect, probe: LookUp, answer: Answer | None) -> Outcome | None:
-    if answer is None or (settings := effect.terms.probe) is None:
+    if answer is None:
         return None
-    found = await aside(len(answer.body), lambda: records.find(settings, probe.wanted, answer))
+    found = await aside(len(answer.body), lambda: records.find(probe.probe, probe.wanted, answer))
     if found.happened is None:
         log.warning("effect %s: the look-up's answer shows nothing: %s", effect.id, found.why)
         return None

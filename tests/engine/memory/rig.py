@@ -17,7 +17,7 @@ import aiohttp
 import trustme
 
 from tests.engine.memory import tool
-from tests.support.deployment import COMMAND, Deployment
+from tests.support.deployment import Deployment
 from tests.support.ports import ReservedPort
 from tests.support.waiting import until
 from tests.web.mcp.support import STATELESS, is_listening
@@ -92,7 +92,7 @@ class Site(ExitStack):
                 each=each,
             )
             self.deployment = stack.enter_context(Deployment(folder, database_url, tools))
-            [self.replica] = self.deployment.start(command=COMMAND)
+            [self.replica] = self.deployment.start()
             until(lambda: is_listening(port))
             self.enter_context(stack.pop_all())
 
