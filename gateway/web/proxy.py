@@ -118,6 +118,7 @@ class Proxy:
             raise invalid(f"The method {scope['method']} is not one of {', '.join(METHODS)}.")
         if path[:1] not in ("", "/"):
             raise invalid("A path begins with a slash.")
+        links.check_inside(path)
         limits, settings = self._config.limits, self._config.tools[tool]
         passed = headers.for_tool(scope["headers"], settings)
         check = partial(self._replica.revoked_tokens.require, identity, tool)
