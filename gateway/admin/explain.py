@@ -80,7 +80,7 @@ async def explain(
         decision = await _within_budgets(evaluation, question, reservations, grants)
     finally:
         await engine.close()
-    offered = documents.OfferedGrants(caller_state, call.action, question.spent)
+    offered = documents.OfferedGrants(caller_state, call.limited_as, question.spent)
     document = documents.document(
         question, offered, now, documents.local_time(now, settings.timezone)
     )

@@ -61,7 +61,7 @@ async def add(
 
 async def revoke(access: Access, actor: Actor, grant_id: str, wait: bool = False) -> Revocation:
     async with access.changing_authority(actor) as tx:
-        grant = await _known(tx, grant_id)
+        grant = await known(tx, grant_id)
         if grant.revoked_at is None:
             edit = Edit(tx, actor, await authority.unlifted_grants(tx, [grant.caller]))
             edit.revoke_grant(grant)
@@ -120,11 +120,11 @@ async def page(
 
 async def show(access: Access, identity: Identity | None, grant_id: str) -> GrantView:
     async with access.reading(identity, AUDITORS) as (tx, _):
-        (view,) = await _describe(tx, [await _known(tx, grant_id)])
+        (view,) = await _describe(tx, [await known(tx, grant_id)])
     return GrantView(**view)
 
 
-async def _known(tx: Transaction, grant_id: str) -> Grant:
+async def known(tx: Transaction, grant_id: str) -> Grant:
     found = await authority.find_grants(tx, grant_id=grant_id) if grant_id.isprintable() else []
     if not found:
         raise Problem(Code.NOT_FOUND, f"There is no grant {shown(grant_id)}.")

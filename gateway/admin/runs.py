@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from itertools import chain
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -11,6 +11,8 @@ from gateway.admin import effects
 from gateway.admin.views import EffectView, Time
 from gateway.authority.access import ANYONE, STAFF, Access
 from gateway.authority.users import id_in_filter
+from gateway.config.settings import Config
+from gateway.engine.undo.requests import is_harmless
 from gateway.model import steps, users
 from gateway.model.call import Identity, Role
 from gateway.model.changes import runs
@@ -18,7 +20,7 @@ from gateway.model.effect import RUN_TOOL, Effect
 from gateway.model.messages import Answer, Request
 from gateway.model.problems import invalid
 from gateway.model.states import Grounds, State
-from gateway.store import authority, search
+from gateway.store import authority, recalls, search
 from gateway.store.effects import by_key, payloads
 from gateway.store.keys import of_any_user
 from gateway.store.postgres.database import Transaction
@@ -36,6 +38,9 @@ class RunView(BaseModel):
     function: str | None = Field(description="Null for a block of code.")
     state: State
     grounds: Grounds | None
+    undone: Literal["wholly", "in_part"] | None = Field(
+        default=None, description="Null unless an undo of one of its steps has succeeded."
+    )
     attempt: int
     recovering: bool = Field(description="It is unfinished, and a worker may pick it up.")
     trace_id: str | None
@@ -67,7 +72,10 @@ class RunPage(BaseModel):
 
 async def find(access: Access, identity: Identity | None, where: Filter, limit: int) -> RunPage:
     page = await effects.find(access, identity, replace(where, tool=RUN_TOOL), limit)
-    return RunPage(runs=list(map(RunView.of, page.effects)), next=page.next)
+    async with access.database.transaction() as tx:
+        undone = await _undone(tx, access.config, [each.id for each in page.effects])
+    views = [RunView.of(each, undone=undone.get(each.id)) for each in page.effects]
+    return RunPage(runs=views, next=page.next)
 
 
 async def show(
@@ -87,8 +95,9 @@ async def show(
             if caller not in (None, own_caller) or user not in (None, own_user):
                 raise runs.unknown(wanted)
             caller, user = own_caller, own_user
-        run = await _named(tx, wanted, caller, user)
+        run = await named(tx, wanted, caller, user)
         listed, following = await _steps(tx, run, after, limit, identity, role)
+        undone = await _undone(tx, access.config, [run.id])
         request = answer = None
         if role is not Role.AGENT:
             places = [(run.id, run.request_revision), (run.id, run.answer_revision)]
@@ -97,6 +106,7 @@ async def show(
         EffectView.of(run),
         input=Request.unpack(request).body.decode() if request else None,
         result=Answer.unpack(answer).body.decode() if answer else None,
+        undone=undone.get(run.id),
         steps=listed,
         next=following,
     )
@@ -111,6 +121,16 @@ async def with_steps(
         if not run.is_run:
             raise runs.unknown(effect_id)
         return EffectView.of(run), *await _steps(tx, run, after, limit, identity, role)
+
+
+async def _undone(tx: Transaction, config: Config, run_ids: list[str]) -> dict[str, str]:
+    some, standing = set(), set()
+    for run, tool, action, recovery, is_undone in await recalls.steps_of_runs(tx, run_ids):
+        if is_undone:
+            some.add(run)
+        elif not is_harmless(config, tool, (action or "").partition(".")[2], recovery):
+            standing.add(run)
+    return {run: "in_part" if run in standing else "wholly" for run in some}
 
 
 async def _steps(
@@ -130,7 +150,7 @@ async def _steps(
     ], found[limit - 1][0] if len(found) > limit else None
 
 
-async def _named(tx: Transaction, wanted: str, caller: str | None, user: str | None) -> Effect:
+async def named(tx: Transaction, wanted: str, caller: str | None, user: str | None) -> Effect:
     names = [caller] if caller else [each.name for each in await authority.find_callers(tx)]
     digests = [steps.run_digest(users.principal(name, user), wanted) for name in names]
     if user is None:

@@ -34,6 +34,8 @@ class EffectView(BaseModel):
     key_digest: str = Field(description="As receipts show it.")
     follows: str | None = Field(description="The effect that had its business key before it.")
     replaced: bool = Field(description="It gave its business key up, as one that did not happen.")
+    undone_by: str | None = Field(description="Its undo, once that has succeeded.")
+    undoes: str | None = Field(description="For an undo: the effect that it takes back.")
     subject: str | None
     attempt: int
     recovery: Recovery
@@ -63,6 +65,7 @@ class EffectView(BaseModel):
         derived = {
             "function": runs.function_of(effect) if effect.is_run else None,
             "key_digest": receipts.of_key(effect)["key_digest"],
+            "undoes": effect.terms.undo and effect.terms.undo.effect,
             "observed": effect.terms.observed,
             "recovery": effect.terms.recovery,
             "recovering": effect.doubt and (effect.due_at is not None or resending),

@@ -12,6 +12,7 @@ import typer
 
 from gateway.cli import common
 from gateway.cli.common import AsJson, Before, Id, InState, Limit, Reason, actor, plain, run
+from gateway.cli.recall import NO_GATEWAY
 from gateway.model.answers import bodies
 from gateway.model.changes.findings import Finding, Resolution
 from gateway.model.errors import GatewayError
@@ -41,6 +42,7 @@ _SHOWN_FACTS = (
     *("actor", "previous_state", "reason", "evidence"),
 )
 _PAGE_SIZE = 100
+_UNDO_SECONDS = 60
 _MEANINGS = {
     State.FAILED: "that the tool did nothing, and would refuse it again",
     State.RELEASED: "that the tool did nothing, and a retry may work",
@@ -73,8 +75,15 @@ def list_effects(
         common.print_json(page.effects)
     else:
         rows = [
-            (each.id, each.state, each.caller, each.action, each.updated_at, each.key)
-            for each in page.effects
+            (
+                e.id,
+                f"{e.state}{', undone' * bool(e.undone_by)}",
+                e.caller,
+                e.action,
+                e.updated_at,
+                e.key,
+            )
+            for e in page.effects
         ]
         common.print_table(("id", "state", "caller", "action", "updated", "key"), rows)
     if page.next is not None:
@@ -226,10 +235,24 @@ def reject(effect_id: Id, request_revision: Revision = None, reason: Reason = No
 
 @app.command()
 def reopen(effect_id: Id, reason: Reason = None) -> None:
-    """Let a failed effect's key be used again, with the same payload."""
+    """Let a failed or undone effect's key be used again, with the same payload."""
     from gateway.admin import effect_actions
 
     _done(run(lambda access: effect_actions.reopen(access, actor(reason), effect_id)))
+
+
+@app.command()
+def undo(effect_id: Id, reason: Reason = None) -> None:
+    """Have a running gateway send the call that makes up for an effect. It is no rollback."""
+    from gateway.admin.recalls import recalling, undos
+
+    async def work(access: Access) -> EffectView:
+        if not await recalling.has_gateway(access):
+            raise GatewayError(f"{NO_GATEWAY} Start one, and run this again.")
+        return await undos.of_effect(access, actor(reason), effect_id, _UNDO_SECONDS)
+
+    done = run(work)
+    common.say(f"Effect {done.undoes} is undone, by effect {done.id}.")
 
 
 @app.command()

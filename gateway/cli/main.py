@@ -18,6 +18,7 @@ from gateway.cli import (
     effects,
     grants,
     policy,
+    recall,
     receipts,
     reconcile,
     report,
@@ -44,6 +45,7 @@ app.add_typer(policy.app, name="policy")
 app.add_typer(effects.app, name="effects")
 app.add_typer(runs.app, name="runs")
 app.add_typer(receipts.app, name="receipts")
+app.add_typer(recall.app)
 app.add_typer(reconcile.app)
 app.add_typer(report.app)
 app.add_typer(webhooks.app, name="webhooks")

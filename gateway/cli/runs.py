@@ -29,10 +29,10 @@ def list_runs(
         common.print_json(page.runs)
     else:
         rows = [
-            (e.effect_id, e.state, e.caller, e.function, e.attempt, e.updated_at, e.id)
+            (e.effect_id, e.state, e.undone, e.caller, e.function, e.attempt, e.updated_at, e.id)
             for e in page.runs
         ]
-        heads = ("effect", "state", "caller", "function", "attempt", "updated", "id")
+        heads = ("effect", "state", "undone", "caller", "function", "attempt", "updated", "id")
         common.print_table(heads, rows)
     if page.next is not None:
         common.say(f"There are more: add --before {page.next}")

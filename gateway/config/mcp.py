@@ -16,6 +16,7 @@ from gateway.config.credentials import Given
 from gateway.config.operations import Operation, RecoverySettings
 from gateway.config.outcomes import BaseProbe, RuleSettings, Template
 from gateway.config.remote import RemoteTool, Url
+from gateway.config.undo import McpUndo
 from gateway.config.values import (
     ONE_OR_MORE,
     Count,
@@ -35,13 +36,7 @@ from gateway.model.request.fields import field
 from gateway.model.request.router import Router
 from gateway.model.states import State
 
-
-def _check_name(name: str) -> None:
-    if not mcp.is_usable(unquote(name)):
-        raise ValueError("the name of an MCP tool is printable, and 1 to 128 characters")
-
-
-_ToolName = Annotated[str, checked_by(_check_name)]
+_ToolName = Annotated[str, checked_by(mcp.check_name)]
 _Spelled = Annotated[str, AfterValidator(lambda name: mcp.spelled(unquote(name)))]
 
 
@@ -79,12 +74,14 @@ class McpOperation(Operation, RecoverySettings, McpRules):
 
     match: _ToolName | None = None
     superseded_by: Annotated[tuple[_Spelled, ...], ONE_OR_MORE] = ()
+    undo: McpUndo | None = None
     probe: McpProbeSection | None = None  # type: ignore[assignment]
 
     @model_validator(mode="after")
     def _check_arguments(self) -> Self:
         subjects = [self.subject] if self.subject else []
         named = {"key": self.key_fields, "ignore": self.ignore, "subject": subjects}
+        named["undo"] = self.undo.request_fields if self.undo else []
         for key, selectors in named.items():
             try:
                 _only_arguments(selectors)

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from gateway.config.outcomes import HttpProbe, RuleSettings
 from gateway.config.statement import statement
+from gateway.config.undo import HttpUndo
 from gateway.config.values import (
     ONE_OR_MORE,
     Count,
@@ -134,6 +135,7 @@ class Operation(AttemptSettings):
 
 class RoutedOperation(Operation):
     match: _Match
+    undo: HttpUndo | None = None
 
     @property
     def route(self) -> Route:
@@ -147,6 +149,7 @@ class RoutedOperation(Operation):
     def _check_fields(self) -> Self:
         self.check_parameters("key", self.key_fields)
         self.check_parameters("subject", [self.subject] if self.subject else [])
+        self.check_parameters("undo", self.undo.request_fields if self.undo else [])
         if any(field(selector).source == "path" for selector in self.ignore):
             raise InvalidSetting("ignore", fix="a part of the path cannot be ignored")
         return self

@@ -16,6 +16,7 @@ from gateway.config.operations import (
 )
 from gateway.config.profiles.schema import Calls, Profile
 from gateway.config.statement import ToolStatement, statement
+from gateway.config.undo import HttpUndo, McpUndo
 from gateway.config.values import (
     MIB,
     Count,
@@ -24,6 +25,7 @@ from gateway.config.values import (
     Name,
     Section,
 )
+from gateway.model import templates
 from gateway.model.call import Call
 from gateway.model.effect import FINGERPRINT_VERSION, Binding, Recovery, Terms
 from gateway.model.messages import Request
@@ -106,6 +108,11 @@ class BaseTool(AttemptSettings):
         """What its profile says of such calls. Without `content`, only the path counts."""
         return None
 
+    def undo_of(self, name: str | None) -> HttpUndo | McpUndo | None:
+        operation = self.operations.get(name or "")
+        undo: HttpUndo | McpUndo | None = operation.undo if operation else None
+        return undo
+
     def terms_for(self, name: str | None, calls: Calls | None) -> Terms:
         return self.terms.get(name) or self.terms[None]
 
@@ -136,6 +143,8 @@ class BaseTool(AttemptSettings):
         check_superseding(self.operations)
         for name, operation in self.operations.items():
             terms = self.terms[name]
+            if operation.undo and not operation.is_effect:
+                raise InvalidSetting("operations", name, "undo", fix="a read has nothing to undo")
             for header in conditions.headers_read(operation.when) if operation.when else ():
                 if header not in terms.binding.headers and varies(header, terms.ignore_headers):
                     fix = f"the header {header} is not bound to a key, so it cannot choose"
@@ -180,6 +189,17 @@ class SqlTool(BaseTool):
             offered = ", ".join(each.match for each in self.operations.values())
             raise Problem(Code.NOT_FOUND, f"The tool {call.tool} offers only: {offered}.")
         return statement(operation.sql)
+
+    @model_validator(mode="after")
+    def _check_undos(self) -> Self:
+        for name, operation in self.operations.items():
+            if operation.undo is None:
+                continue
+            method, path = templates.PLACEHOLDER.sub("0", operation.undo.request).split(" ")
+            if not any(self.router.find(method, path.partition("?")[0])):
+                fix = "it matches no operation; add one with the statement that undoes this"
+                raise InvalidSetting("operations", name, "undo", "request", fix=fix)
+        return self
 
     def _terms(self, operation: Operation | None) -> Terms:
         binding = Binding(FINGERPRINT_VERSION, operation.ignore if operation else ())

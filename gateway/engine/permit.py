@@ -101,7 +101,7 @@ class Permitter:
             evaluation = await self._evaluator.lock_and_read(
                 tx,
                 [call.identity for call in calls],
-                {call.action for call in calls},
+                {action for call in calls for action in call.limited_as},
                 {claimed.key_digest: keys.Use.READ for claimed in claims},
             )
             latest = {effect.id: effect for effect in evaluation.snapshot.keys.effects.values()}

@@ -78,6 +78,14 @@ def of_another_caller(effect: Effect) -> Problem:
     return Problem(Code.RESULT_UNAVAILABLE, detail, effect)
 
 
+def undone(effect: Effect) -> Problem:
+    detail = (
+        "This effect happened, and has since been undone on purpose. It was not sent again. Do not "
+        "repeat it under a new key; an operator can reopen this one."
+    )
+    return Problem(Code.UNDONE, detail, effect, undone_by=effect.undone_by)
+
+
 def taken(call: Call, effect: Effect, fields: list[str]) -> Problem:
     parts = _key_fields(call)
     where = f", which differs in {', '.join(fields)}," if fields else ""

@@ -13,6 +13,7 @@ from gateway.authority.policy.evaluator import revocation
 from gateway.engine import instruments, refusals, run_endings, shares
 from gateway.engine.background import Job
 from gateway.engine.lease import Lease
+from gateway.engine.undo import starting
 from gateway.engine.waiters import Waiters
 from gateway.model import decisions, steps
 from gateway.model.call import Identity
@@ -59,6 +60,7 @@ class Claim(BaseModel):
     input: str | None = Field(description="JSON, as it was first given.")
     result: str | None = Field(description="JSON: its result or error. Null if none is kept.")
     steps: list[Recorded]
+    undone: bool = Field(description="It was ended for good, so that its steps are undone.")
 
 
 class Runs:
@@ -158,6 +160,7 @@ class Runs:
                 await effects.write(tx, [change])  # it takes hold, since the row is locked
                 if ending is Ending.FAILED:
                     changes += await run_endings.stop_steps(tx, run)
+                await starting.after_ending(tx, change.after)
                 await shares.charge(tx, self._config, run, len(document), begun=True)
                 run = change.after
             elif (run.owner, run.heard) != (worker, run.attempt):  # else it has said so before
@@ -179,6 +182,8 @@ class Runs:
             silent = await store.take_silent(tx, _LOT)
             changes = [runs.declare_dead(run, tx.now) for run in silent]
             await effects.write(tx, changes)  # they take hold, since the rows are locked
+            for change in changes:
+                await starting.after_ending(tx, change.after)
         for run, change in zip(silent, changes, strict=True):
             instruments.count(change)
             log.warning("run %s: the worker of attempt %d fell silent", run.id, run.attempt)
@@ -217,7 +222,10 @@ class Runs:
 
     async def _handed_over(self, run: Effect, run_id: str) -> Claim:
         # An operator's resolution is no result of the function.
-        answered = run.state is not State.RUNNING and run.grounds is Grounds.CALLER
+        answered = run.state is not State.RUNNING and run.grounds in (
+            Grounds.CALLER,
+            Grounds.UNDONE,
+        )
         async with self._access.database.transaction() as tx:
             places = [run.request_revision, run.answer_revision if answered else None]
             request, answer = await effects.payloads(tx, [(run.id, each) for each in places])
@@ -229,6 +237,7 @@ class Runs:
             state=run.state,
             attempt=run.attempt,
             lease_seconds=run.terms.timeout_seconds,
+            undone=run.grounds is Grounds.UNDONE,
             trace_id=run.trace_id,
             function=runs.function_of(run),
             input=Request.unpack(request).body.decode() if request else None,

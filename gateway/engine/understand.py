@@ -14,7 +14,7 @@ from gateway.config.tools import BaseTool
 from gateway.engine.capacity import Slot, aside
 from gateway.model import probes
 from gateway.model.call import Call, Identity, Intent, Unmatched
-from gateway.model.effect import Binding, Effect, Recovery, Terms
+from gateway.model.effect import Binding, Effect, Recovery, Terms, Undo
 from gateway.model.messages import Request
 from gateway.model.problems import Problem, invalid
 from gateway.model.request import (
@@ -73,6 +73,7 @@ async def understand(
     matched: Matched | None = None,
     is_read: bool = False,
     simplify: Simplify | None = None,
+    undo: Undo | None = None,
 ) -> Call:
     """The call that a request makes. Raises the problem where it makes none."""
     tool, found = config.tools[tool_name], matched or await match(config, tool_name, request, slot)
@@ -81,12 +82,15 @@ async def understand(
     def work() -> Call:
         calls = tool.calls_like(request, parsed.get())
         terms = tool.terms_for(name if operation else None, calls)
-        if terms.observed:
+        if undo is not None:
+            own = replace(undo, operation=name)
+            terms = replace(terms, undo=own, observed=False, supersedes=False)
+        elif terms.observed:
             terms = _while_observing(terms, tool, request if operation is None else None, step_ref)
         call = Call(identity, tool_name, name, request, parsed, terms, None, trace_id)
         if ambiguity := call.content.ambiguity:
             raise invalid(ambiguity)
-        if not is_read and tool.is_effect(call, operation, calls):
+        if undo or (not is_read and tool.is_effect(call, operation, calls)):
             given = _given_keys(call, key_headers, step_ref) or _sdk_keys(call, tool)
             keyless = calls is not None and calls.keyless and not given
             try:
@@ -95,7 +99,7 @@ async def understand(
                 if not terms.observed:
                     raise
                 call = _with_no_key(call, operation, problem)
-            if operation is None:
+            if operation is None and undo is None:
                 call = replace(call, unmatched=_unmatched(tool, request))
         elif operation is not None and operation.receipt:
             call = replace(call, read_of=_subject(call, operation) or "")
@@ -105,6 +109,19 @@ async def understand(
         return call
 
     return await aside(parsed.size, work)
+
+
+async def as_undo(
+    config: Config, identity: Identity, first: Effect, request: Request, undo: Undo, slot: Slot
+) -> Call:
+    """It has the first effect's subject, so that an erasure finds it. Its key is set later."""
+    key = [f"undo:{first.id}"]
+    call = await understand(
+        config, identity, first.tool, request, key, slot, first.trace_id, undo=undo
+    )
+    assert call.intent is not None
+    subject, sent_at = call.intent.subject or first.subject, first.first_sent_at or first.created_at
+    return replace(call, intent=replace(call.intent, subject=subject, after=sent_at))
 
 
 def _while_observing(

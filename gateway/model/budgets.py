@@ -8,7 +8,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from gateway.model.effect import Effect
-from gateway.model.states import State
+from gateway.model.states import Grounds, State
 
 CALLS = "calls"
 # Sums are never rounded.
@@ -60,6 +60,8 @@ def end_of(meter: str) -> datetime:
 def movement(before: Effect | None, after: Effect) -> dict[str, Decimal]:
     """What a write adds to each meter. Use follows from state, so it is refunded exactly once."""
     moved: dict[str, Decimal] = {}
+    if before is not None and before.state is State.SUCCEEDED and after.grounds is Grounds.UNDONE:
+        return moved  # or an agent could spend without end, by undoing
     for effect, apply in ((after, EXACT.add), (before, EXACT.subtract)):
         if effect is not None and effect.state in _HOLDING:
             for charge in effect.charges:

@@ -1,6 +1,7 @@
 """A call: a request that has been understood and waits to be admitted."""
 
 import time
+from datetime import datetime
 from enum import StrEnum
 
 from msgspec import Struct
@@ -67,6 +68,7 @@ class Intent(Struct, frozen=True):
     keyless: bool = False  # it came with no key, and the request itself stands for one
     met: bytes | None = None  # the own key of the effect that it has been waiting for
     undone: str | None = None  # an effect that the tool has shown to be undone
+    after: datetime | None = None  # for an undo: when the effect that it undoes was sent
     # Admission fills these in, for a new effect under a business key that was in use.
     follows: str | None = None
     rejections: tuple[str, ...] = ()
@@ -113,13 +115,27 @@ class Call(Struct, frozen=True):
 
     @property
     def action(self) -> str:
+        if self.terms.undo is not None:
+            return self.terms.undo.action
         return f"{self.tool}.{self.operation or self.request.method.lower()}"
 
     @property
     def actions(self) -> list[str]:
         """Those whose grants bear on it."""
         above = self.unmatched.above if self.unmatched else ()
-        return [self.action, *(f"{self.tool}.{name}" for name in above)]
+        return [*self.limited_as, *(f"{self.tool}.{name}" for name in above)]
+
+    @property
+    def limited_as(self) -> tuple[str, ...]:
+        """An undo is held to the limits of the operation that its request matches, too."""
+        if self.terms.undo is not None and self.operation is not None:
+            return self.action, f"{self.tool}.{self.operation}"
+        return (self.action,)
+
+    @property
+    def operator(self) -> str | None:
+        """Set for an undo that rests on an operator's word, and on no grant."""
+        return self.terms.undo and self.terms.undo.operator
 
     @property
     def size(self) -> int:

@@ -39,7 +39,10 @@ def change(
     if after.unreadable:
         raise damaged(after)
     state = before.state if before else None
-    moves = {CORRECTIONS.get(state)} if kind is Type.CORRECTED else {state, *MOVES[state]}
+    is_superseded = kind is Type.CORRECTED or bool(
+        kind is Type.REOPENED and before and before.undone_by
+    )
+    moves = {CORRECTIONS.get(state)} if is_superseded else {state, *MOVES[state]}
     if after.state not in moves:
         raise AssertionError(f"an effect cannot move from {state} to {after.state}")
     ended_at = after.ended_at if after.state is state else None
@@ -66,6 +69,9 @@ def receipt_of(kind: Type, effect: Effect, facts: dict[str, Any]) -> Receipt:
         "run": effect.id if effect.is_run else effect.run,
         **facts,
     }
+    if undo := effect.terms.undo:
+        facts |= {"undoes": undo.effect, "recall": undo.recall, "operator": undo.operator}
+        facts["undoes_generation"] = undo.generation or None
     # A restore rebuilds budgets, upstream keys and the turns of business keys from these.
     if effect.follows and effect.revision == 1:
         facts |= {"follows": effect.follows, "rejections": list(effect.rejections) or None}

@@ -48,6 +48,7 @@ class Rule(StrEnum):
     USER_REVOKED = "gateway.user_revoked"
     TOOL_PAUSED = "gateway.tool_paused"
     TOOL_MOVED = "gateway.tool_moved"
+    UNDO = "gateway.undo"
     UNGUARDED = "gateway.unguarded"
     ACTS_AS_ANOTHER = "gateway.acts_as_another"
     UNMATCHED = "gateway.unmatched"

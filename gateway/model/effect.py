@@ -62,6 +62,17 @@ class Rules(Struct, frozen=True, omit_defaults=True):
     replay: tuple[str, str] | None = None  # the header that marks the tool's replay, and its value
 
 
+class Undo(Struct, frozen=True, omit_defaults=True):
+    """What makes an effect the undo of another."""
+
+    effect: str
+    action: str  # its own, which a grant must name
+    generation: int = 0  # of the other effect, which can be reopened and run again
+    operation: str | None = None  # that its request matches
+    operator: str | None = None  # set where it rests on an operator's word, and on no grant
+    recall: str | None = None
+
+
 class Terms(Struct, frozen=True, omit_defaults=True):
     """The configuration that an effect was accepted under. Later edits cannot alter it."""
 
@@ -82,6 +93,9 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     supersedes: bool = False  # its success frees the business keys of its subject
     observed: bool = False  # it is forwarded whatever enforcing would do
     overlapped: bool = False  # it is observed, and a repeat was forwarded while it was unsettled
+    repeats: str | None = None  # it is observed, and this effect had its key
+    undo: Undo | None = None
+    undo_on_failure: bool = False  # of a run. Once that has failed, it never goes on
 
 
 class Approval(Struct, frozen=True):
@@ -174,6 +188,7 @@ class Effect(Struct, frozen=True, kw_only=True, omit_defaults=True):
     erased: bool = False
     created_at: datetime
     updated_at: datetime
+    undone_by: str | None = None  # not stored: read from the undo that has succeeded
     # Not stored. These columns could not be read, and hold stand-ins: nothing may act on them.
     unreadable: tuple[str, ...] = ()
 
@@ -186,6 +201,10 @@ class Effect(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return users.name_in(self.claims, self.user_id)
 
     @property
+    def operator(self) -> str | None:
+        return self.terms.undo and self.terms.undo.operator
+
+    @property
     def is_run(self) -> bool:
         return self.tool == RUN_TOOL
 
@@ -196,6 +215,8 @@ class Effect(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def operation(self) -> str | None:
         """The operation's name, where one matched."""
+        if self.terms.undo is not None:
+            return self.terms.undo.operation
         named = self.terms.match is not None
         return self.action.partition(".")[2] if self.action and named else None
 

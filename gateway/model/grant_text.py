@@ -186,11 +186,14 @@ def fixed_expiry(text: str) -> datetime:
     raise invalid(f"{shown(text)} is no expiry. {fix}")
 
 
+def duration(text: str) -> timedelta | None:
+    found = _DURATION.fullmatch(text.strip())
+    return timedelta(seconds=float(found[1]) * _UNIT_SECONDS[found[2]]) if found else None
+
+
 def expiry(text: str, now: datetime) -> datetime:
     """Read a duration, such as 90m, or a time with its offset."""
-    if duration := _DURATION.fullmatch(text.strip()):
-        span = timedelta(seconds=float(duration[1]) * _UNIT_SECONDS[duration[2]])
-    else:
+    if (span := duration(text)) is None:
         try:
             span = datetime.fromisoformat(text.strip()) - now
         except (ValueError, TypeError):

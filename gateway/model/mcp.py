@@ -108,6 +108,12 @@ def is_usable(name: str) -> bool:
     return name.isprintable() and bool(TOOL_NAME.fullmatch(spelled(name)))
 
 
+def check_name(name: str) -> None:
+    """Raises ValueError."""
+    if not is_usable(unquote(name)):
+        raise ValueError("the name of an MCP tool is printable, and 1 to 128 characters")
+
+
 def name_of(request: Request) -> str:
     """The tool or the method, as its server knows it."""
     return unquote(request.path[1:])

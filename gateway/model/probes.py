@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from gateway.model import mcp
 from gateway.model.call import Call
-from gateway.model.effect import Effect, Probe
+from gateway.model.effect import Effect, Probe, Terms
 from gateway.model.messages import Headers, Request
 from gateway.model.problems import invalid
 from gateway.model.request import exact_json, fingerprint, paths
@@ -72,15 +72,19 @@ def check(probe: Probe, content: Content) -> None:
 
 
 def of_attempt(call: Call, effect: Effect) -> LookUp:
-    probe, listed = effect.terms.probe, effect.terms.binding.headers
+    probe = effect.terms.probe
     assert probe is not None and effect.upstream_key is not None
-    # A bound header, such as the account that the call was for, scopes the look-up too.
-    bound = tuple(
+    headers = scoping_headers(call.request, effect.terms)
+    return _look_up(probe, call.content, effect.upstream_key, headers)
+
+
+def scoping_headers(request: Request, terms: Terms) -> Headers:
+    """A bound header, such as the account that a call was for, scopes what follows from it too."""
+    return tuple(
         (name, value)
-        for name, value in fingerprint.bound_headers(call.request, effect.terms).items()
-        if name in listed or not name.startswith(_OF_ONE_REQUEST)
+        for name, value in fingerprint.bound_headers(request, terms).items()
+        if name in terms.binding.headers or not name.startswith(_OF_ONE_REQUEST)
     )
-    return _look_up(probe, call.content, effect.upstream_key, bound)
 
 
 def _look_up(probe: Probe, content: Content, upstream_key: str, headers: Headers) -> LookUp:

@@ -9,6 +9,7 @@ from typing import Self
 
 from msgspec import Struct
 
+from gateway.model import grant_text
 from gateway.model.problems import invalid, shown
 from gateway.model.receipts import Type
 
@@ -75,6 +76,17 @@ def period(since: str | None, until: str | None) -> tuple[datetime | None, datet
     if start and end and start >= end:
         raise invalid("`until` must lie after `since`: it is the first moment that is left out.")
     return start, end
+
+
+def start(text: str, now: datetime) -> datetime:
+    """From how long ago, such as 1h, or from a time."""
+    span = grant_text.duration(text)
+    if span is None and not text.strip()[:4].isdigit():
+        raise invalid(f"{shown(text)} is no start. Write 30m, 1h, 2d, or a time with its offset.")
+    moment = _moment(text.strip()) if span is None else now - min(span, grant_text.MAX_DURATION)
+    if moment > now:
+        raise invalid(f"{shown(text)} lies in the future. It is {now:%Y-%m-%dT%H:%MZ} now.")
+    return moment
 
 
 def _moment(text: str) -> datetime:

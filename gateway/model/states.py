@@ -31,7 +31,8 @@ MOVES: dict[State | None, frozenset[State]] = {
 }
 
 # A record that is wrong takes one of these moves, and only by an operator's correction. After a
-# restore, a key that has run may be unused, or may still wait.
+# restore, a key that has run may be unused, or may still wait. An undone effect is reopened by the
+# same move from `succeeded`.
 CORRECTIONS: dict[State | None, State] = {
     None: State.SUCCEEDED,
     State.PENDING: State.SUCCEEDED,
@@ -71,6 +72,7 @@ class Grounds(StrEnum):
     CALLER = "caller"
     REJECTED = "rejected"
     REPLACED = "replaced"  # a later request has taken its business key
+    UNDONE = "undone"  # an undone effect has been reopened, or a run is ended to be undone
     LAPSED = "lapsed"
     RUN_ENDED = "run_ended"  # it is a step, and its run was closed or stopped
     RESTORED = "restored"

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gateway.model import users
 from gateway.model.change import Change, change
 from gateway.model.changes.actions import erased, next_generation
-from gateway.model.effect import FINGERPRINT_VERSION, Binding, Effect, Recovery, Terms
+from gateway.model.effect import FINGERPRINT_VERSION, Binding, Effect, Recovery, Terms, Undo
 from gateway.model.errors import GatewayError
 from gateway.model.key_records import AddedKey
 from gateway.model.key_secret import FINGERPRINT_BYTES, KeySecret
@@ -68,7 +68,7 @@ def after(effect: Effect | None, receipt: dict[str, Any], secret: KeySecret | No
         # these, nothing is replayed, re-sent or probed on their strength.
         terms = Terms(effect.terms.binding, effect.terms.match, supersedes=effect.terms.supersedes)
         effect = replace(effect, answer_revision=None, terms=terms, approval=None, due_at=None)
-    effect = replace(effect, terms=replace(effect.terms, observed="observed" in receipt))
+    effect = replace(effect, terms=_with_marks(effect.terms, receipt))
     acknowledged = kind == Type.CORRECTED or (kind == Type.RESOLVED and not moved)
     deadline = receipt.get("deadline")
     return replace(
@@ -109,6 +109,19 @@ def conclude(unfinished: Effect, now: datetime) -> Change:
     due_at = now if doubt and unfinished.terms.recovery is Recovery.RECEIVER else None
     ended = replace(unfinished, state=state, grounds=Grounds.RESTORED, doubt=doubt, due_at=due_at)
     return change(unfinished, ended, now, Type(state))
+
+
+def _with_marks(terms: Terms, receipt: dict[str, Any]) -> Terms:
+    """With what each receipt says of its effect's terms."""
+    undo = None
+    if "undoes" in receipt:
+        generation = receipt.get("undoes_generation", 0)
+        stated = Undo(
+            receipt["undoes"], receipt["action"], generation, None, receipt.get("operator")
+        )
+        undo = terms.undo or stated
+    is_ended = terms.undo_on_failure or receipt["type"] == Type.UNDO_REQUESTED
+    return replace(terms, observed="observed" in receipt, undo=undo, undo_on_failure=is_ended)
 
 
 def _keyed_digest(receipt: dict[str, Any]) -> bytes | None:

@@ -52,7 +52,7 @@ class Process:
     def switch_to(self, prepared: Replica) -> None:
         replaced = self.current if self._replicas else None
         for each in self._replicas:
-            each.outdated = each.tools.unlike(prepared.tools)
+            each.outdated, each.is_replaced = each.tools.unlike(prepared.tools), True
         self._replicas.append(prepared)
         self.current = prepared
         prepared.capacity.apply_limits()
@@ -147,6 +147,7 @@ class Process:
             task.cancel()
         await asyncio.wait([*self._retiring, *self._run_only(())])
         for each in self._replicas:
+            await each.recalls.close()
             await each.recoverer.close()
             await each.dispatcher.close()
 

@@ -24,6 +24,9 @@ from gateway.engine.perform import Performer
 from gateway.engine.permit import Permitter
 from gateway.engine.recover import Recoverer
 from gateway.engine.runs import Runs
+from gateway.engine.undo import passes
+from gateway.engine.undo.passes import RecallPasses
+from gateway.engine.undo.undoing import Undoer
 from gateway.replica.lasting import Lasting
 from gateway.replica.parts import HeldParts
 from gateway.replica.retention import EXCESS_SECONDS, Retention
@@ -44,6 +47,7 @@ class Replica:
         self.revoked_tokens = lasting.revoked_tokens
         self.requests: Counter[str] = Counter()  # under way, by the tool that they name
         self.outdated: set[str] = set()  # tools that a reload has since changed or removed
+        self.is_replaced = False
 
         self.access = Access(config, lasting.of_api)
         self.capacity: Capacity = Capacity(config, earlier.capacity if earlier else None)
@@ -109,6 +113,12 @@ class Replica:
             self.capacity,
             server.lease_seconds,
         )
+        self.recalls = RecallPasses(
+            database,
+            Undoer(config, database, self.performer, payloads, self.capacity),
+            server.lease_seconds,
+            may_go_on=lambda: not (self.draining or self.is_replaced),
+        )
         self._retention = Retention(config, background)
         self.runs = Runs(self.access, background, lasting.waiters, lease, secret)
 
@@ -122,13 +132,14 @@ class Replica:
 
     @property
     def has_attempts(self) -> bool:
-        return self._admitter.busy or self.dispatcher.busy
+        return self._admitter.busy or self.dispatcher.busy or self.recalls.busy
 
     def jobs(self) -> list[Job]:
         """They run while this configuration is the active one."""
         scan_seconds = min(_SCAN_SECONDS, self.config.server.lease_seconds / 5)
         return [
             Job("recovery", self._recover_once, scan_seconds),
+            Job("recalls", self.recalls.run_once, passes.INTERVAL_SECONDS),
             Job("retention", self._retention.run_once, self._retention.interval_seconds),
             Job("counting refusals", self._retention.count_refusals, 1),
             Job("keeping to shares", self._retention.drop_excess, EXCESS_SECONDS),
@@ -141,7 +152,7 @@ class Replica:
 
     def _keep_carrier(self, tool: str, settings: object, make: Callable[[], Carrier]) -> Carrier:
         def is_in_use() -> bool:
-            return tool in self.requests or tool in self.capacity.slots
+            return tool in self.requests or tool in self.capacity.slots or self.recalls.busy
 
         return self.parts.keep(f"the tool {tool}", settings, make, is_in_use)
 

@@ -60,9 +60,17 @@ def _each(plain: str, binary: str | None = None) -> str:
     )
 
 
+# Of the row named `e`. It is not stored, since an undo can succeed in many ways, and be corrected.
+UNDONE_BY = """CASE WHEN e.state = 'succeeded' THEN (
+    SELECT u.id FROM effect_gateway.effects u
+    WHERE u.terms ? 'undo' AND u.terms->'undo'->>'effect' = e.id::text AND (
+        u.state = 'succeeded' AND coalesce(u.terms->'undo'->>'generation', '0') = e.generation::text
+    ) IS TRUE LIMIT 1
+) END"""
+
 # The rows named `e`, as JSON that `decode` reads. PostgreSQL breaks base64 into lines.
-AS_JSON = "coalesce(json_agg((SELECT one FROM (SELECT {}) one)), '[]')".format(
-    _each("e.{name}", "replace(encode(e.{name}, 'base64'), chr(10), '') AS {name}")
+AS_JSON = "coalesce(json_agg((SELECT one FROM (SELECT {}, {} AS undone_by) one)), '[]')".format(
+    _each("e.{name}", "replace(encode(e.{name}, 'base64'), chr(10), '') AS {name}"), UNDONE_BY
 )
 
 _APPLY = f"""

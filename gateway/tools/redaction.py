@@ -16,7 +16,7 @@ WITHHELD = (MARK[0], "body")  # it could not be searched
 DIGESTS = re.compile(r"digest|md5|checksum|crc32|sha-?(1|256)|x-goog-hash")
 HINT_BYTES = 3
 
-_REDACTED = b"[redacted]"
+REDACTED = b"[redacted]"
 _MIN_BASE64_BYTES = 6  # a shorter secret's base64 would occur by chance
 _RECENT = 4  # each one more slows the search of every answer
 _WIDEST = 4  # UTF-32's bytes to a character
@@ -184,10 +184,10 @@ def marked(headers: Headers) -> Headers:
 
 def _spellings(secret: str) -> Iterator[tuple[str, bytes]]:
     """Each with what takes its place. A number stays a number, and base64 stays base64."""
-    yield secret, b"9" * len(secret) if secret.isdecimal() else _REDACTED
+    yield secret, b"9" * len(secret) if secret.isdecimal() else REDACTED
     plain = secret.encode(errors="surrogateescape")
     if len(plain) >= _MIN_BASE64_BYTES:
-        filler = _REDACTED.ljust(len(plain), b"*")[: len(plain)]
+        filler = REDACTED.ljust(len(plain), b"*")[: len(plain)]
         for offset in range(3):
             text, stand_in = _base64(plain, offset).decode(), _base64(filler, offset)
             yield text, stand_in

@@ -25,6 +25,7 @@ from gateway.web.api import (
     authority,
     effects,
     policy,
+    recalls,
     receipts,
     reconcile,
     report,
@@ -55,6 +56,7 @@ def routes() -> FastAPI:
     )
     api.include_router(effects.router)
     api.include_router(runs.router)
+    api.include_router(recalls.router)
     api.include_router(authority.router)
     api.include_router(users.router)
     api.include_router(policy.router)

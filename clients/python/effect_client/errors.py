@@ -150,6 +150,10 @@ class Cancelled(EffectError, code=Code.CANCELLED):
     """The key was cancelled, or its effect rejected."""
 
 
+class Undone(EffectError, code=Code.UNDONE):
+    """The effect happened, and was then undone on purpose."""
+
+
 class ResultUnavailable(EffectError, code=Code.RESULT_UNAVAILABLE):
     """The tool answered, and the answer is not kept."""
 

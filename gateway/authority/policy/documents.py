@@ -1,6 +1,6 @@
 """The `input` document that a policy judges, and the decision that it gives back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -44,9 +44,13 @@ def local_time(now: datetime, timezone: str) -> dict[str, str | int]:
 class OfferedGrants:
     """A caller's grants as they bear on one action, worked out once for the calls to it."""
 
-    def __init__(self, caller: CallerState, action: str, spent: frozenset[str]) -> None:
-        self.role = caller.role
-        self.deciding = deciding_grants(action, caller.grants, caller.ended)
+    def __init__(self, caller: CallerState, actions: Sequence[str], spent: frozenset[str]) -> None:
+        """The limits of all these actions hold, and the first is the call's own."""
+        self.role, action = caller.role, actions[0]
+        groups = (
+            one for each in actions for one in deciding_grants(each, caller.grants, caller.ended)
+        )
+        self.deciding = list({group[0].id: group for group in groups}.values())
         self.damaged = [grant for grants in self.deciding for grant in grants if grant.unreadable]
         self.needed = {name for grants in self.deciding for one in grants for name in one.fields}
         self.covers: dict[str | None, bool] = {one.id: one.covers(action) for one in caller.grants}

@@ -16,6 +16,7 @@ from gateway.model.call import Call, Identity, Role, Unmatched, only_agents
 from gateway.model.decisions import Decision, Phase, Question, Rule, deny
 from gateway.model.grants import deciding_grants, hold_to_grants
 from gateway.model.messages import header
+from gateway.model.recalls import COMMAND_LINE
 from gateway.model.request import ambiguity
 from gateway.store import authority_snapshot, policies
 from gateway.store.authority_snapshot import AuthoritySnapshot
@@ -163,7 +164,9 @@ class Evaluation:
         self.policy_digest = engine.digest
         self.snapshot, self._engine, self._now = snapshot, engine, now
         self._local = documents.local_time(now, settings.timezone) if engine.reads_request else None
-        self._offers: dict[tuple[str, str, frozenset[str]], documents.OfferedGrants] = {}
+        self._offers: dict[
+            tuple[str, tuple[str, ...], frozenset[str]], documents.OfferedGrants
+        ] = {}
         # One deadline for all its questions, since a revocation waits for the whole transaction.
         self._timeout_seconds = settings.timeout_seconds
         self._deadline = time.monotonic() + settings.timeout_seconds
@@ -175,7 +178,8 @@ class Evaluation:
         if patient:
             return [await self.decide_patiently(each) for each in questions]
         found: list[Decision | Deferred | None] = [
-            self._refusal(question) or (Deferred.SLOW if self._is_large(question.call) else None)
+            self._before_policy(question)
+            or (Deferred.SLOW if self._is_large(question.call) else None)
             for question in questions
         ]
         asked = [
@@ -189,8 +193,8 @@ class Evaluation:
         return [next(answers) if early is None else early for early in found]
 
     async def decide_patiently(self, question: Question) -> Decision:
-        if refusal := self._refusal(question):
-            return refusal
+        if decision := self._before_policy(question):
+            return decision
         document = await asyncio.to_thread(self._document, question)
         try:
             seconds = max(self._deadline - time.monotonic(), 0.001)
@@ -225,11 +229,11 @@ class Evaluation:
         return documents.document(question, self._offer(question), self._now, self._local)
 
     def _offer(self, question: Question) -> documents.OfferedGrants:
-        credential_id, action = question.call.identity.credential_id, question.call.action
-        key = credential_id, action, question.spent
+        credential_id, actions = question.call.identity.credential_id, question.call.limited_as
+        key = credential_id, actions, question.spent
         if key not in self._offers:
             caller = self.snapshot.callers[credential_id]
-            self._offers[key] = documents.OfferedGrants(caller, action, question.spent)
+            self._offers[key] = documents.OfferedGrants(caller, actions, question.spent)
         return self._offers[key]
 
     def _is_large(self, call: Call) -> bool:
@@ -238,12 +242,21 @@ class Evaluation:
             self._engine.reads_request and bool(header(call.request.headers, "content-encoding"))
         )
 
-    def _refusal(self, question: Question) -> Decision | None:
+    def _before_policy(self, question: Question) -> Decision | None:
+        """What the gateway decides without the policy."""
         call = question.call
-        if revoked := revocation(self.snapshot, call.identity):
+        who = call.identity
+        if call.operator is not None:  # its caller and its user may well be revoked
+            who = Identity(call.operator, who.credential_id)
+        if who.credential_id != COMMAND_LINE and (revoked := revocation(self.snapshot, who)):
             return revoked
         if call.tool in self.snapshot.paused:
             return deny(Rule.TOOL_PAUSED, f"An operator has paused the tool {call.tool}.")
+        if call.operator is not None:
+            return Decision(True)
+        held = self.snapshot.callers[call.identity.credential_id].grants
+        if call.terms.undo is not None and all(each.action != call.action for each in held):
+            return deny(Rule.UNDO, f"No live grant names {call.action}, and no * matches an undo.")
         if self._engine.reads_request and call.content.odd_names:
             why = ambiguity.odd_name(call.content.odd_names[0])
             return deny(Rule.ODD_FIELD, f"The policy may judge any field. {why}")

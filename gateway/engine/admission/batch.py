@@ -10,6 +10,7 @@ from gateway.authority.budgets import BudgetReservations, refusal_to_give
 from gateway.authority.policy.engine import Deferred
 from gateway.authority.policy.evaluator import Evaluation
 from gateway.config.settings import Config
+from gateway.engine import refusals
 from gateway.engine.admission import key_lookups, observing, rules
 from gateway.engine.admission.matching import Match
 from gateway.engine.admission.queue import AdmissionRequest
@@ -122,9 +123,16 @@ class AdmissionBatch:
             case Step.PARK:
                 return await self._park(member, decision)
             case Step.ANSWER:
-                first = rules.make_way(member.case, self._tx.now)
+                first = rules.make_way(member.case, self._tx.now) or self._if_undone(member.case)
                 context = replace(self._context, grant_id=decision.grant)
                 return first or rules.answer(member.case, context)
+
+    def _if_undone(self, case: Case) -> Admission | None:
+        """A step on record still replays, or its run could not retrace its way."""
+        if case.kind is not rules.Kind.REPLAY or case.effect is None or not case.effect.undone_by:
+            return None
+        is_on_record = self._steps is not None and self._steps.effect_key(case.call) is not None
+        return None if is_on_record else Admission(refusals.undone(case.effect), case.effect)
 
     def _observed(self, member: _Member, enforced: Admission, decision: Decision) -> Admission:
         case = member.case
@@ -202,6 +210,8 @@ class AdmissionBatch:
 
     def _payers(self, call: Call, decision: Decision) -> list[tuple[Grant, list[Grant]]]:
         """The decision's grants whose pattern has a budget, each with the budgeted grants of it."""
+        if call.operator is not None:
+            return []
         budgeted = [
             each for each in self._callers[call.identity.credential_id].grants if each.budgets
         ]
@@ -232,7 +242,9 @@ class AdmissionBatch:
         caller = self._callers.get(call.identity.credential_id)
         if caller is None:
             return []
-        return caller.grants + [each for each in caller.ended if each.covers(call.action)]
+        return caller.grants + [
+            each for each in caller.ended if any(map(each.covers, call.limited_as))
+        ]
 
     def _approver_is_revoked(self, effect: Effect | None) -> bool:
         if (credential_id := approver_credential(effect)) is None:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from gateway.engine.admission.matching import Match, match
 from gateway.engine.admission.queue import AdmissionRequest
-from gateway.model.call import Call
+from gateway.model.call import Call, Intent
 from gateway.model.effect import Effect
 from gateway.model.key_records import AddedKey, KeyRecords
 from gateway.model.request import business_keys
@@ -51,6 +51,7 @@ async def matched(tx: Transaction, records: KeyRecords, call: Call, of_step: byt
         revived = [one for each in holders for one in await keys.revived(tx, each)]
         ends = {
             each.id: each.id == intent.undone
+            or _precedes_undo(each, intent)
             or await is_over(tx, each, business.rules, intent.subject)
             for each in (*holders, *revived)
         }
@@ -62,6 +63,15 @@ async def matched(tx: Transaction, records: KeyRecords, call: Call, of_step: byt
         return found
     # It may be a new intent, which a key that stayed with this effect would swallow for good.
     return replace(found, keys=(), is_undecided=effect.state in _ENDED)
+
+
+def _precedes_undo(holder: Effect, intent: Intent) -> bool:
+    """What failed, or came before an effect, has not undone it."""
+    if intent.after is None or holder.state not in (State.SUCCEEDED, State.FAILED):
+        return False
+    return (
+        holder.state is State.FAILED or (holder.first_sent_at or holder.created_at) < intent.after
+    )
 
 
 async def recovered(tx: Transaction, records: KeyRecords, call: Call, stored: Effect) -> Match:

@@ -12,6 +12,7 @@ from gateway.model import receipts
 from gateway.model.changes import observed
 from gateway.model.changes.claims import ClaimContext
 from gateway.model.decisions import Decision
+from gateway.model.effect import Effect
 from gateway.model.observations import Would
 from gateway.model.problems import Code, Problem
 from gateway.model.receipts import Type
@@ -54,7 +55,7 @@ def write(
         if change := observed.before_repeat(effect, is_its_own, now):
             return case, Admission(Verdict.AGAIN, change=change)
         if not (is_its_own and effect.state is State.RELEASED and not effect.replaced):
-            case, facts = _apart(case), facts | {"repeats": effect.id}
+            case, facts = _apart(case, effect), facts | {"repeats": effect.id}
     return case, _with(rules.start(case, context), facts)
 
 
@@ -72,13 +73,14 @@ def _facts(case: Case, enforced: Admission, decision: Decision) -> dict[str, Any
     return {"observed": True, "would": would} | ({"rule": rule} if rule else {})
 
 
-def _apart(case: Case) -> Case:
+def _apart(case: Case, first: Effect) -> Case:
     """As an effect of its own, under its header's key if that is unused."""
     intent = case.call.intent
     assert intent is not None
     unused = intent.header_keys[-1:] if case.match.by_business_key else ()
     digest = unused[0] if unused else os.urandom(32)
-    call = replace(case.call, intent=replace(intent, key="", key_digest=digest))
+    terms = replace(case.call.terms, repeats=first.id if first.state is not State.FAILED else None)
+    call = replace(case.call, terms=terms, intent=replace(intent, key="", key_digest=digest))
     return Case(Kind.NEW, call, None, Match(call))
 
 

@@ -43,7 +43,12 @@ class Case(Struct, frozen=True):
     @property
     def is_own(self) -> bool:
         """Under a shared key, the effect may be another caller's."""
-        return self.effect is None or self.effect.principal == self.call.identity.principal
+        if (effect := self.effect) is None:
+            return True
+        return (effect.principal, effect.operator) == (
+            self.call.identity.principal,
+            self.call.operator,
+        )
 
     @property
     def known(self) -> Effect | None:
@@ -105,6 +110,8 @@ def classify(match: Match, by_recovery: bool, waited: bool) -> Case:
         kind = Kind.MISMATCH
     elif effect.state is State.RELEASED and not effect.replaced:
         kind = Kind.NEW
+    elif call.terms.undo is not None and match.by_business_key:
+        kind = Kind.MISMATCH  # an equal request may have been meant for another effect
     elif (effect.state, effect.attempt) == (State.SUSPENDED, call.resumes):
         kind = Kind.RESUME
     else:

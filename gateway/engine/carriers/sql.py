@@ -108,7 +108,7 @@ class SqlCarrier:
         """The second check. Gives what the receipt says of it."""
         privileges.scope_to_effect(tx, claimed)
         tx.queue_settings()
-        evaluation = await self._evaluator.lock_and_read(tx, [call.identity], [call.action])
+        evaluation = await self._evaluator.lock_and_read(tx, [call.identity], call.limited_as)
         (decision,) = await evaluation.decide_all([decisions.at_commit(call, claimed)])
         decision = decisions.confirm(decision, claimed)
         if not decision.allow:

@@ -96,13 +96,17 @@ def unused(
 
 
 def reopen(current: Effect, actor: Actor, now: datetime) -> Change:
-    if current.state not in (State.FAILED, State.SUSPENDED):
-        raise conflict(
-            current, f"It is {current.state}; only a failed or suspended effect is reopened."
-        )
+    if current.state not in (State.FAILED, State.SUSPENDED) and current.undone_by is None:
+        detail = f"It is {current.state}; only a failed, suspended or undone effect is reopened."
+        raise conflict(current, detail)
+    if current.terms.undo_on_failure:
+        raise conflict(current, "The run has been undone, and never goes on. Begin a new one.")
+    if current.terms.undo is not None:
+        raise conflict(current, f"It is an undo. Undo effect {current.terms.undo.effect} again.")
     if current.replaced:
         raise conflict(current, "A later request has taken its business key.")
-    after = replace(next_generation(current), state=State.RELEASED, grounds=Grounds.OPERATOR)
+    grounds = Grounds.UNDONE if current.undone_by else Grounds.OPERATOR
+    after = replace(next_generation(current), state=State.RELEASED, grounds=grounds, undone_by=None)
     if current.is_run and current.action != RUN_TOOL and not current.erased:
         after = replace(after, tries=0, due_at=now)  # a durable function: a worker picks it up
     return change(current, after, now, Type.REOPENED, None, **actor.facts)

@@ -94,6 +94,10 @@ def correct(
     if happened == (current.state is State.SUCCEEDED):
         hint = " To let its key run again, reopen it." * (current.state is State.FAILED)
         raise conflict(current, f"It is {current.state}, so the record says that already.{hint}")
+    if current.undone_by is not None:
+        raise conflict(
+            current, f"It was undone by {current.undone_by}. To free its key, reopen it."
+        )
     if not happened and current.conflict:
         raise conflict(current, "It may have happened twice. Acknowledge its conflict first.")
     # Unless its latest attempt has answered, that one may still be on its way.

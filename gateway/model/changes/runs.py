@@ -44,6 +44,7 @@ class Task(Struct, frozen=True):
     function: str | None  # None for a block of code, which only its own caller can enter again
     input: bytes  # JSON
     fingerprint: bytes
+    undo_on_failure: bool = False
 
     @property
     def request(self) -> Request:
@@ -63,12 +64,15 @@ _ENDS = {
 }
 
 
-def task(function: str | None, given: str | None, max_nesting: int) -> Task:
-    if function is None and given is not None:
-        raise invalid("Only a durable function has an input. Name the function.")
+def task(function: str | None, given: str | None, undo_on_failure: bool, max_nesting: int) -> Task:
+    if function is None and (given is not None or undo_on_failure):
+        raise invalid(
+            "Only a durable function has an input, or is undone on failure. Name the function."
+        )
     text = "null" if given is None else given
     bound = ["run/1", action(function), parsed("input", text, max_nesting)]
-    return Task(function, text.encode(), hashlib.sha256(exact_json.canonical(bound)).digest())
+    printed = hashlib.sha256(exact_json.canonical(bound)).digest()
+    return Task(function, text.encode(), printed, undo_on_failure)
 
 
 def parsed(name: str, text: str, max_nesting: int) -> object:
@@ -120,7 +124,7 @@ def begin(
         fingerprint=what.fingerprint,
         salt=os.urandom(16),
         state=State.RELEASED,
-        terms=terms,
+        terms=replace(terms, undo_on_failure=what.undo_on_failure),
         request_revision=next_revision(None),
         trace_id=trace_id or secrets.token_hex(16),
         first_attempt=1,
@@ -133,6 +137,7 @@ def begin(
 
 
 def take_over(run: Effect, identity: Identity, worker: str, terms: Terms, now: datetime) -> Change:
+    terms = replace(terms, undo_on_failure=run.terms.undo_on_failure)
     return _start(run, replace(run, terms=terms), identity, worker, now)
 
 
@@ -164,6 +169,21 @@ def end(run: Effect, ending: Ending, document: bytes, now: datetime) -> Change:
     )
     outcome = Outcome(state, Grounds.CALLER, Answer(status, JSON_HEADERS, document))
     return outcomes.keep(run, after, outcome, now, Type(state))
+
+
+def has_failed_for_good(run: Effect) -> bool:
+    """It was stopped, or no worker will pick it up again."""
+    return run.state is State.FAILED or (run.state is State.IN_DOUBT and run.due_at is None)
+
+
+def before_undoing(run: Effect, actor: Actor, now: datetime) -> Change | None:
+    """After this it can take no step, and cannot be reopened."""
+    if run.state in (State.SUCCEEDED, State.CANCELLED) or run.grounds is Grounds.UNDONE:
+        return None
+    state = State.CANCELLED if run.state is State.RELEASED else State.FAILED
+    terms = replace(run.terms, undo_on_failure=True)
+    after = replace(run, state=state, grounds=Grounds.UNDONE, doubt=False, due_at=None, terms=terms)
+    return change(run, after, now, Type.UNDO_REQUESTED, None, **actor.facts)
 
 
 def close_step(run: Effect, step: OpenStep, actor: Actor, now: datetime) -> Change | None:
@@ -241,7 +261,7 @@ def _start(
         deadline=now + timedelta(seconds=run.terms.timeout_seconds),
         due_at=None,
         credential_id=identity.credential_id,
-        claims=identity.claims if identity.user_id else None,  # for the user's name
+        claims=identity.claims if identity.user_id or run.terms.undo_on_failure else None,
     )
     return change(
         current,

@@ -25,7 +25,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import JSONB
 
 SCHEMA = "effect_gateway"
-VERSION = "0011"  # of the newest migration
+VERSION = "0012"  # of the newest migration
 
 metadata = MetaData(
     schema=SCHEMA,
@@ -244,6 +244,12 @@ effects = Table(
     CheckConstraint("NOT erased OR (key IS NULL AND subject IS NULL)", name="effects_erased"),
     Index("effects_by_caller", "caller", "id"),
     Index("effects_by_user", "user_id", "id", postgresql_where=text("user_id IS NOT NULL")),
+    Index("effects_by_run", "run", "id", postgresql_where=text("run IS NOT NULL")),
+    Index(
+        "effects_undoing",
+        text("((terms -> 'undo'::text) ->> 'effect'::text)"),
+        postgresql_where=text("terms ? 'undo'"),
+    ),
     Index("effects_running", "id", postgresql_where=text("state = 'running'")),
     Index("effects_due", "due_at", postgresql_where=text("due_at IS NOT NULL")),
     Index("effects_waiting", "id", postgresql_where=text("state IN ('pending', 'in_doubt')")),
@@ -290,6 +296,41 @@ steps = Table(
     Column("note", Text),  # JSON that only workers read
     CheckConstraint("key_digest IS NOT NULL OR note IS NOT NULL", name="steps_recorded"),
     Index("steps_by_key", "key_digest"),
+)
+
+# gateway.model.recalls explains these two.
+recalls = Table(
+    "recalls",
+    metadata,
+    Column("id", _UUID, primary_key=True),
+    _required("of", Text),
+    _required("name", Text),
+    _required("since_text", Text),
+    _required("principal", Text),
+    Column("since", TIME),
+    _required("caller", Text),
+    _required("actor", Text),
+    _required("credential_id", Text),
+    Column("claims", LargeBinary),
+    _required("started_at", TIME),
+    Column("due_at", TIME),
+    Column("holder", _UUID),
+    UniqueConstraint("of", "name", "since_text", "principal", name="recalls_one_per_source"),
+    Index("recalls_due", "due_at", postgresql_where=text("due_at IS NOT NULL")),
+)
+
+recalled = Table(
+    "recalled",
+    metadata,
+    Column("recall", _UUID, primary_key=True),
+    Column("effect_id", _UUID, primary_key=True),
+    _required("sent_at", TIME),
+    _required("first_attempt", Integer),
+    _required("verdict", Text),
+    Column("code", Text),
+    Column("why", Text),
+    Column("undo_id", _UUID),
+    Index("recalled_in_order", "recall", "sent_at", "effect_id"),
 )
 
 # Requests, answers and evidence, as bytes: jsonb would rewrite them and refuse NUL.

@@ -30,6 +30,7 @@ class Held(Body):
 class Enter(Held):
     function: str | None = Field(default=None, description="With it, any worker can finish it.")
     input: str | None = Field(default=None, description="The function's, as JSON text.")
+    undo_on_failure: bool = Field(default=False, description="For a function that fails for good.")
     wait_seconds: float = Field(default=0, ge=0, description="While another worker holds it.")
 
 
@@ -92,7 +93,9 @@ async def claim(request: Request, who: Who, body: Enter) -> Claim:
     replica = replica_of(request)
     if replica.draining:
         raise Problem(Code.UNAVAILABLE, "This gateway is shutting down. Ask another.")
-    to_run = task(body.function, body.input, replica.config.limits.max_nesting)
+    to_run = task(
+        body.function, body.input, body.undo_on_failure, replica.config.limits.max_nesting
+    )
     trace_id = asgi.trace_id(request.scope)
     return await replica.runs.claim(who, body.id, body.worker, to_run, trace_id, body.wait_seconds)
 

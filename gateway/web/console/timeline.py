@@ -34,6 +34,7 @@ _TITLES: dict[str, str] = {
     Type.CORRECTED: "Corrected from {previous_state} to {resolution} by {actor}",
     Type.REOPENED: "Reopened by {actor}",
     Type.ERASED: "Erased by {actor}",
+    Type.UNDO_REQUESTED: "Ended by {actor}, to be undone",
     Type.OBSERVED: "A repeat was forwarded before its outcome was known",
 }
 _GROUNDS: dict[str, str] = {
@@ -57,6 +58,7 @@ _GROUNDS: dict[str, str] = {
     Grounds.CALLER: "Its caller cancelled it",
     Grounds.REJECTED: "An approver rejected it",
     Grounds.REPLACED: "It had not happened, and now never will",
+    Grounds.UNDONE: "It was undone",
     Grounds.LAPSED: "It was not approved and begun in time",
     Grounds.RUN_ENDED: "Its run was closed or stopped",
     Grounds.RESTORED: "The database was restored from a backup",
@@ -80,6 +82,7 @@ _FACTS = {
     "setting": "Setting",
     "credential_id": "Credential",
     "follows": "Follows",
+    "undoes": "Undoes",
     "would": "Only observed. Enforcing would",
     "repeats": "Repeats",
     "approved_by": "Approved by",

@@ -190,6 +190,12 @@ def _summarize(invariants: Invariants, report: Report) -> None:
             f"{invariants.in_state('succeeded'):,} succeeded, "
             f"{invariants.in_state('in_doubt'):,} in doubt."
         )
+    if undone := invariants.undos.undone:
+        report.notes.append(f"Effects that were undone, each once: {undone:,}.")
+    for recall, count in invariants.undos.whole_lists.items():
+        report.notes.append(
+            f"The recall {recall} left nothing out of its list of {count:,} effects."
+        )
     if invariants.observed:
         report.notes.append(
             f"Calls that were only observed: {invariants.observed:,}. They were forwarded whatever "

@@ -8,6 +8,8 @@ from datetime import datetime
 from sys import intern
 from typing import Any, NamedTuple
 
+from effect_client.audit.undos import Undos
+
 MOVES = {
     "unused": {"running", "pending", "cancelled"},
     "pending": {"running", "released", "cancelled", "succeeded"},
@@ -69,6 +71,7 @@ class Invariants:
         self.restores: list[Receipt] = []
         self.conflicts: dict[str, int] = {}  # by effect, until an operator acknowledges it
         self.corrections = 0
+        self.undos = Undos()
         self.observed = 0  # calls that were forwarded with nothing enforced
         self._keys: dict[bytes, _Key] = {}
         self._holders: dict[bytes, bytes] = {}  # by each added key, the own key of its effect
@@ -89,12 +92,20 @@ class Invariants:
 
     def broken_by(self, receipt: Receipt) -> list[str]:
         """The invariants that the next receipt breaks."""
+        was_undone = self.undos.is_undone(receipt.get("effect_id", ""))
+        return [*self._of_keys(receipt, was_undone), *self.undos.broken_by(receipt)]
+
+    def _of_keys(self, receipt: Receipt, was_undone: bool) -> list[str]:
         self.observed += "would" in receipt and receipt.get("count", 1)
         if "revision" not in receipt and receipt["type"] not in _CHANGES:
             self._track_authority(receipt)
             unauthorized = self._unauthorized(receipt) if receipt["type"] == "read" else ()
             return [*self._added_keys(receipt), *unauthorized]
-        broken = [*self._succession(receipt), *self._permit(receipt), *self._move(receipt)]
+        broken = [
+            *self._succession(receipt),
+            *self._permit(receipt),
+            *self._move(receipt, was_undone),
+        ]
         broken += [*self._added_keys(receipt), *self._step(receipt)]
         # A change that names a policy records that the policy allowed it, unless it is a denial.
         if receipt["type"] == "admitted" or (
@@ -167,7 +178,7 @@ class Invariants:
             if state != "succeeded" and not is_final:
                 yield f"Effect {effect} had a permit at receipt {given}, and is {state} unprobed."
 
-    def _move(self, receipt: Receipt) -> list[str]:
+    def _move(self, receipt: Receipt, was_undone: bool) -> list[str]:
         kind, state, revision = receipt["type"], intern(receipt["state"]), receipt["revision"]
         digest, effect = bytes.fromhex(receipt["key_digest"]), receipt["effect_id"]
         before = self._keys.get(digest, _UNUSED)
@@ -192,7 +203,12 @@ class Invariants:
         if before.state == "succeeded" and kind in ("succeeded", "admitted"):
             again = "succeeds" if kind == "succeeded" else "is sent"
             return [f"Effect {effect} {again} again: its key succeeded at receipt {before.since}."]
-        if (moved or kind == "admitted") and state not in MOVES.get(before.state, ()):
+        is_freed = was_undone and (kind, state) == ("reopened", "released")
+        if (
+            (moved or kind == "admitted")
+            and state not in MOVES.get(before.state, ())
+            and not is_freed
+        ):
             return [f"Effect {effect} moves from {before.state} to {state}, which is not legal."]
         # Only a SQL tool's attempt is stopped by the cancel itself.
         is_stopped = receipt.get("recovery") == "transaction" and not before.doubt
@@ -220,6 +236,8 @@ class Invariants:
 
     def _unauthorized(self, receipt: Receipt) -> Iterator[str]:
         what = f"Effect {receipt['effect_id']}" if "effect_id" in receipt else "A read"
+        if "operator" in receipt and "undoes" in receipt:  # its own caller may well be revoked
+            receipt = {**receipt, "caller": receipt["operator"], "user_id": ""}
         for name in ("grant_id", "credential_id", "caller", "user_id", "tool"):
             if (index := self._withdrawn.get((name, receipt.get(name, "")))) is not None:
                 yield (

@@ -38,6 +38,7 @@ class Code(StrEnum):
     RUN_SUPERSEDED = "run_superseded", 409, Next.STOP
     CONFLICT = "conflict", 409, Next.STOP
     CANCELLED = "cancelled", 410, Next.STOP
+    UNDONE = "undone", 410, Next.STOP
     RESULT_UNAVAILABLE = "result_unavailable", 410, Next.STOP
     TOO_LARGE = "too_large", 413, Next.FIX_REQUEST
     PAYLOAD_MISMATCH = "payload_mismatch", 422, Next.STOP

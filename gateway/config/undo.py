@@ -1,0 +1,94 @@
+"""An operation's `undo`: the call that makes up for one of its effects."""
+
+from typing import Annotated, Any
+from urllib.parse import urlencode
+
+from pydantic import JsonValue
+
+from gateway.config.values import Section, checked_by
+from gateway.model import mcp, templates
+from gateway.model.messages import JSON_HEADERS, Headers, Request
+from gateway.model.request import exact_json
+from gateway.model.request.content import URLENCODED
+from gateway.model.request.fields import Field, as_text, field
+from gateway.model.request.paths import METHODS
+from gateway.model.templates import ValueOf
+
+ANSWER = "answer"
+
+
+def answer_field(name: str) -> Field | None:
+    """Of `answer.id`, or of `answer`, which is all of it. None for any other placeholder."""
+    if name == ANSWER:
+        return Field("body", ())
+    is_of_answer = name.startswith((f"{ANSWER}.", f"{ANSWER}["))
+    return field("body" + name.removeprefix(ANSWER)) if is_of_answer else None
+
+
+def _check_names(template: Any) -> None:
+    for name in templates.names(template):
+        try:
+            name == templates.UPSTREAM_KEY or answer_field(name) or field(name)
+        except ValueError:
+            raise ValueError(
+                f"{{{name}}} is no field. Write one of the answer, such as {{answer.id}}, or of "
+                "the request, such as {body.order} or {path.id}"
+            ) from None
+
+
+def _check_request(template: str) -> None:
+    method, _, target = template.partition(" ")
+    if method not in METHODS or not templates.is_target(target):
+        raise ValueError('write a method and a path, such as "DELETE /tasks/{answer.id}"')
+    _check_names(target)
+
+
+_Members = Annotated[dict[str, JsonValue], checked_by(_check_names)]
+
+
+class _Undo(Section):
+    @property
+    def reads_answer(self) -> bool:
+        return any(map(answer_field, self._names))
+
+    @property
+    def request_fields(self) -> list[str]:
+        return [e for e in self._names if e != templates.UPSTREAM_KEY and not answer_field(e)]
+
+    @property
+    def _names(self) -> list[str]:
+        return list(templates.names([value for _, value in self]))
+
+
+class HttpUndo(_Undo):
+    request: Annotated[str, checked_by(_check_request)]
+    body: _Members | None = None
+
+    def made(self, value_of: ValueOf, headers: Headers, as_form: bool) -> Request:
+        method, _, target = self.request.partition(" ")
+        path, query = templates.target(target, value_of)
+        if self.body is None:
+            return Request(method, path, query, headers, b"")
+        body = templates.filled(self.body, value_of)
+        if as_form:
+            typed = (*headers, ("content-type", URLENCODED))
+            return Request(method, path, query, typed, urlencode(_pairs("", body)).encode())
+        return Request(method, path, query, (*headers, *JSON_HEADERS), exact_json.canonical(body))
+
+
+class McpUndo(_Undo):
+    tool: Annotated[str, checked_by(mcp.check_name)]
+    arguments: _Members = {}
+
+    def made(self, value_of: ValueOf, headers: Headers, as_form: bool) -> Request:
+        body = exact_json.canonical(templates.filled(self.arguments, value_of))
+        return Request("POST", f"/{mcp.spelled(self.tool)}", "", (*headers, *JSON_HEADERS), body)
+
+
+def _pairs(name: str, value: Any) -> list[tuple[str, str]]:
+    if not isinstance(value, dict | list):
+        return [(name, as_text(value) or "")]
+    members = value.items() if isinstance(value, dict) else enumerate(value)
+    return [
+        pair for at, each in members for pair in _pairs(f"{name}[{at}]" if name else str(at), each)
+    ]

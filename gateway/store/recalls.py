@@ -1,0 +1,212 @@
+"""Recalls and their lists."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import msgspec
+from sqlalchemy import select, update
+from sqlalchemy.dialects.postgresql import insert
+
+from gateway.model.effect import RUN_TOOL
+from gateway.model.recalls import Of, Recall, Recalled, Source, Standing, Verdict
+from gateway.store.effects import UNDONE_BY
+from gateway.store.postgres.database import Transaction
+from gateway.store.schema.tables import recalls
+
+_LAST_ID = "ffffffff-ffff-ffff-ffff-ffffffffffff"
+_SCAN_SIZE = 1000
+_ALONG = {Of.RUN: "run = $1::uuid", Of.EFFECT: "id = $1::uuid"}
+
+# Every effect that was ever sent is listed, whatever its state: a late answer may yet change that.
+# The verifier in effect_client/audit/undos.py has the same rule.
+_SCAN = f"""
+SELECT id::text, (
+    (attempt > 0 OR state = 'succeeded') AND tool <> '{RUN_TOOL}' AND NOT terms ?| '{{{{read, undo}}}}'
+    AND ($3::timestamptz IS NULL OR coalesce(first_sent_at, created_at) >= $3)
+    -- A re-send may run under another grant than the attempt that landed.
+    AND ($4::text IS NULL OR EXISTS (
+        SELECT FROM effect_gateway.receipts
+        WHERE effect_id = e.id AND type = 'admitted' AND facts->>'grant_id' = $4
+          AND facts->'attempt' >= to_jsonb(e.first_attempt) OFFSET 0
+    ))
+)
+FROM effect_gateway.effects e WHERE {{along}} AND id < $2::uuid ORDER BY e.id DESC LIMIT {_SCAN_SIZE}
+"""
+
+_LIST = f"""
+INSERT INTO effect_gateway.recalled (recall, effect_id, sent_at, first_attempt, verdict)
+SELECT $1::uuid, id, coalesce(first_sent_at, created_at), first_attempt, '{Verdict.TO_UNDO}'
+FROM effect_gateway.effects WHERE id = ANY($2::uuid[])
+ON CONFLICT DO NOTHING RETURNING effect_id::text
+"""
+
+# An operator may since have corrected an undo, or resolved one as done.
+_VERDICT = f"""CASE
+    WHEN (SELECT terms->'undo'->>'effect' = r.effect_id::text FROM effect_gateway.effects
+          WHERE id = r.undo_id AND state = 'succeeded') THEN '{Verdict.UNDONE}'
+    WHEN verdict = '{Verdict.UNDONE}' THEN '{Verdict.FAILED}' ELSE verdict
+END"""
+
+_REOPEN = f"""
+UPDATE effect_gateway.recalled r SET verdict = '{Verdict.TO_UNDO}', code = NULL, why = NULL
+WHERE recall = $1::uuid AND verdict <> '{Verdict.TO_UNDO}' AND {_VERDICT} <> '{Verdict.UNDONE}'
+"""
+
+_NEXT = f"""
+SELECT effect_id::text, sent_at, first_attempt, verdict FROM effect_gateway.recalled r
+WHERE recall = $1::uuid AND (sent_at, effect_id) < (coalesce($2::timestamptz, 'infinity'), $3::uuid)
+  AND verdict <> '{Verdict.UNDONE}'
+ORDER BY sent_at DESC, r.effect_id DESC LIMIT $4
+"""
+
+_HOLD = """
+UPDATE effect_gateway.recalls SET due_at = $3, holder = $4::uuid
+WHERE id = $1::uuid AND holder = $2::uuid RETURNING true
+"""
+
+_NOTE = """
+UPDATE effect_gateway.recalled SET verdict = $3, why = $4, code = $5, undo_id = $6::uuid
+WHERE recall = $1::uuid AND effect_id = $2::uuid
+"""
+
+_COUNTS = (
+    f"SELECT {_VERDICT}, count(*) FROM effect_gateway.recalled r WHERE recall = $1::uuid GROUP BY 1"
+)
+
+_ENTRIES = f"""
+SELECT * FROM (
+    SELECT effect_id::text AS id, (SELECT action FROM effect_gateway.effects WHERE id = effect_id),
+           {_VERDICT} AS verdict, why, code, undo_id::text
+    FROM effect_gateway.recalled r WHERE recall = $1::uuid AND effect_id < $2::uuid
+    ORDER BY effect_id DESC
+) e WHERE verdict = ANY($3::text[]) LIMIT $4
+"""
+
+_OF_RUNS = f"""
+SELECT run::text, tool, action, terms->>'recovery', {UNDONE_BY} IS NOT NULL
+FROM effect_gateway.effects e
+WHERE run = ANY($1::uuid[]) AND NOT terms ? 'read'
+  AND (state NOT IN ('released', 'failed', 'cancelled') OR conflict)
+GROUP BY 1, 2, 3, 4, 5
+"""
+
+
+class Entry(NamedTuple):
+    effect_id: str
+    action: str | None
+    verdict: str
+    why: str | None
+    code: str | None
+    undo_id: str | None
+
+
+async def find(
+    tx: Transaction, of: Of, name: str, since_text: str, principal: str
+) -> Recall | None:
+    given = {"of": of.value, "name": name, "since_text": since_text, "principal": principal}
+    return _first(await tx.run(select(recalls).filter_by(**given)))
+
+
+async def by_id(tx: Transaction, recall_id: str) -> Recall | None:
+    return _first(await tx.run(select(recalls).where(recalls.c.id == recall_id)))
+
+
+async def keep(tx: Transaction, recall: Recall) -> Recall:
+    """An earlier one of the same source keeps its id and its start, and takes the new authority."""
+    values = msgspec.structs.asdict(recall) | {"of": recall.of.value}
+    renewed = {name: values[name] for name in ("actor", "credential_id", "claims", "started_at")}
+    adding = insert(recalls).values(values)
+    adding = adding.on_conflict_do_update(constraint="recalls_one_per_source", set_=renewed)
+    kept = _first(await tx.run(adding.returning(recalls)))
+    assert kept is not None
+    return kept
+
+
+async def scan(tx: Transaction, source: Source, before: str | None) -> tuple[list[str], str | None]:
+    """Some of the source's effects, with the cursor of the next if there may be more."""
+    query = _SCAN.format(along=_ALONG.get(source.of, "caller = $1"))
+    whose = source.name if source.of in _ALONG else source.caller
+    grant = source.name if source.of is Of.GRANT else None
+    rows = await tx.rows(query, whose, before or _LAST_ID, source.since, grant)
+    found = [effect_id for effect_id, is_meant in rows if is_meant]
+    return found, rows[-1][0] if len(rows) == _SCAN_SIZE else None
+
+
+async def add(tx: Transaction, recall_id: str, effect_ids: Sequence[str]) -> list[str]:
+    """Those that were not on its list yet."""
+    return [each for (each,) in await tx.rows(_LIST, recall_id, list(effect_ids))]
+
+
+async def start(tx: Transaction, recall_id: str) -> None:
+    """Whatever is not undone is looked at afresh. A pass that is under way ends."""
+    await tx.run(update(recalls).filter_by(id=recall_id).values(due_at=tx.now, holder=None))
+    await tx.rows(_REOPEN, recall_id)
+
+
+async def stop(tx: Transaction, recall_id: str) -> None:
+    stopped = {"due_at": None, "holder": None, "claims": None}
+    await tx.run(update(recalls).filter_by(id=recall_id).values(stopped))
+
+
+async def stop_others(tx: Transaction, recall: Recall) -> None:
+    """Those of the same source from another start, which the operator has thought better of."""
+    same = update(recalls).filter_by(of=recall.of.value, name=recall.name)
+    await tx.run(same.where(recalls.c.id != recall.id).values(due_at=None, holder=None))
+
+
+async def take_due(tx: Transaction, holder: str, until: datetime, limit: int) -> list[Recall]:
+    due = select(recalls.c.id).where(recalls.c.due_at <= tx.now).order_by(recalls.c.due_at)
+    due = due.limit(limit).with_for_update(skip_locked=True)
+    if not (ids := [row["id"] for row in await tx.run(due)]):
+        return []
+    taking = update(recalls).where(recalls.c.id.in_(ids)).values(due_at=until, holder=holder)
+    return msgspec.convert(await tx.run(taking.returning(recalls)), list[Recall], strict=False)
+
+
+async def hold(tx: Transaction, recall: Recall, until: datetime, *, keeps: bool = True) -> bool:
+    """False once it is stopped, or another pass has it."""
+    holder = recall.holder if keeps else None
+    return bool(await tx.rows(_HOLD, recall.id, recall.holder, until, holder))
+
+
+async def not_undone(
+    tx: Transaction, recall_id: str, after: Recalled | None, limit: int
+) -> list[Recalled]:
+    """Newest first."""
+    place = (after.sent_at, after.effect_id) if after else (None, _LAST_ID)
+    rows = await tx.rows(_NEXT, recall_id, *place, limit)
+    return [Recalled(*row[:3], Verdict(row[3])) for row in rows]
+
+
+def queue_note(tx: Transaction, recall_id: str, effect_id: str, standing: Standing) -> None:
+    code = standing.code and standing.code.value
+    tx.queue(
+        _NOTE, recall_id, effect_id, standing.verdict.value, standing.why, code, standing.undo_id
+    )
+    tx.has_written = True
+
+
+async def counts(tx: Transaction, recall_id: str) -> dict[Verdict, int]:
+    return {Verdict(verdict): count for verdict, count in await tx.rows(_COUNTS, recall_id)}
+
+
+async def entries(
+    tx: Transaction, recall_id: str, verdicts: Sequence[Verdict], before: str | None, limit: int
+) -> list[Entry]:
+    wanted = [each.value for each in verdicts]
+    return [
+        Entry(*row) for row in await tx.rows(_ENTRIES, recall_id, before or _LAST_ID, wanted, limit)
+    ]
+
+
+async def steps_of_runs(
+    tx: Transaction, run_ids: Sequence[str]
+) -> list[tuple[str, str, str | None, str | None, bool]]:
+    """Each kind of effect that a run may have caused: its tool, action and recovery, and whether
+    it is undone."""
+    return await tx.rows(_OF_RUNS, list(run_ids))
+
+
+def _first(rows: list[dict[str, Any]]) -> Recall | None:
+    return next(iter(msgspec.convert(rows, list[Recall], strict=False)), None)
