@@ -42,7 +42,7 @@ def recall(
     reason: Reason = None,
     as_json: AsJson = False,
 ) -> None:
-    """Stop a caller, a grant or a run, and undo its effects, newest first. Run again, it resumes."""
+    """Stop a caller, a grant or a run, and undo its effects, newest first. It can resume."""
     from gateway.admin.recalls import planning
     from gateway.admin.recalls.sources import Named
 
@@ -138,4 +138,5 @@ def _counted(recall: RecallView) -> str:
         for verdict, count in recall.counts.items()
         if count and verdict is not Verdict.UNDONE
     ]
-    return f"{recall.counts[Verdict.UNDONE]:,} of {sum(recall.counts.values()):,} undone{''.join(others)}."
+    undone, listed = recall.counts[Verdict.UNDONE], sum(recall.counts.values())
+    return f"{undone:,} of {listed:,} undone{''.join(others)}."

@@ -14,13 +14,12 @@ from gateway.authority.policy.evaluator import PolicyEvaluator
 from gateway.config.settings import Config
 from gateway.engine import instruments
 from gateway.engine.admission import key_lookups
-from gateway.engine.admission.batch import AdmissionBatch, approver_credential
+from gateway.engine.admission.batch import AdmissionBatch
 from gateway.engine.admission.queue import AdmissionQueue, AdmissionRequest
 from gateway.engine.admission.rules import AGAIN, Admission, Verdict
 from gateway.engine.dispatch import Dispatcher, Settling
 from gateway.engine.lease import Lease
 from gateway.engine.payloads import BATCHED_BYTES
-from gateway.model.call import Identity
 from gateway.model.changes.claims import ClaimContext
 from gateway.model.key_secret import KeySecret
 from gateway.model.problems import Problem
@@ -84,8 +83,7 @@ class Admitter:
         self, requests: list[AdmissionRequest], patient: bool
     ) -> list[Admission | Deferred]:
         owner, calls = self._lease.owner, [request.call for request in requests]
-        approvers = filter(None, [approver_credential(each.stored) for each in requests])
-        who = [*(call.identity for call in calls), *(Identity("", each) for each in approvers)]
+        who = [call.identity for call in calls]
         uses = key_lookups.wanted(requests)
         admissions: list[Admission] = []
         try:

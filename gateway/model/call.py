@@ -135,7 +135,7 @@ class Call(Struct, frozen=True):
     @property
     def operator(self) -> str | None:
         """Set for an undo that rests on an operator's word, and on no grant."""
-        return self.terms.undo and self.terms.undo.operator
+        return self.terms.undo.operator if self.terms.undo else None
 
     @property
     def size(self) -> int:

@@ -98,10 +98,11 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     undo_on_failure: bool = False  # of a run. Once that has failed, it never goes on
 
 
-class Approval(Struct, frozen=True):
+class Approval(Struct, frozen=True, omit_defaults=True):
     by: str
     at: datetime
     credential_id: str | None  # None from the command line
+    groups: tuple[str, ...] = ()  # that its approver was in, and has not been seen to leave
 
 
 class Need(Struct, frozen=True):
@@ -118,6 +119,7 @@ class Review(Struct, frozen=True, omit_defaults=True):
     reason: str | None = None  # the policy's or the grants'; it may quote the request
     given: tuple[Approval, ...] = ()
     rejection: str | None = None  # the approver's reason
+    rule: str | None = None  # that asked for it
 
 
 class Charge(Struct, frozen=True):
@@ -202,7 +204,7 @@ class Effect(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def operator(self) -> str | None:
-        return self.terms.undo and self.terms.undo.operator
+        return self.terms.undo.operator if self.terms.undo else None
 
     @property
     def is_run(self) -> bool:

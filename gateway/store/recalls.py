@@ -22,7 +22,8 @@ _ALONG = {Of.RUN: "run = $1::uuid", Of.EFFECT: "id = $1::uuid"}
 # The verifier in effect_client/audit/undos.py has the same rule.
 _SCAN = f"""
 SELECT id::text, (
-    (attempt > 0 OR state = 'succeeded') AND tool <> '{RUN_TOOL}' AND NOT terms ?| '{{{{read, undo}}}}'
+    (attempt > 0 OR state = 'succeeded') AND tool <> '{RUN_TOOL}'
+    AND NOT terms ? 'read' AND NOT terms ? 'undo'
     AND ($3::timestamptz IS NULL OR coalesce(first_sent_at, created_at) >= $3)
     -- A re-send may run under another grant than the attempt that landed.
     AND ($4::text IS NULL OR EXISTS (
@@ -31,7 +32,8 @@ SELECT id::text, (
           AND facts->'attempt' >= to_jsonb(e.first_attempt) OFFSET 0
     ))
 )
-FROM effect_gateway.effects e WHERE {{along}} AND id < $2::uuid ORDER BY e.id DESC LIMIT {_SCAN_SIZE}
+FROM effect_gateway.effects e WHERE {{along}} AND id < $2::uuid
+ORDER BY e.id DESC LIMIT {_SCAN_SIZE}
 """
 
 _LIST = f"""
@@ -70,9 +72,9 @@ UPDATE effect_gateway.recalled SET verdict = $3, why = $4, code = $5, undo_id = 
 WHERE recall = $1::uuid AND effect_id = $2::uuid
 """
 
-_COUNTS = (
-    f"SELECT {_VERDICT}, count(*) FROM effect_gateway.recalled r WHERE recall = $1::uuid GROUP BY 1"
-)
+_COUNTS = f"""
+SELECT {_VERDICT}, count(*) FROM effect_gateway.recalled r WHERE recall = $1::uuid GROUP BY 1
+"""
 
 _ENTRIES = f"""
 SELECT * FROM (
@@ -176,7 +178,9 @@ async def not_undone(
     """Newest first."""
     place = (after.sent_at, after.effect_id) if after else (None, _LAST_ID)
     rows = await tx.rows(_NEXT, recall_id, *place, limit)
-    return [Recalled(*row[:3], Verdict(row[3])) for row in rows]
+    return [
+        Recalled(each, sent_at, first, Verdict(verdict)) for each, sent_at, first, verdict in rows
+    ]
 
 
 def queue_note(tx: Transaction, recall_id: str, effect_id: str, standing: Standing) -> None:

@@ -65,9 +65,29 @@ class Database:
             look_up = key_lookups.recovered(self, records, call, stored)
         if not (call.intent.business or (stored and stored.follows)):
             return at_once(look_up)  # it makes no query, and patching takes time
-        queries = {"superseding": Database._superseding, "revived": Database._revived}
-        with patch.multiple(keys, **queries), patch.object(search, "by_ids", Database._by_ids):
+        with (
+            _answering(keys, "read", "superseding", "revived", "holder_at", "was_unshared"),
+            _answering(search, "by_ids", "callers_of"),
+        ):
             return at_once(look_up)
+
+    def wait_for_standby_on_exit(self):
+        """There is none."""
+
+    async def _read(self, digests):
+        return self.read(digests)
+
+    async def _was_unshared(self, action):
+        return True
+
+    async def _callers_of(self, tool):
+        return sorted({each.caller for each in self.effects.values()})
+
+    async def _holder_at(self, digest, turn):
+        owns = (
+            key.effect_key for key in self.added_keys if (key.digest, key.turn) == (digest, turn)
+        )
+        return self.effects.get(next(owns, digest))
 
     def elapsed(self, since):
         return (self._world.now - since).total_seconds()
@@ -86,9 +106,9 @@ class Database:
         ]
         return any(found) if found else None
 
-    async def _revived(self, effect):
-        found = []
-        while effect.follows and effect.state != "succeeded":
+    async def _revived(self, effect, is_over=False):
+        found, last = [], effect if is_over else None
+        while effect.follows and (effect.state != "succeeded" or effect is last):
             (effect,) = await self._by_ids([effect.follows])
             if not effect.replaced:
                 break
@@ -163,6 +183,10 @@ class Database:
         self.log.append(leaves.entry(index, row).fields)
 
 
+def _answering(module, *queries):
+    return patch.multiple(module, **{name: getattr(Database, f"_{name}") for name in queries})
+
+
 def _clash(one, other):
     return any(
         one[key] and other[key] and Use.ADD in (one[key], other[key]) for key in one.keys() & other
@@ -177,6 +201,8 @@ class Authority:
         self.token, self.grant = "token-0", "grant-0"
         self.paused = self.policy_away = False
         self.needs_approval = world.chance(0.2)
+        self.needs = ()
+        self.approvers = {}  # each one's groups, by its credential, which is also its name
 
     def allows(self, token):
         is_granted = token == OTHER_TOKEN or (token == self.token and bool(self.grant))
@@ -192,10 +218,14 @@ class Authority:
         if self.policy_away:
             return deny(Rule.POLICY_UNAVAILABLE, "The policy gives no answer.")
         if token == OTHER_TOKEN:
-            return Decision(True, "grant-other", self.needs_approval)
+            return self._allow("grant-other")
         if self.grant is None:
             return Decision(False, rule="no_grant")
-        return Decision(True, self.grant, self.needs_approval)
+        return self._allow(self.grant)
+
+    def _allow(self, grant):
+        asked = self.needs if self.needs_approval else ()
+        return Decision(True, grant, self.needs_approval, approvers=self.needs, needs=asked)
 
     def withdraw(self):
         match self._world.choose({"grant": 2, "token": 2, "tool": 1, "policy": 1}):

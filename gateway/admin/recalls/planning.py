@@ -28,7 +28,9 @@ async def plan(access: Access, identity: Identity | None, named: Named) -> Plan:
         paused, warnings = await authority.paused(tx), []
         if source.of is Of.GRANT:
             grant = await grants.known(tx, source.name)
-            warnings = await grant_warnings.on_revoking(access.config, tx, grant)
+            own = await authority.unlifted_grants(tx, [grant.caller])
+            others = [each for each in own if each.id != grant.id]
+            warnings = grant_warnings.on_revoking(grant, others, False, tx.now)
     kinds = Counter[tuple[str, Verdict, str]]()
     left: list[Left] = []
     tools: set[str] = set()

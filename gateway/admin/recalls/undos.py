@@ -48,7 +48,7 @@ async def of_effect(
         undo = await effects.by_id(tx, entry.undo_id) if entry.undo_id else None
     if entry.verdict == Verdict.UNDONE and undo is not None:
         return EffectView.of(undo)
-    code = Code(entry.code or Code.CONFLICT)
+    code = next((each for each in Code if each == entry.code), Code.CONFLICT)
     if entry.verdict in (Verdict.TO_UNDO, Verdict.WAITING) and code is not Code.APPROVAL_PENDING:
         detail = f"Effect {first.id} is not undone yet, and the gateway goes on. Ask again."
         raise Problem(Code.IN_PROGRESS, f"{detail} {entry.why or ''}".strip(), undo)

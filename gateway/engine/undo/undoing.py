@@ -85,14 +85,14 @@ class Undoer:
                 undo = (await keys.read(tx, [digest])).holder(digest)
                 if undo is None:
                     break
-                if undo.terms.undo is None or undo.terms.undo.effect != first.id:
+                if not _is_for(call, undo):
                     continue  # it did not happen, and another call took it over by its business key
-                if undo.state is State.RELEASED and not (undo.restarts or _asks_for(call, undo)):
-                    # Its template has been corrected. Nothing may start the old request any more.
-                    if await effects.write(tx, [give_up(undo, tx.now)]) == [True]:
-                        continue
+                # Its template has been corrected, so nothing may start the old request any more.
+                is_outdated = undo.state is State.RELEASED and not _asks_for(call, undo)
+                if is_outdated and await effects.write(tx, [give_up(undo, tx.now)]) == [True]:
+                    continue
                 is_over = undo.state in (State.FAILED, State.CANCELLED) and not undo.conflict
-                if not is_over or undo.updated_at >= recall.started_at:
+                if not is_over or (undo.updated_at >= recall.started_at and not undo.replaced):
                     break
         assert call.intent is not None
         own = call.intent.key_digest if call.intent.business else digest
@@ -113,10 +113,12 @@ class Undoer:
         async with self._database.transaction() as tx:
             (digest,) = call.intent.header_keys
             undo = (await keys.read(tx, [digest])).holder(digest)
-        if undo is not None and undo.terms.undo and call.terms.undo:
-            if undo.terms.undo.effect == call.terms.undo.effect:
-                return _of_undo(undo, problem)
-        return _of_refusal(problem)
+        return _of_undo(undo, problem) if undo and _is_for(call, undo) else _of_refusal(problem)
+
+
+def _is_for(call: Call, undo: Effect) -> bool:
+    ours, its = call.terms.undo, undo.terms.undo
+    return ours is not None and its is not None and its.effect == ours.effect
 
 
 def _key(first: Effect, turn: int) -> bytes:

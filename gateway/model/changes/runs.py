@@ -66,9 +66,7 @@ _ENDS = {
 
 def task(function: str | None, given: str | None, undo_on_failure: bool, max_nesting: int) -> Task:
     if function is None and (given is not None or undo_on_failure):
-        raise invalid(
-            "Only a durable function has an input, or is undone on failure. Name the function."
-        )
+        raise invalid("Only a durable function has an input, or is undone on failure. Name it.")
     text = "null" if given is None else given
     bound = ["run/1", action(function), parsed("input", text, max_nesting)]
     printed = hashlib.sha256(exact_json.canonical(bound)).digest()

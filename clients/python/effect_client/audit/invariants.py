@@ -8,6 +8,7 @@ from datetime import datetime
 from sys import intern
 from typing import Any, NamedTuple
 
+from effect_client.audit.approvals import Approvals
 from effect_client.audit.undos import Undos
 
 MOVES = {
@@ -82,6 +83,7 @@ class Invariants:
         self._runs: dict[str, int] = {}  # by effect, the attempt of each run that a worker holds
         self._withdrawn: dict[tuple[str, str], int] = {}  # the index at which authority ended
         self._expiries: dict[str, datetime] = {}
+        self._approvals = Approvals()
 
     @property
     def keys(self) -> int:
@@ -99,6 +101,7 @@ class Invariants:
         self.observed += "would" in receipt and receipt.get("count", 1)
         if "revision" not in receipt and receipt["type"] not in _CHANGES:
             self._track_authority(receipt)
+            self._approvals.see_authority(receipt)
             unauthorized = self._unauthorized(receipt) if receipt["type"] == "read" else ()
             return [*self._added_keys(receipt), *unauthorized]
         broken = [
@@ -107,6 +110,7 @@ class Invariants:
             *self._move(receipt, was_undone),
         ]
         broken += [*self._added_keys(receipt), *self._step(receipt)]
+        broken += self._approvals.broken_by(receipt)
         # A change that names a policy records that the policy allowed it, unless it is a denial.
         if receipt["type"] == "admitted" or (
             "policy_digest" in receipt and receipt["type"] not in ("denied", "late_answer")

@@ -1,0 +1,214 @@
+"""An undo is a new effect, sent once, and nothing is called undone that was not."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import parse_qs
+
+import pytest
+
+from gateway.config.load import ConfigError, load
+from tests.engine.undo.conftest import sent
+from tests.support.deployment import problem, replayed
+from tests.support.tool import DROP, Say
+from tests.web.mcp.support import Raw
+
+
+def undo(who, answer):
+    return who.request("POST", f"/v1/effects/{answer.headers['effect-id']}/undo")
+
+
+def shown(site, answer):
+    return site.operator.get(f"/v1/effects/{answer.headers['effect-id']}")
+
+
+def test_an_operator_undoes_a_revoked_callers_effect_once(site, ledger):
+    agent = site.caller(ledger)
+    made = agent.call("crm/tasks")
+    site.operator.post(f"/v1/callers/{agent.name}/revoke")
+    with ThreadPoolExecutor(4) as threads:
+        answers = list(threads.map(undo, [site.operator] * 4, [made] * 4))
+    assert {(each.status_code, each.json()["id"]) for each in answers} == {
+        (200, shown(site, made)["undone_by"])
+    }
+    assert "is undone" in site.cli("effects", "undo", made.headers["effect-id"]).stderr
+    assert sent(ledger) == [f"/tasks/{made.json()['id']}"]
+    assert shown(site, made)["state"] == "succeeded"
+    assert (answers[0].json()["action"], answers[0].json()["caller"]) == (
+        "crm.task.undo",
+        agent.name,
+    )
+    assert "no undo" in undo(site.operator, answers[0]).json()["detail"]
+
+
+def test_its_key_is_refused_until_it_is_reopened_and_its_budget_stays_spent(site, ledger):
+    site.avoid_the_months_end()
+    agent = site.caller(ledger, budgets=["calls=2/month"])
+    made = agent.call("crm/tasks")
+    site.cli("effects", "undo", effect_id := made.headers["effect-id"])
+    retry = agent.call("crm/tasks")
+    assert (problem(retry), retry.json()["next"]) == ((410, "undone"), "stop")
+    site.operator.post(f"/v1/effects/{effect_id}/reopen")
+    again = agent.call("crm/tasks")
+    assert replayed(agent.call("crm/tasks"))
+    assert problem(agent.call("crm/tasks", "third"))[1] == "budget_exhausted"
+    assert undo(site.operator, again).status_code == 200
+    assert sent(ledger) == [f"/tasks/{each.json()['id']}" for each in (made, again)]
+    assert len({each.headers["idempotency-key"] for each in ledger.effects}) == 4
+
+
+def test_an_agent_needs_a_grant_that_names_the_undo_and_undoes_only_its_own(site, ledger):
+    agent, other = site.caller(ledger, "*"), site.caller(ledger, "crm.task.undo")
+    site.grant(agent, "crm.task.*")
+    made = agent.call("crm/tasks")
+    assert [undo(each, made).status_code for each in (agent, other)] == [403, 404]
+    site.grant(agent, "crm.task.undo")
+    assert (undo(agent, made).status_code, len(sent(ledger))) == (200, 1)
+
+
+def test_an_agents_undo_is_held_to_the_limits_of_the_operation_that_it_matches(site, ledger):
+    site.avoid_the_months_end()
+    agent = site.caller(ledger, "crm.charge")
+    site.grant(agent, "crm.charge.undo")
+    site.grant(agent, "crm.refund", max={"body.amount": 50}, budgets=["body.amount=60/month"])
+    made = [agent.call("crm/charges", str(n), {"order": n, "amount": n}) for n in (70, 40, 30)]
+    codes = [problem(undo(agent, each))[1] for each in made]
+    assert codes == ["denied", None, "budget_exhausted"]
+    assert undo(site.operator, made[0]).status_code == 200
+    refunds = [json.loads(each.body) for each in ledger.effects[3:]]
+    assert refunds == [{"order": n, "amount": n, "why": {"of": f"to {n}"}} for n in (40, 70)]
+
+
+def test_an_undo_shares_the_business_key_of_the_operation_that_it_matches(site, ledger):
+    agent = site.caller(ledger)
+
+    def charge(key, order):
+        return agent.call("crm/charges", key, {"order": order, "amount": 5})
+
+    def refund(order):
+        return agent.call("crm/refunds", None, {"order": order, "amount": 5, "why": {"of": "to a"}})
+
+    one, twice = charge("1", "a"), charge("2", "a")
+    assert undo(site.operator, twice).status_code == 200
+    assert replayed(refund("a"))
+    # That refund was for the other charge.
+    assert "business key" in undo(site.operator, one).json()["detail"]
+    refunded = charge("3", "b")
+    refund("b")
+    assert undo(site.operator, refunded).status_code == 409
+    assert [shown(site, each)["undone_by"] for each in (one, refunded)] == [None, None]
+    assert len(sent(ledger, "POST")) == 5
+    # A refund from before a charge has not undone it.
+    assert undo(site.operator, charge("4", "b")).status_code == 200
+
+
+@pytest.mark.parametrize("value", ["../users/1?all=1#", "a b/é", 12345678901234567890123])
+def test_a_value_from_the_answer_is_encoded(site, ledger, value):
+    ledger.answers(Say(201, {"id": value}))
+    answer = undo(site.operator, site.caller(ledger).call("crm/tasks"))
+    wanted = {"a b/é": ["/tasks/a%20b%2F%C3%A9"], "../users/1?all=1#": []}.get(
+        value, [f"/tasks/{value}"]
+    )
+    assert (sent(ledger), answer.is_success) == (wanted, bool(wanted))
+
+
+def test_a_form_is_undone_by_a_form(site, ledger):
+    made = site.caller(ledger).call("crm/charges", data={"order": "a&b=c", "amount": "5"})
+    assert undo(site.operator, made).status_code == 200
+    wanted = {"order": ["a&b=c"], "amount": ["5"], "why[of]": ["to a&b=c"]}
+    assert parse_qs(ledger.effects[1].body.decode()) == wanted
+
+
+@pytest.mark.parametrize(
+    ("path", "said", "cause"),
+    [
+        ("tasks", Say(201, {"name": "x"}), "{answer.id}"),
+        ("tasks", Say(201, {"id": ""}), "{answer.id}"),
+        ("tasks", Say(201, {"id": None}), "{answer.id}"),
+        ("tasks", Say(201, {"id": [1]}), "{answer.id}"),
+        ("tasks", Say(201, b"<p>made</p>"), "{answer.id}"),
+        ("tasks", Say(422), "only a success"),
+        ("tasks", DROP, "Resolve it first"),
+        ("mails", Say(), "crm.mail has no undo"),
+    ],
+)
+def test_what_cannot_be_undone_says_why(site, ledger, path, said, cause):
+    ledger.answers(said)
+    refused = undo(site.operator, site.caller(ledger).call(f"crm/{path}"))
+    assert (refused.status_code, cause in refused.json()["detail"], len(ledger)) == (409, True, 1)
+
+
+def test_an_erased_effect_cannot_be_undone_and_an_erasure_takes_in_undos(site, ledger):
+    agent = site.caller(ledger)
+    made = [agent.call("crm/tasks", key, {"customer": agent.name}) for key in "ab"]
+    undo(site.operator, made[0])
+    assert site.operator.post("/v1/effects/erase", subject=agent.name)["erased"] == 3
+    assert "erased" in site.cli("effects", "undo", made[1].headers["effect-id"], status=1).stderr
+    assert problem(agent.call("crm/tasks", "a"))[1] == "undone"
+
+
+def test_a_refused_undo_can_be_tried_again_and_one_in_doubt_cannot(site, ledger):
+    agent = site.caller(ledger)
+    ledger.answers(Say(), Say(422), DROP, Say())
+    made = agent.call("crm/tasks")
+    answers = [undo(site.operator, made) for _ in range(3)]
+    assert [problem(each)[1] for each in answers] == ["conflict", *["outcome_unknown"] * 2]
+    assert (replayed(agent.call("crm/tasks")), len(sent(ledger))) == (True, 2)
+    unknown = f"/v1/effects/{answers[1].headers['effect-id']}"
+    site.operator.post(f"{unknown}/resolve", reason="seen", **{"as": "succeeded"})
+    assert problem(agent.call("crm/tasks"))[1] == "undone"
+    site.operator.post(f"{unknown}/correct", reason="no", force=True, **{"as": "not-executed"})
+    assert shown(site, made)["undone_by"] is None
+    assert (undo(site.operator, made).status_code, len(sent(ledger))) == (200, 3)
+
+
+def test_an_undo_recovers_as_its_tool_does(site, ledger):
+    agent = site.caller(ledger)
+    ledger.answers(Say(), Say(429), DROP, Say())
+    made = agent.call("resent/tasks")
+    site.operator.post(f"/v1/callers/{agent.name}/revoke")
+    site.cli("effects", "undo", made.headers["effect-id"])
+    keys = [each.headers["idempotency-key"] for each in ledger.effects]
+    assert (len(keys), len(set(keys[1:]))) == (4, 1)
+
+
+def test_a_sql_tools_effect_is_undone(site):
+    agent = site.caller()
+    made = agent.call("ledger/payments", json={"account": agent.name})
+    site.operator.post(f"/v1/callers/{agent.name}/revoke")
+    site.cli("effects", "undo", made.headers["effect-id"])
+    assert site.sql("select from payments where account = %s", [agent.name]) == []
+
+
+def test_an_mcp_tools_effect_is_undone(site, ledger, tool):
+    def server(seen):
+        content = [{"type": "text", "text": '{"booking": 7}'}]
+        result = {"protocolVersion": "2025-11-25", "content": content}
+        return Say(200, {"jsonrpc": "2.0", "id": json.loads(seen.body).get("id"), "result": result})
+
+    ledger.answers(server)
+    tool.unnamed.answers(server)
+    try:
+        client = Raw(site.caller(ledger), "desk")
+        assert undo(site.operator, client.send(client.calling("book", "k"))).status_code == 200
+    finally:
+        tool.unnamed.answers(Say())
+    asked = json.loads(ledger.effects[-1].body)["params"]
+    assert (asked["name"], asked["arguments"]) == ("cancel", {"id": 7})
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ('undo = { request = "/tasks/{answer.id}" }', "a method and a path"),
+        ('undo = { request = "DELETE /tasks/{id}" }', "{id} is no field"),
+        ('undo = { request = "DELETE /tasks/{path.id}" }', "has no {id}"),
+        ('undo = { request = "POST /x", body = { a = ["{anwser.id}"] } }', "is no field"),
+        ('effect = false\nundo = { request = "DELETE /x" }', "nothing to undo"),
+    ],
+)
+def test_a_mistake_in_an_undo_is_named(tmp_path, setting, cause):
+    head = '[tools.t]\nurl = "http://127.0.0.1:1"\n[tools.t.operations.o]\nmatch = "POST /tasks"'
+    (tmp_path / "g.toml").write_text(f"{head}\n{setting}")
+    with pytest.raises(ConfigError) as refused:
+        load(tmp_path / "g.toml")
+    assert cause in str(refused.value)

@@ -1,0 +1,151 @@
+"""A recall stops its source, lists all that it did, and undoes each effect once, newest first."""
+
+import json
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.engine.undo.conftest import sent, verified
+from tests.support.deployment import problem, replayed
+from tests.support.tool import DROP, Say
+from tests.support.waiting import until
+
+
+def task(agent, key, **body):
+    return f"/tasks/{agent.call('crm/tasks', key, body).json()['id']}"
+
+
+def finished(site, **source):
+    path = f"/v1/recalls/{site.operator.post('/v1/recalls', **source)['id']}"
+    return counts(until(lambda: not (found := site.operator.get(path))["active"] and found))
+
+
+def counts(recall):
+    return {verdict: count for verdict, count in recall["counts"].items() if count}
+
+
+def test_the_plan_changes_nothing_and_the_recall_does_what_it_said(site, ledger):
+    agent, other = site.caller(ledger), site.caller(ledger)
+    made = [task(agent, key) for key in "abc"]
+    task(other, "a")
+    agent.call("crm/mails", "m")
+    ledger.answers(Say(422), DROP, Say())
+    agent.call("crm/tasks", "refused")
+    lost = agent.call("crm/tasks", "lost").headers["effect-id"]
+    command = ("recall", "--caller", agent.name, "--since", "1h")
+    plan = json.loads(site.cli(*command, "--plan", "--json").stdout)
+    left = {"impossible": 1, "in_doubt": 1, "nothing_to_undo": 1}
+    assert counts(plan) == {"to_undo": 3, **left}
+    assert "crm.mail has no undo" in site.cli(*command, input="n\n", status=1).stdout
+    assert (replayed(agent.call("crm/tasks", "a", {})), sent(ledger)) == (True, [])
+
+    done = site.cli(*command, input="y\n", status=1)
+    assert ("3 of 6 undone" in done.stdout, lost in done.stdout) == (True, True)
+    assert (sent(ledger), agent.call("crm/tasks", "d").status_code) == (made[::-1], 401)
+
+    found = {"as": "succeeded", "reason": "seen", "answer": {"id": "late"}}
+    site.operator.post(f"/v1/effects/{lost}/resolve", **found)
+    resumed = json.loads(site.cli(*command, "--yes", "--json").stdout)
+    assert counts(resumed) == {"undone": 4, "impossible": 1, "nothing_to_undo": 1}
+    assert sent(ledger) == [*made[::-1], "/tasks/late"]
+    assert f"recall {resumed['id']} left nothing out of its list of 6" in verified(site)
+
+
+def test_a_start_and_a_grant_bound_what_is_recalled(site, ledger):
+    agent = site.caller(ledger, "crm.task")
+    site.grant(agent, "resent.task")
+    task(agent, "before")
+    since = site.sql("select now()")[0][0].isoformat()
+    later = task(agent, "after")
+    agent.call("resent/tasks")
+    assert finished(site, grant=agent.grant, since=since) == {"undone": 1}
+    assert sent(ledger) == [later]
+    assert [agent.call(f"{e}/tasks", "new").status_code for e in ("crm", "resent")] == [403, 201]
+
+
+def test_a_call_under_way_is_waited_for_and_undone(site, ledger):
+    agent = site.caller(ledger)
+    ledger.answers(gate := ledger.gate(Say(201, {"id": "slow"})), Say())
+    calling = agent.begin("crm/tasks")
+    ledger.wait_for(1)
+    with ThreadPoolExecutor(1) as thread:
+        done = thread.submit(finished, site, caller=agent.name)
+        until(lambda: agent.request("GET", "/v1/effects").status_code == 401)
+        gate.open()
+    assert (calling.result().status_code, done.result()) == (201, {"undone": 1})
+    assert sent(ledger) == ["/tasks/slow"]
+
+
+def test_a_failed_undo_holds_back_its_subject_and_nothing_else(site, ledger):
+    agent = site.caller(ledger)
+    made = [task(agent, key, customer=customer) for key, customer in ("1a", "2b", "3a")]
+    ledger.answers(Say(422), Say())
+    assert finished(site, caller=agent.name) == {"undone": 1, "failed": 1, "held_back": 1}
+    assert sent(ledger) == [made[2], made[1]]
+    assert finished(site, caller=agent.name) == {"undone": 3}
+    assert sent(ledger)[2:] == [made[2], made[0]]
+
+
+def test_a_stopped_recall_begins_no_more_undos(site, ledger):
+    agent = site.caller(ledger)
+    made = [task(agent, key) for key in "abc"]
+    gate = ledger.holds()
+    recall = site.operator.post("/v1/recalls", caller=agent.name)["id"]
+    ledger.wait_for(4)
+    assert not site.operator.post(f"/v1/recalls/{recall}/stop")["active"]
+    gate.open()
+    until(lambda: site.operator.post("/v1/recalls/plan", caller=agent.name)["counts"]["undone"])
+    assert sent(ledger) == made[2:]
+    assert (finished(site, caller=agent.name), sent(ledger)) == ({"undone": 3}, made[::-1])
+
+
+class Run:
+    def __init__(self, agent, **options):
+        self.agent, self.held = agent, {"id": "trip", "worker": str(uuid.uuid4())}
+        self.id = agent.post("/v1/runs/claim", **self.held, **options)["effect_id"]
+
+    def step(self, name, path="tasks"):
+        marks = {"Effect-Run": "trip", "Effect-Step": name, "Effect-Worker": self.held["worker"]}
+        return self.agent.call(f"crm/{path}", None, headers=marks)
+
+    def undone(self):
+        return self.agent.get("/v1/runs/trip")["undone"]
+
+
+def test_a_run_is_undone_newest_first_and_never_goes_on(site, ledger):
+    agent = site.caller(ledger)
+    site.grant(agent, "crm.task.undo")
+    run = Run(agent)
+    made = [f"/tasks/{run.step(name).json()['id']}" for name in "123"]
+    task(agent, "outside")
+    ledger.answers(Say(), Say(422), Say())
+    assert agent.request("POST", "/v1/runs/undo", json={"id": "trip"}).status_code == 409
+    stopped = agent.post("/v1/runs/undo", **run.held, wait_seconds=30)
+    assert (counts(stopped), run.undone()) == (
+        {"undone": 1, "failed": 1, "held_back": 1},
+        "in_part",
+    )
+    assert counts(agent.post("/v1/runs/undo", id="trip", wait_seconds=30)) == {"undone": 3}
+    assert (sent(ledger), run.undone()) == ([made[2], made[1], made[1], made[0]], "wholly")
+    assert problem(run.step("4"))[1] == "run_superseded"
+    assert site.operator.request("POST", f"/v1/effects/{run.id}/reopen").status_code == 409
+    assert site.caller().request("GET", f"/v1/recalls/{stopped['id']}").status_code == 404
+
+
+def test_a_function_whose_last_worker_dies_is_undone_if_it_asked_for_that(site, ledger):
+    asked, other = site.caller(ledger), site.caller(ledger)
+    runs = [Run(asked, function="f", undo_on_failure=True), Run(other, function="f")]
+    for run in runs:
+        site.grant(run.agent, "crm.task.undo")
+    made = [run.step("1").json()["id"] for run in runs]
+    assert (until(runs[0].undone), asked.get("/v1/runs/trip")["state"]) == ("wholly", "failed")
+    until(lambda: other.get("/v1/runs/trip")["state"] == "in_doubt")
+    assert sent(ledger) == [f"/tasks/{made[0]}"]
+
+
+def test_a_recalled_run_that_had_finished_still_replays(site, ledger):
+    run = Run(agent := site.caller(ledger))
+    made = run.step("1")
+    run.step("2", "mails")
+    agent.post("/v1/runs/end", **run.held, ending="succeeded")
+    site.cli("recall", "--run", "trip", "--caller", agent.name, "--yes")
+    assert (run.undone(), run.step("1").text, len(ledger)) == ("in_part", made.text, 3)
