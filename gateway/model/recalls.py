@@ -36,7 +36,8 @@ class Recall(Struct, frozen=True):
     id: str
     of: Of
     name: str
-    since_text: str  # as it was typed, so that the same command finds the same recall
+    # Tells it from others of its source: its start as it was typed, or an effect's generation.
+    edition: str
     principal: str  # of the agent that asked; empty where an operator did
     since: datetime | None
     caller: str

@@ -103,10 +103,8 @@ class Entry(NamedTuple):
     undo_id: str | None
 
 
-async def find(
-    tx: Transaction, of: Of, name: str, since_text: str, principal: str
-) -> Recall | None:
-    given = {"of": of.value, "name": name, "since_text": since_text, "principal": principal}
+async def find(tx: Transaction, of: Of, name: str, edition: str, principal: str) -> Recall | None:
+    given = {"of": of.value, "name": name, "edition": edition, "principal": principal}
     return _first(await tx.run(select(recalls).filter_by(**given)))
 
 
@@ -163,7 +161,7 @@ async def take_due(tx: Transaction, holder: str, until: datetime, limit: int) ->
     if not (ids := [row["id"] for row in await tx.run(due)]):
         return []
     taking = update(recalls).where(recalls.c.id.in_(ids)).values(due_at=until, holder=holder)
-    return msgspec.convert(await tx.run(taking.returning(recalls)), list[Recall], strict=False)
+    return _read(await tx.run(taking.returning(recalls)))
 
 
 async def hold(tx: Transaction, recall: Recall, until: datetime, *, keeps: bool = True) -> bool:
@@ -213,4 +211,8 @@ async def steps_of_runs(
 
 
 def _first(rows: list[dict[str, Any]]) -> Recall | None:
-    return next(iter(msgspec.convert(rows, list[Recall], strict=False)), None)
+    return next(iter(_read(rows)), None)
+
+
+def _read(rows: list[dict[str, Any]]) -> list[Recall]:
+    return msgspec.convert(msgspec.to_builtins(rows), list[Recall])

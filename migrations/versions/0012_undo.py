@@ -16,7 +16,7 @@ def upgrade() -> None:
         sa.Column("id", sa.Uuid(), primary_key=True),
         sa.Column("of", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
-        sa.Column("since_text", sa.Text(), nullable=False),
+        sa.Column("edition", sa.Text(), nullable=False),
         sa.Column("principal", sa.Text(), nullable=False),
         sa.Column("since", TIME),
         sa.Column("caller", sa.Text(), nullable=False),
@@ -26,7 +26,7 @@ def upgrade() -> None:
         sa.Column("started_at", TIME, nullable=False),
         sa.Column("due_at", TIME),
         sa.Column("holder", sa.Uuid()),
-        sa.UniqueConstraint("of", "name", "since_text", "principal", name="recalls_one_per_source"),
+        sa.UniqueConstraint("of", "name", "edition", "principal", name="recalls_one_per_source"),
         sa.Index("recalls_due", "due_at", postgresql_where=sa.text("due_at IS NOT NULL")),
         schema=SCHEMA,
     )

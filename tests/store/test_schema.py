@@ -82,7 +82,10 @@ def test_a_command_on_a_current_schema_does_not_load_alembic(deploy):
 
 
 def test_an_effect_is_stored_whole():
-    assert set(tables.effects.columns.keys()) == set(Effect.__struct_fields__) - {"unreadable"}
+    assert set(tables.effects.columns.keys()) == set(Effect.__struct_fields__) - {
+        "unreadable",
+        "undone_by",
+    }
 
 
 def test_a_field_that_returns_to_its_default_is_stored_so(deploy):

@@ -25,7 +25,7 @@ async def start(access: Access, actor: Actor, named: Named) -> RecallView:
         source, _ = await sources.find(access, tx, named)
         if source.of is Of.CALLER and actor.identity and actor.identity.caller == source.name:
             raise invalid("A recall revokes its caller, and that is you. Ask another operator.")
-        recall = await starting.keep(tx, source, actor, as_agent=False, since_text=named.since_text)
+        recall = await starting.keep(tx, source, actor, as_agent=False, edition=named.since_text)
         await recalls.stop_others(tx, recall)
     await sources.stop(access, actor, recall.source)
     async with access.acting(actor, OPERATORS) as (tx, _):

@@ -37,7 +37,9 @@ async def of_effect(
             raise Problem(Code.DENIED, "Only an operator undoes another's effect.")
         _check_undoable(first)
         source = Source(Of.EFFECT, first.id, first.caller)
-        recall = await starting.at_once(tx, source, actor, as_agent=as_agent)
+        recall = await starting.at_once(
+            tx, source, actor, as_agent=as_agent, edition=str(first.generation)
+        )
         if not as_agent and first.undone_by is None:
             facts = {"recall": recall.id, "of": Of.EFFECT, "name": first.id, **actor.facts}
             asked = receipts.receipt(receipts.Type.RECALL_STARTED, tx.now, first.caller, **facts)

@@ -13,14 +13,14 @@ from gateway.store.postgres.database import Transaction
 
 
 async def keep(
-    tx: Transaction, source: Source, actor: Actor, *, as_agent: bool, since_text: str = ""
+    tx: Transaction, source: Source, actor: Actor, *, as_agent: bool, edition: str = ""
 ) -> Recall:
     identity = actor.identity
     asked = Recall(
         str(uuid.uuid4()),
         source.of,
         source.name,
-        since_text,
+        edition,
         principal=identity.principal if identity and as_agent else "",
         since=source.since,
         caller=source.caller,
@@ -32,9 +32,11 @@ async def keep(
     return await recalls.keep(tx, asked)
 
 
-async def at_once(tx: Transaction, source: Source, actor: Actor, *, as_agent: bool) -> Recall:
+async def at_once(
+    tx: Transaction, source: Source, actor: Actor, *, as_agent: bool, edition: str = ""
+) -> Recall:
     """For an effect or a run, whose list is short. One that is under way is left to go on."""
-    recall = await keep(tx, source, actor, as_agent=as_agent)
+    recall = await keep(tx, source, actor, as_agent=as_agent, edition=edition)
     if recall.holder is None:
         ids, before = await recalls.scan(tx, source, None)
         await recalls.add(tx, recall.id, ids)

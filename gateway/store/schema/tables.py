@@ -305,7 +305,7 @@ recalls = Table(
     Column("id", _UUID, primary_key=True),
     _required("of", Text),
     _required("name", Text),
-    _required("since_text", Text),
+    _required("edition", Text),
     _required("principal", Text),
     Column("since", TIME),
     _required("caller", Text),
@@ -315,7 +315,7 @@ recalls = Table(
     _required("started_at", TIME),
     Column("due_at", TIME),
     Column("holder", _UUID),
-    UniqueConstraint("of", "name", "since_text", "principal", name="recalls_one_per_source"),
+    UniqueConstraint("of", "name", "edition", "principal", name="recalls_one_per_source"),
     Index("recalls_due", "due_at", postgresql_where=text("due_at IS NOT NULL")),
 )
 
