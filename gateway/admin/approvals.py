@@ -59,14 +59,14 @@ async def reject(
 
 async def _check_caller(tx: Transaction, effect: Effect) -> None:
     """Nobody is told "approved" of what cannot run."""
-    is_pending = effect.state is State.PENDING
+    is_pending = effect.state is State.PENDING and effect.operator is None
     if is_pending and not await approvers.credential_in_use(tx, effect.credential_id):
         detail = "Its caller is revoked, or the subject that asked is unlinked, so it cannot run."
         raise conflict(effect, detail)
 
 
 async def _check_user(access: Access, tx: Transaction, effect: Effect, actor: Actor) -> None:
-    if effect.user_id is None or effect.state is not State.PENDING:
+    if effect.user_id is None or effect.operator or effect.state is not State.PENDING:
         return
     if await store_users.is_revoked(tx, effect.user_id):
         raise conflict(effect, "Its user is revoked, so it cannot run.")

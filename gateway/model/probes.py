@@ -1,25 +1,22 @@
 """Look-ups that tell whether an effect in doubt happened."""
 
 import json
-import re
 from typing import Any
-from urllib.parse import parse_qsl, quote
+from urllib.parse import parse_qsl
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.model import expressions, mcp
+from gateway.model import expressions, mcp, templates
 from gateway.model.call import Call
 from gateway.model.effect import Effect, Probe, Terms
 from gateway.model.messages import Headers, Request
 from gateway.model.problems import invalid
-from gateway.model.request import exact_json, fingerprint, paths
+from gateway.model.request import exact_json, fingerprint
 from gateway.model.request.content import Content
 from gateway.model.request.fields import Field, as_text, field
+from gateway.model.templates import UPSTREAM_KEY
 
-_PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
-_UPSTREAM_KEY = "upstream_key"
-_MAX_TARGET_LENGTH = 8000
 # On a look-up, these would be about something else.
 _OF_ONE_REQUEST = ("cache-control", "content-", "if-", "mcp-", "prefer", "range")
 
@@ -41,15 +38,15 @@ class LookUp(Struct, frozen=True):
 
 def check_request(template: str) -> None:
     """Raises ValueError."""
-    if not re.fullmatch(r"GET /[!-~]*", _PLACEHOLDER.sub("x", template)) or "#" in template:
+    if not (template.startswith("GET ") and templates.is_target(template.removeprefix("GET "))):
         raise ValueError('write GET and a path, such as "GET /refunds?reference={upstream_key}"')
     check_template(template)
 
 
 def check_template(text: object) -> None:
     """Raises ValueError."""
-    for name in _names([text]):
-        if name != _UPSTREAM_KEY:
+    for name in templates.names([text]):
+        if name != UPSTREAM_KEY:
             field(name)
 
 
@@ -59,12 +56,12 @@ def check_complete_when(expression: str) -> None:
 
 
 def names_an_effect(probe: Probe) -> bool:
-    return bool(_names([*_sent(probe), *_where(probe).values()]))
+    return bool([*templates.names([*_sent(probe), *_where(probe).values()])])
 
 
 def fields_used(probe: Probe) -> list[str]:
-    names = _names([*_sent(probe), *_where(probe).values()])
-    return [name for name in names if name != _UPSTREAM_KEY]
+    names = templates.names([*_sent(probe), *_where(probe).values()])
+    return [name for name in names if name != UPSTREAM_KEY]
 
 
 def check(probe: Probe, content: Content) -> None:
@@ -80,24 +77,26 @@ def check(probe: Probe, content: Content) -> None:
 
 def of_attempt(call: Call, effect: Effect, today: Terms | None = None) -> LookUp:
     """`today` are its operation's current terms. Their `complete_when` settles older doubt too."""
-    probe, listed = effect.terms.probe, effect.terms.binding.headers
+    probe = effect.terms.probe
     assert probe is not None and effect.upstream_key is not None
     if today and today.probe and replace(today.probe, complete_when=probe.complete_when) == probe:
         probe = today.probe
-    # A bound header, such as the account that the call was for, scopes the look-up too.
-    bound = tuple(
+    headers = scoping_headers(call.request, effect.terms)
+    return _look_up(probe, call.content, effect.upstream_key, headers)
+
+
+def scoping_headers(request: Request, terms: Terms) -> Headers:
+    """A bound header, such as the account that a call was for, scopes what follows from it too."""
+    return tuple(
         (name, value)
-        for name, value in fingerprint.bound_headers(call.request, effect.terms).items()
-        if name in listed or not name.startswith(_OF_ONE_REQUEST)
+        for name, value in fingerprint.bound_headers(request, terms).items()
+        if name in terms.binding.headers or not name.startswith(_OF_ONE_REQUEST)
     )
-    return _look_up(probe, call.content, effect.upstream_key, bound)
 
 
 def _look_up(probe: Probe, content: Content, upstream_key: str, headers: Headers) -> LookUp:
-    """Its values stay values, whatever characters they hold."""
-
     def value_of(name: str) -> Any:
-        value = upstream_key if name == _UPSTREAM_KEY else field(name).value(content)
+        value = upstream_key if name == UPSTREAM_KEY else field(name).value(content)
         if not as_text(value):
             raise invalid(
                 f"This call needs {name} as a string or number: after a lost answer, the "
@@ -105,37 +104,23 @@ def _look_up(probe: Probe, content: Content, upstream_key: str, headers: Headers
             )
         return value
 
-    def text_of(placeholder: re.Match[str]) -> str:
-        return as_text(value_of(placeholder[1])) or ""
-
-    def filled(given: Any) -> Any:
-        if not isinstance(given, str):
-            return given
-        alone = _PLACEHOLDER.fullmatch(given)  # such a field keeps its type
-        return value_of(alone[1]) if alone else _PLACEHOLDER.sub(text_of, given)
-
     wanted = [
-        Wanted(filled(given), ((field(f"body.{member}"), True),), required=True)
+        Wanted(templates.filled(given, value_of), ((field(f"body.{member}"), True),), required=True)
         for member, given in _where(probe).items()
-    ] or [Wanted(value_of(name), _members(probe, name)) for name in _names(_sent(probe))]
+    ] or [Wanted(value_of(name), _members(probe, name)) for name in templates.names(_sent(probe))]
     if probe.arguments is not None:
-        arguments = {name: filled(given) for name, given in json.loads(probe.arguments).items()}
+        arguments = templates.filled(json.loads(probe.arguments), value_of)
         body = exact_json.canonical(arguments)
         request = Request("POST", f"/{mcp.spelled(probe.request)}", "", headers, body)
         return LookUp(request, wanted, probe)
-    template = probe.request.removeprefix("GET ")
-    target = _PLACEHOLDER.sub(lambda placeholder: quote(text_of(placeholder), safe=""), template)
-    if len(target) > _MAX_TARGET_LENGTH:
-        raise invalid("The fields that this effect would be looked up by are too long for a URL.")
-    path, _, query = target.partition("?")
-    paths.loosest_segments(path)
+    path, query = templates.target(probe.request.removeprefix("GET "), value_of)
     uncached = (*headers, ("cache-control", "no-cache"))
     return LookUp(Request("GET", path, query, uncached, b""), wanted, probe)
 
 
 def _members(probe: Probe, name: str) -> tuple[tuple[Field, bool], ...]:
     """Where a record may hold a field that the probe sends."""
-    own = Field("body", (name,)) if name == _UPSTREAM_KEY else field(name)
+    own = Field("body", (name,)) if name == UPSTREAM_KEY else field(name)
     path, _, query = probe.request.partition("?")
     if len(own.steps) > 1:  # as in {"ticket": {"title": ...}}, though also customer.name
         last = (Field("body", own.steps[-1:]), False)
@@ -155,8 +140,3 @@ def _sent(probe: Probe) -> list[Any]:
 
 def _where(probe: Probe) -> dict[str, Any]:
     return dict(json.loads(probe.where or "{}", parse_float=exact_json.number))
-
-
-def _names(templates: list[Any]) -> list[str]:
-    texts = [each for each in templates if isinstance(each, str)]
-    return [name for text in texts for name in _PLACEHOLDER.findall(text)]

@@ -155,6 +155,10 @@ class Cancelled(EffectError, code=Code.CANCELLED):
         return self.members.get("rejection")
 
 
+class Undone(EffectError, code=Code.UNDONE):
+    """The effect happened, and was then undone on purpose."""
+
+
 class ResultUnavailable(EffectError, code=Code.RESULT_UNAVAILABLE):
     """The tool answered, and the answer is not kept."""
 

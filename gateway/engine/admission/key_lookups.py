@@ -72,9 +72,19 @@ async def _ends(tx: Transaction, holders: list[Effect], intent: Intent) -> dict[
     assert intent.business is not None
     rules = intent.business.rules
     return {
-        each.id: each.id == intent.undone or await is_over(tx, each, rules, intent.subject)
+        each.id: each.id == intent.undone
+        or _precedes_undo(each, intent)
+        or await is_over(tx, each, rules, intent.subject)
         for each in holders
     }
+
+
+def _precedes_undo(holder: Effect, intent: Intent) -> bool:
+    """What failed, or came before an effect, has not undone it."""
+    if intent.after is None or holder.state not in (State.SUCCEEDED, State.FAILED):
+        return False
+    sent_at = holder.first_sent_at or holder.created_at
+    return holder.state is State.FAILED or sent_at < intent.after
 
 
 async def recovered(tx: Transaction, records: KeyRecords, call: Call, stored: Effect) -> Match:
