@@ -124,10 +124,10 @@ def _after(before: _Effect | None, receipt: Receipt) -> _Effect:
     if kind == "admitted":
         if not in_doubt:
             effect = effect._replace(sent_at=_seconds(receipt["time"]), grants=())
-        is_plain = not ("read" in receipt or effect.undoes or receipt["tool"] == _RUN_TOOL)
+        is_plain = not ("read" in receipt or effect.undoes or receipt.get("tool") == _RUN_TOOL)
         grants = {*effect.grants, intern(receipt.get("grant_id", ""))}
         return effect._replace(grants=tuple(grants), is_recalled=is_plain)
-    if kind == "corrected" and not receipt["attempt"] and effect.undoes is None:
+    if kind == "corrected" and not receipt.get("attempt") and effect.undoes is None:
         return effect._replace(is_recalled=state == "succeeded")
     return effect
 
