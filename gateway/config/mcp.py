@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from pydantic import AfterValidator, Field, model_validator
 
 from gateway.config.credentials import Given
-from gateway.config.operations import Operation, RecoverySettings
+from gateway.config.operations import ModeSetting, Operation, RecoverySettings
 from gateway.config.outcomes import BaseProbe, RuleSettings, Template
 from gateway.config.remote import RemoteTool, Url
 from gateway.config.undo import McpUndo
@@ -70,7 +70,7 @@ class McpRules(RuleSettings):
         return self
 
 
-class McpOperation(Operation, RecoverySettings, McpRules):
+class McpOperation(Operation, RecoverySettings, McpRules, ModeSetting):
     """Named after the MCP tool, unless `match` names that. Its arguments are `body`."""
 
     match: _ToolName | None = None

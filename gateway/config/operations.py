@@ -51,8 +51,13 @@ class AttemptSettings(Section):
     max_attempts: Count | None = None
 
 
+class ModeSetting(Section):
+    """An operation that does not set it follows its tool. No profile may."""
+
+    mode: Literal["enforce", "observe"] = "enforce"
+
+
 class RecoverySettings(AttemptSettings):
-    mode: Literal["enforce", "observe"] | None = None
     recovery: Literal["none", "resend", "probe", "repeat", "receiver"] | None = None
     dedup_window_seconds: Seconds | None = None
     settle_seconds: SecondsOrZero | None = None
@@ -161,7 +166,7 @@ class RoutedOperation(Operation):
                 raise InvalidSetting(key, fix=f"`match` has no {{{name}}}")
 
 
-class HttpOperation(RoutedOperation, RecoverySettings, RuleSettings):
+class HttpOperation(RoutedOperation, RecoverySettings, RuleSettings, ModeSetting):
     key_field: KeyField | None = None
     deny_get: bool = False
 

@@ -11,6 +11,7 @@ from pydantic import Field, PrivateAttr, model_validator
 from gateway.config.auth import Auth, OAuth2, check_address
 from gateway.config.credentials import Credentials, Given, find
 from gateway.config.operations import (
+    ModeSetting,
     Operation,
     RecoverySettings,
 )
@@ -49,7 +50,7 @@ def _check_url(url: str) -> None:
 Url = Annotated[str, checked_by(_check_url)]
 
 
-class RemoteTool(BaseTool, RecoverySettings, RuleSettings):
+class RemoteTool(BaseTool, RecoverySettings, RuleSettings, ModeSetting):
     """A tool outside the gateway's database."""
 
     url: Url
@@ -163,7 +164,10 @@ class RemoteTool(BaseTool, RecoverySettings, RuleSettings):
         recovery = values["recovery"] = Recovery(values.get("recovery", self.profile.recovery))
         if (probe := values.pop("probe", None)) and recovery is Recovery.PROBE:
             values["probe"] = probe.stored()
-        values["observed"] = values.pop("mode", None) == "observe"
+        mode = self.mode
+        if isinstance(operation, ModeSetting) and "mode" in operation.model_fields_set:
+            mode = operation.mode
+        values["observed"] = mode == "observe"
         values["rules"] = self._rules(operation, recovery)
         values["destination"] = hashlib.sha256(self._address.encode()).hexdigest()[:16]
         ignored = values["ignore_headers"] = self._ignored_headers

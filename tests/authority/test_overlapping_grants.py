@@ -4,6 +4,7 @@ import pytest
 
 from gateway.cli import common
 from gateway.config.load import load
+from gateway.model.call import Identity
 from gateway.replica.retention import Retention
 from gateway.store import authority_snapshot
 from tests.admin.test_restore import back_up  # noqa: F401
@@ -183,7 +184,9 @@ def test_a_decision_reads_no_more_for_a_long_history_of_ended_grants(deploy, too
         await Retention(config, access.database).run_once()
         async with access.database.transaction(planned_once=True) as tx:
             before = await tx.value(ROWS_READ)
-            await authority_snapshot.read(tx, None, [credential], actions=["api.post"])
+            await authority_snapshot.read(
+                tx, None, [Identity("", credential)], actions=["api.post"]
+            )
             return await tx.value(ROWS_READ) - before
 
     with common.database(config) as endpoint:

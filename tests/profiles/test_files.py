@@ -66,6 +66,8 @@ def test_the_page_names_every_key():
         ("# nothing", "acme.toml is empty"),
         ("recovery = resend", "acme.toml is not valid TOML"),
         ('url = "https://elsewhere.example"', "acme.toml: url: unknown key"),
+        ('mode = "observe"', "mode: unknown key"),
+        ('[operations.a]\nmatch = "POST /a"\nmode = "observe"', "only gateway.toml sets it"),
         ('replay_heder = "x"', "replay_heder: unknown key; did you mean replay_header?"),
         ('[[rules]]\nfailed_when = "body.ok == false"', "rules.0.failed_when: 'false' is not"),
         ('calls.a = { method = "POST", recovery = "resend" }', "calls.a.dedup_window_seconds: "),

@@ -144,7 +144,9 @@ def exchange(context, folder, play, requests=1, may_send=lambda: True):
         try:
             for _ in range(requests):
                 sending = http_client.SendState(may_send)
-                (await connections.open(Request("POST", "/", "", (), b"{}"), (), sending)).close()
+                (
+                    await connections.open(Request("POST", "/", "", (), b"{}"), (), sending, None)
+                ).close()
         except http_client.FAULTS as error:
             return str(error), lost("tool", error, sending).state
         finally:

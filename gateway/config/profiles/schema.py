@@ -207,6 +207,9 @@ class Profile(ApiSettings):
     def _check(self) -> Self:
         if any(field(selector).source == "path" for selector in self.ignore):
             raise InvalidSetting("ignore", fix="a part of the path cannot be ignored")
+        for name, operation in self.operations.items():
+            if "mode" in operation.model_fields_set:
+                raise InvalidSetting("operations", name, "mode", fix="only gateway.toml sets it")
         for name, calls in self.calls.items():
             window = calls.dedup_window_seconds or self.dedup_window_seconds
             if calls.recovery == "resend" and window is None:
