@@ -1,6 +1,7 @@
 """Approving and rejecting one effect."""
 
 from datetime import UTC, datetime
+from functools import partial
 
 from pydantic import Field
 
@@ -9,11 +10,15 @@ from gateway.admin.effects import visible
 from gateway.admin.views import EffectView
 from gateway.authority import key_secrets
 from gateway.authority.access import APPROVERS, Access
+from gateway.config.values import UNSET
+from gateway.engine import moved
+from gateway.engine.capacity import aside
 from gateway.model import reviews, users
 from gateway.model.change import Change
 from gateway.model.changes import approvals
 from gateway.model.changes.actions import Actor, conflict
 from gateway.model.effect import Effect
+from gateway.model.messages import Request
 from gateway.model.problems import Code, Problem
 from gateway.model.states import State
 from gateway.store import approvers, authority, effects, subject_links
@@ -35,6 +40,7 @@ async def approve(
         revision = effect.request_revision if revision is None else revision
         await _check_caller(tx, effect)
         await _check_user(access, tx, effect, actor)
+        await _check_tool(access, tx, effect)
         own = actor.identity.credential_id if actor.identity else None
         while True:
             given = [each.credential_id for each in reviews.of(effect).given]
@@ -63,6 +69,23 @@ async def _check_caller(tx: Transaction, effect: Effect) -> None:
     if is_pending and not await approvers.credential_in_use(tx, effect.credential_id):
         detail = "Its caller is revoked, or the subject that asked is unlinked, so it cannot run."
         raise conflict(effect, detail)
+
+
+async def _check_tool(access: Access, tx: Transaction, effect: Effect) -> None:
+    tool = access.config.tools.get(effect.tool)
+    if effect.state is not State.PENDING or UNSET in getattr(tool, "url", ""):
+        return  # this command lacks the variable that holds the tool's address
+    (stored,) = await effects.payloads(tx, [(effect.id, effect.request_revision)])
+    if tool is None or moved.to_another_address(tool, effect):
+        cause = "Its tool is gone, or has another address now"
+    else:
+        is_renamed = partial(moved.to_another_action, tool, effect)
+        if stored is None or not await aside(
+            len(stored), partial(is_renamed, Request.unpack(stored))
+        ):
+            return
+        cause = "Its request is another action now"
+    raise conflict(effect, f"{cause}, so it cannot run. Reject it, or cancel its key.")
 
 
 async def _check_user(access: Access, tx: Transaction, effect: Effect, actor: Actor) -> None:

@@ -13,14 +13,15 @@ from gateway.admin.views import AnswerView, EffectPage, EffectStory, EffectView,
 from gateway.authority.access import ANYONE, Access, approver_of, effect_id, no_effect
 from gateway.authority.users import id_in_filter
 from gateway.config.settings import Config
-from gateway.model import users
+from gateway.model import reviews, users
 from gateway.model.call import Identity, Role
 from gateway.model.effect import RUN_TOOL, Effect
 from gateway.model.messages import Request
 from gateway.model.problems import Code, Problem, invalid, shown
 from gateway.model.request import business_keys, keys
 from gateway.model.request.keys import Key
-from gateway.store import approver_scope, authority, effects, search
+from gateway.model.states import State
+from gateway.store import approver_scope, approvers, authority, effects, search
 from gateway.store.keys import as_stored, of_any_user, was_reached
 from gateway.store.postgres.database import Transaction
 from gateway.store.search import Filter
@@ -89,6 +90,9 @@ def page_of(found: Sequence[Effect], limit: int) -> EffectPage:
 async def show(access: Access, identity: Identity | None, wanted: str) -> EffectStory:
     async with access.reading(identity, ANYONE) as (tx, role):
         effect = as_shown(await visible(tx, identity, role, wanted), identity, role)
+        if effect.state is State.PENDING and effect.review is not None:
+            standing = await approvers.standing(tx, [e.credential_id for e in effect.review.given])
+            effect = structs.replace(effect, review=reviews.renewed(effect.review, standing))
         receipts = await search.receipts_of(tx, effect.id, _MAX_RECEIPTS)
         if identity is not None and role is Role.AGENT:
             receipts = [each for each in receipts if _principal(each) == identity.principal]

@@ -272,3 +272,4 @@ def _actions(config: Config, grant: Grant) -> Iterator[str]:
         is_open = tool.kind == "mcp" or tool.profile.form
         for operation in (*tool.operations, *(any_name if is_open else methods)):
             yield f"{name}.{operation}"
+        yield from (f"{name}.{each}.undo" for each in tool.operations if tool.undo_of(each))

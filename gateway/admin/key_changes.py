@@ -111,7 +111,7 @@ async def register(access: Access, actor: Actor, confirmed: bool) -> list[str]:
 
 
 def refusal(objections: list[str]) -> str:
-    last = "Undo the change, or run `effect-gateway serve --confirm-key-change`."
+    last = "Undo the change, or start one replica with `effect-gateway serve --confirm-key-change`."
     return " ".join((*objections, last))
 
 

@@ -23,12 +23,14 @@ async def named(tx: Transaction, config: Config, text: str) -> User:
     issuers = {section: each.issuer for section, each in config.oidc.items() if each.caller_claim}
     if not issuers:
         raise invalid("No [oidc.NAME] section has caller_claim, so name a user by its id, user_...")
-    section = next(iter(issuers))
-    if len(issuers) > 1:
-        section, _, name = name.partition("/")
-        if section not in issuers:
-            forms = " or ".join(f"{each}/NAME" for each in issuers)
-            raise invalid(f"Several issuers have users. Write {forms}.")
+    section, slash, rest = name.partition("/")
+    if slash and section in issuers:
+        name = rest
+    elif len(issuers) == 1:
+        (section,) = issuers
+    else:
+        forms = " or ".join(f"{each}/NAME" for each in issuers)
+        raise invalid(f"Several issuers have users. Write {forms}.")
     if not users.is_name(name):
         raise invalid(f"{shown(name)} is no user. Give the `sub` of the user's tokens.")
     secret = await key_secrets.in_use(tx, config.receipts)

@@ -6,10 +6,12 @@ from gateway.admin import key_changes, ticket_keys
 from gateway.authority import key_secrets
 from gateway.authority.access import Access
 from gateway.check.config import check_sql_tools_login
+from gateway.config.receipts import EVERY_GROUP
 from gateway.model.changes.actions import Actor
 from gateway.model.errors import GatewayError
 from gateway.receipts.sequencer import Sequencer
 from gateway.replica import receipt_jobs
+from gateway.store import authority
 
 log = logging.getLogger(__name__)
 
@@ -32,5 +34,13 @@ async def accept(access: Access, actor: Actor, confirm_key_change: bool = False)
     await key_changes.register(access, actor, confirm_key_change)
     if not config.tools:
         log.warning("no tool is configured: add a [tools.NAME] section")
+    async with access.database.transaction(by_index=False) as tx:
+        named = {name: e.approvers for name, e in config.webhooks.items() if e.approvers}
+        groups = (
+            {g for each in await authority.find_callers(tx) for g in each.groups} if named else ()
+        )
+    for name, group in named.items():
+        if group not in (EVERY_GROUP, *groups):
+            log.warning("webhooks.%s is for the group %s, which has no member", name, group)
     if observed := config.observed_actions:
         log.warning("only observed, with nothing enforced: %s", ", ".join(observed))

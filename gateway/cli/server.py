@@ -113,7 +113,7 @@ def _tell_of_grants(config: "Config") -> None:
     with locate(config.server) as endpoint:
         warnings = common.run_at(config, endpoint, grant_warnings.on_upgrading)
     if warnings:
-        say("These grants decide differently than up to schema 0005, when any one grant sufficed:")
+        say("These grants bind each other. In release 0.1.0, any one grant sufficed:")
     for warning in warnings:
         say(f"warning: {warning}")
 

@@ -19,6 +19,8 @@ from gateway.config.values import (
 from gateway.model.grant_text import is_caller_name
 from gateway.model.receipts import Type
 
+EVERY_GROUP = "*"
+
 _MIN_SECRET_BYTES = 24  # the least that Standard Webhooks allows
 MAX_FIELDS = 20  # with more, a message could pass Slack's limits
 
@@ -67,8 +69,10 @@ def _check_secret(secret: str) -> None:
 
 
 def _check_group(name: str) -> None:
-    if not is_caller_name(name):
-        raise ValueError("name one group of approvers, in letters, digits and _ . @ -")
+    if name != EVERY_GROUP and not is_caller_name(name):
+        raise ValueError(
+            "name one group of approvers, in letters, digits and _ . @ -, or * for all"
+        )
 
 
 _Secret = Annotated[str, AfterValidator(str.strip), checked_by(_check_secret)]

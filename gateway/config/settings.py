@@ -12,6 +12,7 @@ from gateway.config.http import HttpTool
 from gateway.config.mcp import McpTool
 from gateway.config.policy import Issuer, Policy
 from gateway.config.receipts import Receipts, SigningKey, Webhook
+from gateway.config.remote import RemoteTool
 from gateway.config.runs import Runs
 from gateway.config.telemetry import Telemetry
 from gateway.config.tools import SqlTool
@@ -29,6 +30,7 @@ from gateway.config.values import (
     address,
     checked_by,
 )
+from gateway.model import users
 
 # Each takes up to 25 connections to the database.
 MAX_WORKERS = 64
@@ -140,6 +142,18 @@ class Config(Section):
             if issuers.count(each.issuer) > 1:
                 fix = "it is given twice; list its audiences in one section"
                 raise InvalidSetting("oidc", name, "issuer", fix=fix)
+        return self
+
+    @model_validator(mode="after")
+    def _check_user_headers(self) -> Self:
+        has_users = any(each.caller_claim for each in self.oidc.values())
+        for name, tool in self.tools.items():
+            for header, value in tool.headers.items() if isinstance(tool, RemoteTool) else ():
+                if users.PLACEHOLDER in value.lower() and not (
+                    has_users and users.PLACEHOLDER in value
+                ):
+                    fix = "write {user} in lower case, and give an [oidc.NAME] section caller_claim"
+                    raise InvalidSetting("tools", name, "headers", header, fix=fix)
         return self
 
     @model_validator(mode="after")

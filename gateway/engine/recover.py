@@ -4,12 +4,13 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from functools import partial
 from itertools import compress
 
-from gateway.engine import dispatch, instruments, understand
+from gateway.engine import dispatch, instruments, moved, understand
 from gateway.engine.admission.queue import AdmissionRequest
 from gateway.engine.admit import Admitter
-from gateway.engine.capacity import Capacity, Slot
+from gateway.engine.capacity import Capacity, Slot, aside
 from gateway.engine.carriers.interface import Carrier, Carriers
 from gateway.engine.lease import Lease
 from gateway.engine.payloads import Payloads
@@ -65,7 +66,9 @@ class Recoverer:
             async with self._database.transaction() as tx:
                 due = await recovery.take_due(tx, ready, self._lease_seconds, _SCAN_SIZE)
         for effect in due:
-            working = self._working[effect.tool]
+            if (working := self._working.get(effect.tool)) is None:
+                await self._lapse(effect)
+                continue
             if (effect.id, effect.revision) not in working.values():
                 task = asyncio.create_task(instruments.recovering(self._recover, effect, tx.now))
                 working[task] = (effect.id, effect.revision)
@@ -121,8 +124,7 @@ class Recoverer:
         if effect.state is State.PENDING and effect.approval is None:
             return await self._lapse(effect)
         carrier = self._carriers.get((effect.tool, effect.terms.recovery))
-        # Another address may be another system, which knows nothing of earlier attempts.
-        if carrier is None or carrier.tool.terms[None].destination != effect.terms.destination:
+        if carrier is None or moved.to_another_address(carrier.tool, effect):
             return await self._end_recovery(effect, Rule.TOOL_MOVED)
         asks = effect.state is State.IN_DOUBT and schedule.is_probed(effect)
         if asks and effect.terms.probe is None:  # the tool knows the effect by its ticket
@@ -131,6 +133,9 @@ class Recoverer:
         if (request := await self._payloads.request(effect, slot)) is None:
             return await self._end_recovery(effect)
         call = await understand.from_stored(effect, request, slot)
+        is_renamed = partial(moved.to_another_action, carrier.tool, effect, request)
+        if not effect.is_begun and await aside(call.parsed.size, is_renamed):
+            return await self._end_recovery(effect, Rule.TOOL_MOVED)
         if carrier.tool.acts_as_another(call):
             return await self._end_recovery(effect, Rule.ACTS_AS_ANOTHER)
         if effect.doubt and not asks and carrier.tool.forbids_resending(call):
@@ -138,7 +143,7 @@ class Recoverer:
         if not asks:
             return await self._attempt(effect, call, slot)
         probe = probes.of_attempt(call, effect, carrier.tool.terms.get(effect.operation))
-        del call, request
+        del call, request, is_renamed
         slot.release_parsed()
         return await self._look_up(carrier, effect, probe, slot, now)
 

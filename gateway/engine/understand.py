@@ -1,5 +1,6 @@
 """Understanding a request: its operation, its meaning, its key and its fingerprint."""
 
+import hashlib
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -99,6 +100,10 @@ async def understand(
                 if not terms.observed:
                     raise
                 call = _with_no_key(call, operation, problem)
+            if terms.observed and identity.user_id and given:
+                # Two users' equal keys would get one answer from a tool that deduplicates.
+                scoped = hashlib.sha256(repr((identity.user_id, *given)).encode()).digest()
+                call = replace(call, own_key=keys.upstream_key("", scoped, 0))
             if operation is None and undo is None:
                 call = replace(call, unmatched=_unmatched(tool, request))
         elif operation is not None and operation.receipt:

@@ -34,8 +34,9 @@ class Excerpts(Masker):
         self._effect, self._content = effect, _content(effect, request)
         self._hides_all = bool(config.console.mask or config.console.mask_headers)
         if request is not None and self._content is not None:
+            former = self._rules.for_former_route(effect.terms.match)
             for name, value in self._content.path.items():
-                if self._rules.covering("path", trail_of(".", name)):
+                if former or self._rules.covering("path", trail_of(".", name)):
                     self._values.add(value)  # it may be only a part of its segment
             masked = self.request(request, effect.terms.match).masked
             # An argument is a part of a GraphQL document, and no mask says which part.

@@ -99,10 +99,10 @@ class Masker:
     def _path(self, path: str, match: str | None) -> list[Piece]:
         route = routes.route(match) if match and "{" in match else None
         names = iter(route.parameters if route else ())
-        hiding = []
+        hiding, former = [], self._rules.for_former_route(match)
         for segment in route.segments if route else ():
             trails = [trail_of(".", next(names)) for _ in segment.texts[1:]]
-            selectors = (self._rules.covering("path", trail) for trail in trails)
+            selectors = (self._rules.covering("path", trail) or former for trail in trails)
             hiding.append(next(filter(None, selectors), None))
         parts = re.findall(r"(/*)([^/]+|$)", path)[:-1]
         if not any(hiding):

@@ -38,6 +38,15 @@ class MaskRules:
         """The selector that masks the field, or one that it lies within."""
         return next((name for part, name in self._trails[source].items() if part in trail), None)
 
+    def for_former_route(self, match: str | None) -> str | None:
+        """A mask on the path, if a route that is gone may have had another name for its value."""
+        selector = next(iter(self._trails["path"].values()), None)
+        if selector is None or not match or "{" not in match:
+            return None
+        tools = self._config.tools.values()
+        is_current = any(e.match == match for tool in tools for e in tool.operations.values())
+        return None if is_current else selector
+
     def named_in(self, text: str) -> set[str]:
         """The masked fields of a body whose names occur as words in a text."""
         folded = text.casefold()

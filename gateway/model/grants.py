@@ -121,6 +121,22 @@ def deciding_grants(
     ]
 
 
+def is_withdrawn(action: str, live: Sequence[Grant], revoked: Mapping[str, datetime]) -> bool:
+    """Whether a revocation has taken this action away, which holds while it is observed too.
+
+    A grant for the whole tool may have been revoked only to be replaced by narrower ones.
+    """
+    if any(grant.covers(action) for grant in live):
+        return False
+    whole = f"{action.partition('.')[0]}.*"
+    added = [grant.created_at for grant in live if patterns.overlap(grant.pattern, whole)]
+    return any(
+        patterns.contains(pattern, action)
+        and not (patterns.contains(pattern, whole) and any(each >= revoked_at for each in added))
+        for pattern, revoked_at in revoked.items()
+    )
+
+
 def still_binding(grants: Sequence[Grant], now: datetime) -> list[Grant]:
     """Of one caller's grants, the ended ones whose limits can bind a call."""
     live = {grant.pattern for grant in grants if grant.live(now)}

@@ -1,6 +1,7 @@
 """Receipts. One can never be erased, so it holds no body, no secret and no clear key or subject."""
 
 import hashlib
+import re
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
@@ -129,7 +130,9 @@ def of_read(call: Call, now: datetime, secret: KeySecret, authority: dict[str, A
 
 
 def subject_key(subject: str, secret: KeySecret) -> str:
-    return secret.keyed(business_keys.subject_keys(subject)[0]).hex()
+    """Of a read. Many tools take `12.json` and `12;x` in a path for `12`."""
+    plain = re.sub(r"(?i)(\.(json|xml|csv))?\Z", "", subject.partition(";")[0])
+    return secret.keyed(business_keys.subject_keys(plain)[0]).hex()
 
 
 def of_key(effect: Effect) -> dict[str, str | None]:

@@ -28,6 +28,17 @@ WHERE credential.id = $1 AND {_STANDS}
 ORDER BY live.id <> credential.id, live.issuer IS NOT NULL, live.created_at LIMIT 1
 """
 
+_WAITED_FOR = """
+SELECT need->>'group', max((need->>'count')::integer), count(*) FROM effect_gateway.effects,
+    jsonb_path_query(review, '$.needs[*] ? (@.group != null)') need
+WHERE state = 'pending' GROUP BY 1
+"""
+
+
+async def waited_for(tx: Transaction) -> dict[str, tuple[int, int]]:
+    """By group: the most approvals that a pending effect needs of it, and how many need any."""
+    return {group: (most, count) for group, most, count in await tx.rows(_WAITED_FOR)}
+
 
 async def standing(tx: Transaction, credential_ids: Iterable[str | None]) -> Approvers:
     if not (wanted := " ".join(filter(None, credential_ids))):

@@ -162,6 +162,13 @@ async def grants_naming_approvers(tx: Transaction) -> list[Grant]:
     return [grant for grant in await grant_rows.selected(tx, query) if grant.live(tx.now)]
 
 
+async def revoked_patterns(tx: Transaction, caller: str) -> dict[str, datetime]:
+    """When a grant of each was last revoked."""
+    last = select(grants.c.action, func.max(grants.c.revoked_at).label("at"))
+    last = last.where(grants.c.caller == caller, grants.c.revoked_at.is_not(None))
+    return {row["action"]: row["at"] for row in await tx.run(last.group_by(grants.c.action))}
+
+
 async def callers_with_grants_to_lift(tx: Transaction, limit: int) -> list[str]:
     """Those with an ended grant that has no limits, or with several of one action."""
     return [name for (name,) in await tx.rows(_TO_LIFT, tx.now, limit)]

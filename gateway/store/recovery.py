@@ -21,7 +21,9 @@ SELECT {effects.AS_JSON}::text FROM (
 
 _DUE = """
 SELECT id::text FROM effect_gateway.effects
-WHERE due_at <= $1 AND tool = ANY($2::text[]) AND id <> ALL($4::uuid[])
+WHERE due_at <= $1 AND id <> ALL($4::uuid[])
+  -- To lapse takes no tool.
+  AND (tool = ANY($2::text[]) OR state = 'pending' AND deadline <= $1)
   -- An approved effect stays due through a pause, and so starts as soon as that ends.
   AND NOT (state = 'pending' AND (deadline > $1) IS TRUE
            AND tool IN (SELECT tool FROM effect_gateway.paused_tools))

@@ -63,6 +63,10 @@ async def back_off(tx: Transaction, name: str, holder: str, seconds: float, erro
     )
 
 
+async def end_back_off(tx: Transaction, name: str) -> None:
+    await tx.run(update(cursors).filter_by(name=name, holder=None).values(free_at=tx.now))
+
+
 async def let_go(tx: Transaction, name: str, holder: str, pause_seconds: float = 0) -> None:
     until = tx.now + timedelta(seconds=pause_seconds)
     await tx.run(_held(name, holder).values(holder=None, free_at=until))

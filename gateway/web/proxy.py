@@ -145,7 +145,8 @@ class Proxy:
             asgi.trace_id(scope),
             asgi.step_ref(scope),
         )
-        return replace(call, own_key=", ".join(native or keys)) if call.terms.observed else call
+        is_passed_on = call.terms.observed and call.own_key is None
+        return replace(call, own_key=", ".join(native or keys)) if is_passed_on else call
 
     async def _answer(
         self, scope: Scope, receive: Receive, send: Send, reply: Reply, name: str, path: str

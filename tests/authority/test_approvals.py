@@ -162,3 +162,21 @@ def test_requests_and_approvals_lapse(deploy, tool, ledger):
 def test_the_command_shows_an_approver_the_whole_of_a_long_request(gateway, agent):
     effect = park(agent, body=OVER | {"note": "x" * 5000, "payee": "at the very end"})
     assert "at the very end" in gateway.cli("effects", "show", effect.rpartition("/")[2]).stdout
+
+
+def test_what_has_become_another_action_or_lost_its_tool_is_not_carried_out(deploy, tool, ledger):
+    api, brief = f'[tools.api]\nurl = "{tool.url}"\n', "[approvals]\nwait_seconds = 0.5\n"
+    site = deploy(api)
+    agent = site.caller(ledger, approve_over={"body.amount": 100})
+    ids = {key: agent.call("api/refunds", key, OVER).headers["effect-id"] for key in "ab"}
+    site.operator.post("/v1/tools/api/pause", reason="edit")
+    site.operator.post(f"/v1/effects/{ids['a']}/approve")
+    site.reload(api + api.replace("api", "old") + 'operations.refund.match = "POST /x"\n' + brief)
+    agent.call("old/refunds", "c", OVER)
+    site.reload(api + 'operations.refund.match = "POST /refunds"\n')
+    site.operator.post("/v1/tools/api/resume")
+    late = site.operator.request("POST", f"/v1/effects/{ids['b']}/approve")
+    assert (late.status_code, "another action" in late.json()["detail"]) == (409, True)
+    agent.wait_for("released", "a")
+    agent.wait_for("released", "c")
+    assert len(ledger) == 0

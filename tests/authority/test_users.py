@@ -27,6 +27,10 @@ match = "POST /notes"
 key = "body.title"
 key_scope = "user"
 
+[tools.watched]
+url = "{url}"
+mode = "observe"
+
 [tools.mail]
 url = "{url}"
 headers = {{ On-Behalf-Of = 'name="{{user}}"' }}
@@ -81,6 +85,14 @@ def test_two_users_with_one_key_and_body_are_two_effects(acting, ledger):
     assert len(ledger) == len({each.text for each in first}) == 3
     assert [each.text for each in again] == [each.text for each in first]
     assert len({each.headers["idempotency-key"] for each in ledger.effects}) == 3
+
+
+def test_an_observed_tool_does_not_get_one_key_from_two_users(acting, ledger):
+    _, ann, bob = acting()
+    for each in (ann, ann, bob):
+        each.call("watched/tasks")
+    first, again, other = (each.headers["idempotency-key"] for each in ledger.effects)
+    assert first == again != other
 
 
 def test_nobody_sees_another_users_effects_receipts_or_proofs(acting, office):
@@ -252,7 +264,7 @@ def test_a_revocation_stops_the_users_approvals_resends_and_runs(acting, office,
     assert (ann.request("GET", "/v1/effects").status_code, len(ledger)) == (401, 2)
 
     assert ann.name in office.cli("users", "list").stdout
-    office.cli("users", "reinstate", ann.name)
+    office.cli("users", "reinstate", f"corp/{ann.name}")
     assert ann.call("mail/send").status_code == 201
     assert len({each.headers["idempotency-key"] for each in ledger.effects[::2]}) == 1
 
@@ -293,6 +305,6 @@ def test_nobody_approves_what_was_asked_for_them(acting, office):
 def test_to_change_whose_keys_they_are_must_be_confirmed(acting, office, edit):
     acting()[1].call("api/tasks")
     text = (office.folder / "gateway.toml").read_text()
-    (office.folder / "edited.toml").write_text(text.replace(edit, ""))
+    (office.folder / "edited.toml").write_text(text.replace(edit, "").replace("{user}", "me"))
     said = office.cli("--config", "edited.toml", "check", "--database", status=1).stderr
     assert "--confirm-key-change" in said

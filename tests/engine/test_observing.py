@@ -120,7 +120,13 @@ def test_a_key_that_succeeded_while_observed_is_never_sent_again(
     gate.open()
     earlier.result()
     retry = agent.call(*call, via=site.enforcing)
-    assert (retry.headers["effect-state"] in ("succeeded", "in_doubt"), len(ledger)) == (True, 2)
+    is_unknown = overlaps and first != Say()
+    assert (retry.headers["effect-state"], len(ledger)) == (
+        ["succeeded", "in_doubt"][is_unknown],
+        2,
+    )
+    last = site.operator.get(f"/v1/effects/{retry.headers['effect-id']}")["receipts"][-1]
+    assert last.get("needs_operator", False) == is_unknown
 
 
 def test_another_request_that_succeeds_under_a_failed_key_spends_it(site, ledger):
@@ -128,6 +134,35 @@ def test_another_request_that_succeeds_under_a_failed_key_spends_it(site, ledger
     ledger.answers(Say(422), Say())
     assert [agent.call("shop/t", json={"n": n}).status_code for n in (1, 2)] == [422, 201]
     assert replayed(agent.call("shop/t", json={"n": 2}, via=site.enforcing))
+
+
+@pytest.mark.parametrize("first", [Say(), Say(422), Say(429)])
+def test_a_business_key_beside_a_used_header_key_is_spent(site, ledger, first):
+    agent = site.caller(ledger)
+    ledger.answers(first, Say())
+    agent.call("shop/refunds", json={"order": 1, "n": 0})
+    for order in (1, 2)[first == Say() :]:
+        answer = agent.call("shop/refunds", json={"order": order})
+        assert would(site, answer) in ("payload_mismatch", "cancelled")
+        assert replayed(
+            agent.call("shop/refunds", f"new-{order}", {"order": order}, via=site.enforcing)
+        )
+
+
+def test_a_revoked_grant_stays_revoked_unless_narrower_ones_replace_it(site, ledger):
+    agent = site.caller(ledger, "shop.get")
+    refunds, whole = site.grant(agent, "shop.refund"), site.grant(agent, "shop.*")
+    site.revoke(whole)
+    assert agent.call("shop/t", "1").status_code == 403
+    site.grant(agent, "shop.put")
+    assert agent.call("shop/refunds", "1", {"order": 1}).status_code == 201
+    site.revoke(refunds)
+    statuses = [
+        agent.call(f"shop/{path}", "2", {"order": 2}).status_code for path in ("refunds", "t")
+    ]
+    assert statuses == [403, 201]
+    draft = tomllib.loads(site.operator.get("/v1/report", caller=agent.name)["grants"])
+    assert "shop.refund" not in [each["action"] for each in draft["callers"][agent.name]["grants"]]
 
 
 def test_a_header_key_beside_a_used_business_key_is_spent_too(site, ledger):
@@ -192,11 +227,13 @@ def test_an_mcp_client_with_no_keys_and_one_grant_sees_and_calls_every_tool(site
     assert not any(client.call("book", key).get("isError") for key in (None, "k", "k"))
     marks = [json.loads(each.body)["params"]["_meta"] for each in ledger.effects[1:]]
     assert [each.get(mcp_meta.KEY) for each in marks] == [None, "k", "k"]
+    draft = tomllib.loads(site.operator.get("/v1/report", tool="desk")["keys"])
+    assert draft["tools"]["desk"]["operations"] == {"book": {}}  # it may only read
 
 
 def test_a_read_that_asks_for_it_has_a_receipt_under_its_subject(site, ledger):
     agent = site.caller(ledger)
-    for path in ("customers/c-17", "customers/c-17", "customers/c-18", "orders/c-17"):
+    for path in ("customers/c-17", "customers/c-17.json", "customers/c-18", "orders/c-17"):
         agent.call(f"shop/{path}", None, method="GET", via=site.enforcing)
     until(lambda: len(agent.get("/v1/receipts", type="read")["receipts"]) == 3)
     found = site.operator.get("/v1/receipts", subject="c-17")["receipts"]
@@ -223,7 +260,7 @@ def test_the_report_counts_calls_and_duplicates_and_its_drafts_load(site, ledger
     agent = site.caller(ledger, "pay.*")
     site.grant(agent, "shop.*", max={"body.n": 5})
     for order in (1, 1, 2):
-        agent.call(f"pay/shops/{order % 2}x/orders", None, {"order_id": order})
+        agent.call(f"pay/v1/shops/shop_{'aB'[order % 2]}cDeFgHiJ/orders", None, {"order_id": order})
     for key, n in ("a1", "a1", "b9"):
         agent.call("shop/t", key, {"n": int(n)})
     agent.call("pay/orders", None, method="GET")
@@ -241,7 +278,7 @@ def test_the_report_counts_calls_and_duplicates_and_its_drafts_load(site, ledger
     (tmp_path / "g.toml").write_text((site.folder / "gateway.toml").read_text() + found["keys"])
     tools = load(tmp_path / "g.toml").tools
     drafted = tools["pay"].operations["post_shops_orders"]
-    assert (drafted.match, drafted.key) == ("POST /shops/{shop_id}/orders", ("arguments",))
+    assert (drafted.match, drafted.key) == ("POST /v1/shops/{shop_id}/orders", ("arguments",))
     assert '# key = ["path.shop_id", "body.order_id"]' in found["keys"]
     assert tools["shop"].operations["post_t"].key == ()
     # A narrower grant would lift the limit on shop.*.

@@ -87,7 +87,7 @@ def test_it_says_who_wants_what_why_and_who_must_approve_by_when():
         "path.order": '"o-7"',
         "body.iban": MASKED,
         "body.items": '[ { "sku": "a" } ]',
-        "Needs": "2 approvals from the group finance and 1 approval",
+        "Needs": "2 approvals from the group finance",
         "Approved so far by": "anna",
         "Why": "It is over 100.",
     }
@@ -207,6 +207,20 @@ def test_by_default_it_is_sent_only_while_a_person_is_needed(receipt, effect, ti
     assert message["text"].startswith(title) if title else "State now" in read(message)
 
 
+def test_it_says_when_an_approved_effect_is_then_not_carried_out():
+    unapproved = replace(EFFECT, state=State.RELEASED, revision=3)
+    approved = replace(unapproved, approval=Approval("anna", NOON, None))
+    receipt = PENDING | {"type": "denied", "revision": 3, "rule": "limit"}
+    wanted = [selection.wants(configured()[1], receipt, each) for each in (approved, unapproved)]
+    assert wanted == [True, False]
+    assert "not carried out" in posted({}, effect=approved, receipt=receipt)["text"]
+
+
+def test_a_parameter_that_was_renamed_with_its_mask_stays_masked():
+    rows = read(posted({}, "by t0ken", fields="path.token", mask=["path.secret"]))
+    assert "t0ken" not in str(rows)
+
+
 def test_a_later_request_is_not_shown_as_an_earlier_receipts():
     later = replace(EFFECT, request_revision=3, review=Review((Need("hr"),)))
     assert "body.amount" not in read(posted({"amount": 5}, effect=later, fields="body.amount"))
@@ -246,14 +260,15 @@ def test_each_channel_hears_of_what_its_group_must_decide(deploy, tool, ledger):
         heard = chat.unnamed
         heard.answers(Say(429), Say(200, b"ok"))
         hooks = {
-            "all": SLACK,
+            "all": SLACK + 'approvers = "*"\n',
+            "rest": SLACK,
             "finance": SLACK + 'approvers = "finance"\n',
             "hr": f'approvers = "hr"\nsecret = "{"A" * 32}"\n',
         }
         hooked = "".join(HOOK.format(name=n, url=chat.url) + more for n, more in hooks.items())
         site.configure(tools + hooked, public_url="https://gw.example")
         (replica,) = site.start()
-        until(lambda: len(heard) >= 6)
+        until(lambda: len(heard) >= 7)
         listed = lambda: site.operator.get("/v1/webhooks", replica)["webhooks"]  # noqa: E731
         until(lambda: not any(each["behind"] for each in listed()))
 
@@ -265,7 +280,8 @@ def test_each_channel_hears_of_what_its_group_must_decide(deploy, tool, ledger):
         name: [key for body in each for key in ids if ids[key].encode() in body]
         for name, each in bodies.items()
     }
-    assert about == {"all": ["hr", "finance", "lost"], "finance": ["finance"], "hr": ["hr"]}
+    assert about.pop("all") == ["hr", "finance", "lost"]
+    assert about == {"rest": ["lost"], "finance": ["finance"], "hr": ["hr"]}
     assert read(json.loads(bodies["finance"][0])) == {
         "Caller": agent.name,
         "Action": "api.post",

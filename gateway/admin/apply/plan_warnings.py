@@ -1,5 +1,6 @@
 """The warnings that `grants add` and `grants revoke` would give for a plan's steps."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from gateway.admin import grant_warnings
@@ -43,6 +44,13 @@ def warnings(config: Config, plan: Plan) -> list[str]:
         if grant.live(now) and grant.id not in revoked
     ]
     told += grant_warnings.too_few_approvers(live, callers.values())
+    members = Counter(group for each in callers.values() for group in each.groups)
+    told += [
+        f"Pending effects that need the group {group}: {count:,}. It would have too few members to "
+        "approve them all, so decide them first."
+        for group, (most, count) in plan.state.waited_for.items()
+        if members[group] < most
+    ]
     told += [
         f"The grant on line {line} ({terms.action}) has expired, so it is left out. Do not count "
         "on its limits to hold."

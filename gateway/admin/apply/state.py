@@ -13,7 +13,7 @@ from gateway.model.call import Identity
 from gateway.model.grant_text import GrantTerms
 from gateway.model.grants import Caller, Grant
 from gateway.model.problems import Code, Problem
-from gateway.store import authority, subject_links
+from gateway.store import approvers, authority, subject_links
 from gateway.store.postgres.database import Transaction
 from gateway.store.subject_links import SubjectLink
 
@@ -26,6 +26,7 @@ class State:
     links: list[SubjectLink]
     grants: dict[str, list[Grant]]  # the unlifted ones, for each live caller
     has_policy: bool
+    waited_for: dict[str, tuple[int, int]]  # see `approvers.waited_for`
 
 
 async def read(config: Config, tx: Transaction) -> State:
@@ -35,7 +36,8 @@ async def read(config: Config, tx: Transaction) -> State:
     for grant in await authority.unlifted_grants(tx, own):
         own[grant.caller].append(grant)
     links = await subject_links.live(tx)
-    return State(version, tx.now, callers, links, own, await grant_warnings.has_policy(config, tx))
+    has_policy = await grant_warnings.has_policy(config, tx)
+    return State(version, tx.now, callers, links, own, has_policy, await approvers.waited_for(tx))
 
 
 async def export(access: Access, identity: Identity | None) -> str:

@@ -19,7 +19,12 @@ from gateway.model.request.stored import stored_content
 _WINDOW_SECONDS, _INSTANT_SECONDS = 600, 0.001
 # These bound the memory that a report takes.
 _MAX_DRAFTS, _MAX_SAMPLES, _MAX_FIELDS = 500, 1000, 8
-_WORD = re.compile(r"[A-Za-z_.-]+|v[0-9]+", re.ASCII)  # any other segment is taken for an id
+_WORD = re.compile(r"([A-Za-z_-]+|v[0-9]+)(\.json|\.xml)?", re.ASCII)
+_PREFIXED_ID = re.compile(r"[a-z]+_(?=.*[A-Z])(?=.*[a-z])[A-Za-z]{8,}")  # as Stripe's are
+_READS = re.compile(
+    r"^post_(.*_)?(search|query|list|find|get|read|lookup|preview|validate|graphql)"
+)
+_READ = {"effect": False}
 _NAMES_A_THING = re.compile(r"(?i)(^|_)(order|invoice|ref|reference|number|title|name|email)$|id$")
 _PLAIN_FIELD = re.compile(r"\w+", re.ASCII)
 
@@ -78,7 +83,9 @@ class OperationDrafts:
         return self._drafts.get(place)
 
     def _name(self, tool: str, match: str) -> str:
-        method, _, path = re.sub(r"\{\w+\}", "", match.lower()).partition(" ")
+        method, _, path = re.sub(r"\{\w+\}|/v[0-9]+\b|\.json|\.xml", "", match.lower()).partition(
+            " "
+        )
         words, taken = re.findall(r"[a-z]+", path)[-2:] or ["root"], self._names[tool]
         name = stem = "_".join([method, *words])[:60]
         number = 1
@@ -96,23 +103,28 @@ class OperationDrafts:
         )
         head = table("tools", draft.tool, "operations", draft.name)
         key, why = _whole_request(draft)
+        read = Hint(
+            "If it only reads, set this and no key, or its answers would be replayed.", _READ
+        )
+        others = [*_by_fields(draft, known.match if known else draft.match)]
+        others += [read] * (draft.method == "POST")
         if known is not None:  # a file cannot have its section twice
-            hints = [
-                Hint(f"{seen} Add this to {head}. {why}", key),
-                *_by_fields(draft, known.match),
-            ]
+            hints = [Hint(f"{seen} Add this to {head}. {why}", key), *others]
             return [line for hint in hints for line in hint.lines] if needs_key else []
         lines = [*comment(seen), head, *([setting("match", draft.match)] if draft.match else [])]
         if needs_key:
-            lines += [*comment(why), *(setting(*each) for each in key.items())]
-            lines += [line for hint in _by_fields(draft, draft.match) for line in hint.lines]
+            # An MCP tool's name does not show whether it writes.
+            is_write = draft.match is not None and not _READS.search(draft.name)
+            active = [*comment(why), *(setting(*each) for each in key.items())]
+            lines += active if is_write else Hint(f"Choose one. {why}", key).lines
+            lines += [line for hint in others for line in hint.lines]
         return lines if draft.match or needs_key else []
 
 
 def _match(request: Request) -> str:
     segments, last = [], "item"
     for number, segment in enumerate(filter(None, request.path.split("/"))):
-        if _WORD.fullmatch(segment):
+        if _WORD.fullmatch(segment) and not _PREFIXED_ID.fullmatch(segment):
             last = re.sub(r"\W", "_", segment := segment.lower()).removesuffix("s") or last
         elif (segment := f"{{{last}_id}}") in segments:
             segment = f"{{{last}_{number}}}"
@@ -151,7 +163,8 @@ def _by_fields(draft: _Draft, match: str | None) -> Iterator[Hint]:
     for name in samples[0]:
         if len({each[name] for each in samples if name in each}) == len(samples):
             why = (
-                f"Or one effect for each {name}, for good. It told all {len(samples):,} different "
-                "requests apart. It must stay the same when a call is retried."
+                f"Or, in place of all lines about the key, one effect for each {name}, for good. "
+                f"It told all {len(samples):,} different requests apart. It must stay the same "
+                "in a retry."
             )
             yield Hint(why, {"key": [*(f"path.{each}" for each in parameters), name]})

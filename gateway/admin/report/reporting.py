@@ -11,9 +11,10 @@ from gateway.admin.report.operations import OperationDrafts
 from gateway.admin.report.views import Report
 from gateway.authority.access import AUDITORS, Access
 from gateway.model.call import Identity
+from gateway.model.grants import is_withdrawn
 from gateway.model.observations import Observation
 from gateway.model.receipt_filter import ReceiptFilter
-from gateway.store import observations
+from gateway.store import authority, observations
 
 _PAGE_SIZE = 250
 
@@ -40,6 +41,11 @@ async def report(access: Access, identity: Identity | None, where: ReceiptFilter
         async with access.reading(identity, AUDITORS) as (tx, _):
             page, after = await observations.page(tx, where, after, _PAGE_SIZE)
         await asyncio.to_thread(add, page)
+    async with access.reading(identity, AUDITORS) as (tx, _):
+        for caller, actions in used.items():
+            live = [each for each in now.grants.get(caller, ()) if each.live(now.now)]
+            revoked = await authority.revoked_patterns(tx, caller)
+            actions -= {each for each in actions if is_withdrawn(each, live, revoked)}
     return Report(
         calls=[each for _, each in sorted(counts.calls.items())],
         duplicates=[each for _, each in sorted(counts.duplicates.items())],

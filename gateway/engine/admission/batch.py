@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import chain
 
 from msgspec.structs import replace
@@ -21,10 +22,10 @@ from gateway.model.call import Call
 from gateway.model.changes.claims import ClaimContext
 from gateway.model.decisions import Decision, Rule
 from gateway.model.effect import Terms
-from gateway.model.grants import Grant
+from gateway.model.grants import Grant, is_withdrawn
 from gateway.model.key_records import MAX_ADDED_KEYS
 from gateway.model.problems import Code, Problem
-from gateway.store import effects
+from gateway.store import authority, effects
 from gateway.store.postgres.database import Transaction
 
 _CANNOT_START = "This gateway cannot start an effect just now. Retry with the same key."
@@ -62,6 +63,7 @@ class AdmissionBatch:
         self._records = evaluation.snapshot.keys
         self._members: list[_Member] = []
         self._taken: set[bytes | None] = set()  # keys that are changing, here or elsewhere
+        self._revoked: dict[str, dict[str, datetime]] = {}  # by caller, for observed calls
         # Each is made only for a batch that needs it.
         self._steps: RunStepGuard | None = None
         self._budgets: BudgetReservations | None = None
@@ -84,7 +86,7 @@ class AdmissionBatch:
                     continue
                 if admission := await self._admit(member, decision):
                     if observing.applies(member.case):
-                        admission = self._observed(member, admission, decision)
+                        admission = await self._observed(member, admission, decision)
                     member.result = self._noted(member, admission)
         if self._steps is not None:
             await self._bind(self._steps)
@@ -102,6 +104,9 @@ class AdmissionBatch:
         if self._steps is not None:
             match = replace(match, call=self._steps.place(match.call))
         case = rules.classify(match, stored is not None, request.waited)
+        if alone := observing.without_header_key(case):
+            match = await key_lookups.matched(self._tx, self._records, alone, None)
+            case = rules.classify(match, False, request.waited)
         own = match.effect or match.call.intent
         result = rules.before_policy(case, stored, self._tx.now)
         return _Member(case, own.key_digest if own else None, call.terms, result)
@@ -132,11 +137,15 @@ class AdmissionBatch:
         is_on_record = self._steps is not None and self._steps.effect_key(case.call) is not None
         return None if is_on_record else Admission(refusals.undone(case.effect), case.effect)
 
-    def _observed(self, member: _Member, enforced: Admission, decision: Decision) -> Admission:
+    async def _observed(
+        self, member: _Member, enforced: Admission, decision: Decision
+    ) -> Admission:
         case = member.case
         if enforced.verdict is Verdict.AGAIN or not self._evaluation.may_observe(
             case.call, decision
         ):
+            return enforced
+        if not decision.allow and await self._is_withdrawn(case.call):
             return enforced
         context = replace(self._context, grant_id=decision.grant if decision.allow else None)
         if case.call.intent is None:
@@ -145,6 +154,13 @@ class AdmissionBatch:
             return Admission(Problem(Code.UNAVAILABLE, _CANNOT_START))
         member.case, admission = observing.write(case, enforced, decision, context)
         return admission
+
+    async def _is_withdrawn(self, call: Call) -> bool:
+        caller = call.identity.caller
+        if caller not in self._revoked:
+            self._revoked[caller] = await authority.revoked_patterns(self._tx, caller)
+        live = self._callers[call.identity.credential_id].grants
+        return is_withdrawn(call.action, live, self._revoked[caller])
 
     def _noted(self, member: _Member, admission: Admission) -> Admission:
         """With the keys that it adds. Members that these or its change concern must come again."""

@@ -9,6 +9,7 @@ from gateway.engine.admission import rules
 from gateway.engine.admission.matching import Match
 from gateway.engine.admission.rules import Admission, Case, Kind, Verdict
 from gateway.model import receipts
+from gateway.model.call import Call
 from gateway.model.changes import observed
 from gateway.model.changes.claims import ClaimContext
 from gateway.model.decisions import Decision
@@ -27,6 +28,19 @@ def applies(case: Case) -> bool:
     if intent is not None and (effect or intent).rejections:
         return False
     return effect is None or case.kind is Kind.NEW or effect.terms.observed
+
+
+def without_header_key(case: Case) -> Call | None:
+    """Where that key leads to another request, the call goes by its business key, to spend it."""
+    call, effect = case.call, case.effect
+    if effect is None or case.match.by_business_key or not applies(case):
+        return None
+    assert call.intent is not None
+    if call.intent.business is None or not (case.kind is Kind.MISMATCH or effect.replaced):
+        return None
+    code = Code.PAYLOAD_MISMATCH if case.kind is Kind.MISMATCH else Code.CANCELLED
+    intent = replace(call.intent, header_keys=(), older_key=None)
+    return replace(call, intent=intent, objection=(code, "Its header's key has been used."))
 
 
 def read(case: Case, enforced: Admission, decision: Decision, context: ClaimContext) -> Admission:
@@ -51,7 +65,12 @@ def write(
     if effect is not None and case.kind is not Kind.NEW:
         assert case.call.intent is not None
         # Another request can take a header's key over, but not a business key with it.
-        is_its_own = case.is_own and (case.kind is Kind.REPLAY or not case.call.intent.business)
+        is_its_own = case.kind is Kind.REPLAY or not case.call.intent.business
+        if case.is_own and case.kind is Kind.REPLAY and effect.state is State.IN_DOUBT:
+            again = observed.next_attempt(effect, case.call.identity, context)
+            return case, _with(
+                Admission(Verdict.STARTED, again.after, again), facts | {"repeats": effect.id}
+            )
         if change := observed.before_repeat(effect, is_its_own, now):
             return case, Admission(Verdict.AGAIN, change=change)
         if not (is_its_own and effect.state is State.RELEASED and not effect.replaced):

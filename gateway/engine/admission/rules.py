@@ -14,7 +14,7 @@ from gateway.engine.admission.matching import Match
 from gateway.model import decisions, receipts, schedule, token_order
 from gateway.model.call import Call
 from gateway.model.change import Change
-from gateway.model.changes import approvals, claims, keys
+from gateway.model.changes import approvals, claims, keys, observed
 from gateway.model.changes.claims import ClaimContext
 from gateway.model.decisions import Decision, Phase, Question, Rule, deny
 from gateway.model.effect import Effect, Recovery
@@ -218,6 +218,8 @@ def answer(case: Case, context: ClaimContext) -> Admission:
         receipt = receipts.of_refusal(Type.PAYLOAD_MISMATCH, now, call, effect, context.secret)
         verdict = Verdict.TAKEN if case.match.by_business_key else Verdict.MISMATCH
         return Admission(verdict, effect, receipt=receipt)
+    if effect.terms.observed and effect.state is State.IN_DOUBT and not call.terms.observed:
+        return _found(observed.call_operator(effect, now))
     if case.is_own and _needs_renewal(case, effect, now):
         return _found(claims.renew(effect, token_order.latest(call.identity, effect), now))
     return Admission(Verdict.FOUND, effect)

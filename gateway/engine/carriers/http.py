@@ -53,8 +53,9 @@ class HttpCarrier:
         added = (*attempt.marks(self.tool.key_header), _PLAIN)
         sending = attempt.sending()
         request, reader, outcome = self._for_record(attempt.request), None, None
-        if effect.terms.key_field is not None and not effect.terms.observed:
-            request = key_fields.with_key(effect.terms.key_field, request, effect.upstream_key)
+        is_ours = not effect.terms.observed or effect.user_id is not None
+        if effect.terms.key_field is not None and is_ours and attempt.key:
+            request = key_fields.with_key(effect.terms.key_field, request, attempt.key)
         try:
             async with http_client.until(deadline, space):
                 response = await self._connections.open(request, added, sending, effect.user_name)

@@ -90,7 +90,9 @@ class McpCalls:
             is_read=is_read,
             simplify=(schemas or ToolSchemas({})).without_defaults,
         )
-        call = replace(call, client=client, own_key=_own_key(keys) if is_observed else None)
+        call = replace(call, client=client)
+        if is_observed and call.own_key is None:
+            call = replace(call, own_key=_own_key(keys))
         if not (call.is_read or call.objection):
             call = replace(call, objection=await self._objection(call, client))
         reply = await self._performer.perform(call, slot)

@@ -31,10 +31,11 @@ _MARGIN_SECONDS = 2
 _FAILURES_IN_ORDER = 3
 # A receiver that refuses so many in a row is taken to refuse everything.
 _MAX_TRIED_AHEAD = 128
+_LAST_POST_SECONDS = 5
 
 
 class _CursorLost(Exception):
-    """An operator has moved it, or another process holds it."""
+    """An operator has moved it, another process holds it, or we are letting it go."""
 
 
 class WebhookSender:
@@ -45,7 +46,8 @@ class WebhookSender:
         self._id = secrets.token_hex(8)
         self._outbox, self._receiver = Outbox(config, self._hook, database), Receiver(self._hook)
         self._interval_seconds = slack.INTERVAL_SECONDS if self._hook.format == "slack" else 0
-        self._next_post = 0.0
+        self._next_post, self._is_stopping = 0.0, False
+        self._round: asyncio.Task[bool] | None = None
         # The cursor as the database has it, and as it will be at our next write.
         self._stored = self._done = self._failures = 0
 
@@ -55,9 +57,18 @@ class WebhookSender:
             head = await log_head.read(tx)
             size = head.signed_size if head and self._hook.start == "now" else 0
             await webhooks.create(tx, self.name, size - 1)
+            await webhooks.end_back_off(tx, self.name)  # its settings may have been mended
 
     async def run_once(self) -> bool:
-        """True where more is waiting."""
+        """True where more is waiting. Once cancelled, it still records the message under way."""
+        self._round = asyncio.create_task(self._deliver())
+        try:
+            return await asyncio.shield(self._round)
+        except asyncio.CancelledError:
+            self._is_stopping = True
+            raise
+
+    async def _deliver(self) -> bool:
         async with self._database.transaction() as tx:
             cursor = await webhooks.read(tx, self.name)
             if cursor is None or (cursor.free_at > tx.now and cursor.holder != self._id):
@@ -73,6 +84,9 @@ class WebhookSender:
         return False
 
     async def close(self) -> None:
+        if self._round is not None:
+            with suppress(StoreError, TimeoutError):
+                await asyncio.wait_for(self._round, _LAST_POST_SECONDS)
         await self._receiver.close()
         with suppress(StoreError, TimeoutError):
             async with asyncio.timeout(1), self._database.transaction() as tx:
@@ -160,6 +174,8 @@ class WebhookSender:
         pause_seconds = max(self._next_post - time.monotonic(), 0)
         await self._hold(pause_seconds + self._hook.timeout_seconds + _MARGIN_SECONDS)
         await asyncio.sleep(pause_seconds)
+        if self._is_stopping:
+            raise _CursorLost
         self._next_post = time.monotonic() + self._interval_seconds
         return await self._receiver.post(message)
 

@@ -48,13 +48,17 @@ def of(
         reason = excerpts.words(receipt.get("reason"))
         if is_current:
             rows = [*_who_asks(effect), action, *_of_request(hook, excerpts)]
-        if not selection.needs_a_person(receipt, effect):
+        if selection.is_lost(receipt, effect):
+            title = "Approved, and then not carried out"
+        elif not selection.needs_a_person(receipt, effect):
             rows.append(("State now", _plain(_words(effect.state))))
         elif receipt["type"] == Type.PENDING:
             review = effect.review or Review()
             title, deadline = _NEEDED[Type.PENDING], effect.deadline
             reason = excerpts.words(review.reason)
-            rows.append(("Needs", _plain(reviews.in_words(review.needs))))
+            rows.append(
+                ("Needs", _plain(reviews.in_words(reviews.missing(review.needs, review.given))))
+            )
             rows.append(("Approved so far by", _plain(", ".join(e.by for e in review.given))))
         else:
             title = _NEEDED.get(receipt["type"], _RUN_IN_DOUBT if effect.is_run else _IN_DOUBT)
