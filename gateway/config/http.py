@@ -14,6 +14,7 @@ from gateway.config.operations import HttpOperation, Operation, RecoverySettings
 from gateway.config.profiles.operations import GRAPHQL_MATCH
 from gateway.config.profiles.schema import ApiSettings, Calls, EventDialect, Profile, in_order
 from gateway.config.remote import RemoteTool
+from gateway.config.undo import HttpUndo, McpUndo
 from gateway.config.values import InvalidSetting, Name, address, checked_by
 from gateway.model import probes
 from gateway.model.answers.classifier import RULED
@@ -21,7 +22,7 @@ from gateway.model.call import Call
 from gateway.model.effect import Recovery, Rules, Terms
 from gateway.model.messages import Request
 from gateway.model.problems import invalid, shown
-from gateway.model.request import graphql_calls
+from gateway.model.request import conditions, graphql_calls
 from gateway.model.request.content import GRAPHQL, Content, LazyContent
 from gateway.model.request.fields import has_acting_field, refuse_acting_field
 from gateway.model.request.paths import READ_METHODS
@@ -79,9 +80,17 @@ class HttpTool(RemoteTool, ApiSettings):
 
     def calls_like(self, request: Request, content: Content | None = None) -> Calls | None:
         for calls in self.profile.calls.values():
-            if calls.covers(self._base_path, request, content):
+            if calls.covers(self.base_path, request, content):
                 return calls
         return None
+
+    def undo_for(
+        self, name: str | None, request: Request, content: Content
+    ) -> HttpUndo | McpUndo | None:
+        if own := self.undo_of(name):
+            return own
+        calls = self.calls_like(request, content)
+        return calls.undo_at(self.base_path, request.path) if calls else None
 
     def terms_for(self, name: str | None, calls: Calls | None) -> Terms:
         terms = super().terms_for(name, calls)
@@ -138,7 +147,7 @@ class HttpTool(RemoteTool, ApiSettings):
         return Router({name: (replaced(each, method="GET"), None) for name, each in denied.items()})
 
     @cached_property
-    def _base_path(self) -> str:
+    def base_path(self) -> str:
         return urlsplit(self.url).path
 
     def check_call(self, call: Call) -> None:
@@ -206,6 +215,22 @@ class HttpTool(RemoteTool, ApiSettings):
                     operation.check_parameters("probe", probes.fields_used(probe))
                 except InvalidSetting as error:
                     raise InvalidSetting("operations", name, "probe", fix=str(error)) from None
+        return self
+
+    @model_validator(mode="after")
+    def _check_undos(self) -> Self:
+        for name, operation in self.operations.items():
+            if (undo := operation.undo) is None:
+                continue
+            for endpoint, _ in self.router.find(*undo.method_and_path):
+                whens = filter(None, (self.operations[each].when for each in endpoint.names))
+                choosing = {each for when in whens for each in conditions.headers_read(when)}
+                if name in endpoint.names and choosing and choosing.isdisjoint(undo.headers):
+                    fix = (
+                        f"the header {min(choosing)} chooses the operation at this path, so with "
+                        f"the first request's value the undo could be {name} again; set it here"
+                    )
+                    raise InvalidSetting("operations", name, "undo", "headers", fix=fix)
         return self
 
 

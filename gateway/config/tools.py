@@ -25,7 +25,6 @@ from gateway.config.values import (
     Name,
     Section,
 )
-from gateway.model import templates
 from gateway.model.call import Call
 from gateway.model.effect import FINGERPRINT_VERSION, Binding, Recovery, Terms
 from gateway.model.messages import Request
@@ -113,6 +112,12 @@ class BaseTool(AttemptSettings):
         undo: HttpUndo | McpUndo | None = operation.undo if operation else None
         return undo
 
+    def undo_for(
+        self, name: str | None, request: Request, content: Content
+    ) -> HttpUndo | McpUndo | None:
+        """Its operation's, or else its profile's."""
+        return self.undo_of(name)
+
     def terms_for(self, name: str | None, calls: Calls | None) -> Terms:
         return self.terms.get(name) or self.terms[None]
 
@@ -195,8 +200,7 @@ class SqlTool(BaseTool):
         for name, operation in self.operations.items():
             if operation.undo is None:
                 continue
-            method, path = templates.PLACEHOLDER.sub("0", operation.undo.request).split(" ")
-            if not any(self.router.find(method, path.partition("?")[0])):
+            if not any(self.router.find(*operation.undo.method_and_path)):
                 fix = "it matches no operation; add one with the statement that undoes this"
                 raise InvalidSetting("operations", name, "undo", "request", fix=fix)
         return self

@@ -5,16 +5,19 @@ from urllib.parse import urlencode
 
 from pydantic import JsonValue
 
-from gateway.config.values import Section, checked_by
+from gateway.config.values import HeaderName, HeaderValue, Section, checked_by
 from gateway.model import mcp, templates
 from gateway.model.messages import JSON_HEADERS, Headers, Request
-from gateway.model.request import exact_json
+from gateway.model.problems import invalid
+from gateway.model.request import exact_json, header_names
 from gateway.model.request.content import URLENCODED
 from gateway.model.request.fields import Field, as_text, field
 from gateway.model.request.paths import METHODS
 from gateway.model.templates import ValueOf
 
 ANSWER = "answer"
+# AWS and SOAP name the action so. With the first request's value, an undo would repeat it.
+_NAME_THE_ACTION = ("x-amz-target", "soapaction")
 
 
 def answer_field(name: str) -> Field | None:
@@ -43,6 +46,13 @@ def _check_request(template: str) -> None:
     _check_names(target)
 
 
+def _check_header(name: str) -> None:
+    if header_names.acts_as_another(name):
+        raise ValueError("an undo acts as whoever the first request did")
+    if name != "content-type" and header_names.varies(name, ()):
+        raise ValueError("it is not bound to a key, so an undo does not send it")
+
+
 _Members = Annotated[dict[str, JsonValue], checked_by(_check_names)]
 
 
@@ -63,17 +73,37 @@ class _Undo(Section):
 class HttpUndo(_Undo):
     request: Annotated[str, checked_by(_check_request)]
     body: _Members | None = None
+    headers: dict[Annotated[HeaderName, checked_by(_check_header)], HeaderValue] = {}
+
+    @property
+    def method_and_path(self) -> tuple[str, str]:
+        """With a stand-in for each field."""
+        method, target = templates.PLACEHOLDER.sub("0", self.request).split(" ")
+        return method, target.partition("?")[0]
 
     def made(self, value_of: ValueOf, headers: Headers, as_form: bool) -> Request:
         method, _, target = self.request.partition(" ")
         path, query = templates.target(target, value_of)
+        sent = self._in_place_of(dict(headers))
         if self.body is None:
-            return Request(method, path, query, headers, b"")
+            return Request(method, path, query, tuple(sent.items()), b"")
+        media_type = sent.setdefault("content-type", URLENCODED if as_form else "application/json")
         body = templates.filled(self.body, value_of)
-        if as_form:
-            typed = (*headers, ("content-type", URLENCODED))
-            return Request(method, path, query, typed, urlencode(_pairs("", body)).encode())
-        return Request(method, path, query, (*headers, *JSON_HEADERS), exact_json.canonical(body))
+        is_form = media_type.lower().startswith(URLENCODED)
+        data = urlencode(_pairs("", body)).encode() if is_form else exact_json.canonical(body)
+        return Request(method, path, query, tuple(sent.items()), data)
+
+    def _in_place_of(self, first: dict[str, str]) -> dict[str, str]:
+        """It adds none, so it can send no header that a caller could not."""
+        for name in self.headers.keys() - {*first, "content-type"}:
+            raise invalid(f"Its request had no bound header {name} for undo.headers to replace.")
+        for name in (first.keys() - self.headers.keys()).intersection(_NAME_THE_ACTION):
+            raise invalid(f"Its header {name} names the action. Set it in undo.headers.")
+        return first | self.headers
+
+    @property
+    def _names(self) -> list[str]:
+        return list(templates.names([self.request, self.body]))
 
 
 class McpUndo(_Undo):

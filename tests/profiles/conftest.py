@@ -16,6 +16,15 @@ backoff_seconds = 0.05
 # moto picks the service and the region from this, and checks no signature.
 headers.Authorization = "AWS4-HMAC-SHA256 Credential=test/20200101/us-east-1/sqs/aws4_request"
 
+[tools.queue.operations.TagQueue.undo]
+request = "POST /"
+headers = {{ X-Amz-Target = "AmazonSQS.UntagQueue", Content-Type = "application/x-amz-json-1.0" }}
+body = {{ QueueUrl = "{{body.QueueUrl}}", TagKeys = ["team"] }}
+
+[tools.stripe]
+url = "{url}"
+profile = "stripe"
+
 [tools.gql]
 url = "http://127.0.0.1:{graphql}/graphql"
 profile = "graphql"

@@ -38,9 +38,13 @@ class Paths:
         """By the whole of the caller's path, as it is written: any other might reach a write."""
         if not _PLAIN.fullmatch(path):
             return False
-        above = [f"/{each}" for each in base.split("/") if each]
-        starts = ("".join(above[at:]) for at in range(len(above) + 1))
-        return any(self._exact.fullmatch(start + path) for start in starts)
+        return any(self._exact.fullmatch(start + path) for start in starts(base))
+
+
+def starts(base: str) -> list[str]:
+    """Each end of the path of a tool's URL, since the API's root may lie anywhere in it."""
+    above = [f"/{each}" for each in base.split("/") if each]
+    return ["".join(above[at:]) for at in range(len(above) + 1)]
 
 
 def _pattern(template: str, barred: str) -> str:

@@ -9,8 +9,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from gateway.config.operations import HttpOperation, KeyField, RecoverySettings
 from gateway.config.outcomes import RuleSettings
 from gateway.config.profiles import operations as tables
-from gateway.config.profiles import paths
+from gateway.config.profiles import paths, undos
 from gateway.config.profiles.sdk_errors import SdkErrors
+from gateway.config.undo import HttpUndo
 from gateway.config.values import (
     ONE_OR_MORE,
     HeaderName,
@@ -96,6 +97,7 @@ class Calls(Section):
     events: EventDialect | None = None  # in place of the profile's
     keyless: bool = False  # the SDK sends no key, so the request itself is one
     undone: Undone | None = None  # without it, what a keyless call did stays done
+    undo: HttpUndo | None = None  # unless the call's operation has its own
 
     def covers(self, base: str, request: Request, content: Content | None) -> bool:
         """`base` is the path of the tool's URL. Without `content`, no `when` holds."""
@@ -109,6 +111,10 @@ class Calls(Section):
             return self._choice.pick(request, content) is not None
         holds = expressions.holds(self.when, conditions.parts(request, content))
         return self.refuse is not None if holds is None else holds
+
+    def undo_at(self, base: str, path: str) -> HttpUndo | None:
+        """Raises the problem where the tool cannot reach it."""
+        return self.undo and undos.placed(self.undo, self.path, base, path)
 
     @cached_property
     def _paths(self) -> paths.Paths:
@@ -126,6 +132,10 @@ class Calls(Section):
             raise InvalidSetting("events", fix="they go by the path alone, so not with `when`")
         if self.undone and not self.keyless:
             raise InvalidSetting("undone", fix="it goes with keyless = true")
+        if self.undo and self.effect is False:
+            raise InvalidSetting("undo", fix="a read has nothing to undo")
+        if self.undo:
+            undos.check(self.undo, self.path)
         return self
 
 
