@@ -23,7 +23,7 @@ _MAX_SERVERS = 5
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
-    place: str  # path, query, header or body
+    place: str  # path, query, header, body or answer
     name: str
     is_required: bool
     facts: Table  # its own members, and its schema's
@@ -39,6 +39,7 @@ class Write:
     parameters: tuple[Parameter, ...]
     answers_created: bool
     why_not_a_read: str | None = None  # where a GET is taken for a write by its words
+    answer: tuple[Parameter, ...] = ()  # the members of a POST's answer
 
     def __str__(self) -> str:
         return f"{self.method} {self.path}"
@@ -81,8 +82,10 @@ def _describe(document: Document) -> Description:
                 reads[path] = Read(filters, _records(document, operation))
                 continue
             server = _servers(document, operation, item)[0]
-            write = Write(method, path, server, operation_id, summary, parameters, creates, why)
-            writes.append(write)
+            answer = _answer(document, operation) if method == "POST" else ()
+            writes.append(
+                Write(method, path, server, operation_id, summary, parameters, creates, why, answer)
+            )
         if len(writes) > MAX_WRITES:
             raise BadDescription(f"it is over the limit of {MAX_WRITES:,} writes.")
     if not writes:
@@ -158,6 +161,13 @@ def _schema(message: Table) -> Any:
     """Of a request's body or an answer."""
     forms = table(message.get("content"))
     return table(forms.get("application/json") or next(iter(forms.values()), message)).get("schema")
+
+
+def _answer(document: Document, operation: Table) -> tuple[Parameter, ...]:
+    answers = table(operation.get("responses"))
+    schema = _schema(document.follow(answers.get("201") or answers.get("200")))
+    members, required = document.properties(schema)
+    return tuple(Parameter("answer", name, name in required, e) for name, e in members.items())
 
 
 def _records(document: Document, operation: Table) -> str | None:

@@ -1,4 +1,4 @@
-"""The keys and probes that an import suggests. A person turns them on.
+"""The keys, probes and undos that an import suggests. A person turns them on.
 
 A description does not show which fields are the intent, so a key is never made of only some.
 """
@@ -11,6 +11,7 @@ from gateway.config.toml_text import Hint, Value
 from gateway.importer.description import Description, Parameter, Write
 from gateway.importer.document import text
 from gateway.importer.operations import Imported
+from gateway.importer.undos import Deletes
 from gateway.importer.words import words
 
 _WINDOW_SECONDS = 600
@@ -44,7 +45,7 @@ class Suggestions:
     """`operations` are those of the description that the file will have, by their names there."""
 
     def __init__(self, description: Description, operations: Sequence[Imported]) -> None:
-        self._reads = description.reads
+        self._reads, self._deletes = description.reads, Deletes(operations)
         self._items: dict[str, tuple[str, str]] = {}  # by collection: its parameter, and any suffix
         for path in description.reads:
             if len(path) < 1000 and (item := _ITEM.fullmatch(path)):
@@ -64,6 +65,12 @@ class Suggestions:
         yield from self._key(operation)
         if self._creates(operation) and not operation.when:
             yield from self._probe(operation)
+            if request := self._deletes.undo_of(operation):
+                yield Hint(
+                    "This undoes it by deleting what it answered with. Leave it off if that record "
+                    "may have been there before, or if deleting it takes nothing back.",
+                    {"undo": {"request": request}},
+                )
 
     def _creates(self, operation: Imported) -> bool:
         write = operation.write

@@ -17,6 +17,7 @@ from requests.exceptions import RetryError
 
 from tests import ROOT
 from tests.importer.gitea import Gitea
+from tests.support.deployment import COMMAND
 from tests.support.ports import ReservedPort
 from tests.support.relay import CUT_AFTER
 from tests.support.waiting import until
@@ -61,7 +62,7 @@ def followed(gitea, tmp_path_factory):
         subprocess.run(["bash", "-ec", importing], cwd=folder, check=True)
         file = folder / "gateway.toml"
         own = [edit(file, shown) for shown in blocks(page, "toml")]
-        assert [len(lines) for lines in own] == [0, 2, 0, 1]
+        assert [len(lines) for lines in own] == [0, 2, 0, 0, 1]
 
         script = f"trap 'kill $(jobs -p); wait' EXIT\n{granting}\necho token $TOKEN\nread || true"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -128,6 +129,18 @@ def test_a_nested_file_is_written_once_though_an_answer_is_lost(gitea, followed)
     assert followed.notes.get_contents(path).decoded_content == b"two"
     commits = gitea.api.get(f"{NOTES}/commits", params={"path": path})
     assert commits.headers["x-total-count"] == "2"
+
+
+def test_the_suggested_undo_deletes_the_issue_by_its_number(gitea, followed):
+    # An issue elsewhere makes each later id differ from its number.
+    gitea.api.post("/user/repos", json={"name": "other"}).raise_for_status()
+    gitea.api.post("/repos/ann/other/issues", json={"title": "Other"}).raise_for_status()
+    made = followed.notes.create_issue("Mistaken")
+    gitea.api.post(f"{NOTES}/issues", json={"title": "Mistaken too"}).raise_for_status()
+    assert made.id == made.number + 1
+    command = [*COMMAND, "effects", "undo", made.raw_headers["effect-id"]]
+    subprocess.run(command, cwd=followed.file.parent, check=True)
+    assert titles(gitea, "Mistaken") == ["Mistaken too"]
 
 
 def test_no_other_write_passes(gitea, followed):

@@ -228,6 +228,32 @@ def test_suggestions_are_off_until_they_are_turned_on(folder, monkeypatch):
     assert len(set(keys)) == 4 and keys[:4] == keys[4:]
 
 
+@pytest.mark.parametrize(
+    ("item", "members", "chosen"),
+    [
+        ("/tasks/{taskId}", ["id"], "id"),
+        ("/tasks/{task_id}", ["id", "taskId"], "taskId"),
+        ("/entries/{entry}", ["id"], "id"),
+        ("/issues/{index}", ["id", "number"], "number"),
+        ("/issues/{index}", ["id"], None),
+        ("/user_roles/{role_id}", ["id"], None),
+        ("/tokens/{token}", ["id", "token"], None),
+        ("/tasks/{id}", [], None),
+    ],
+)
+def test_an_undo_is_suggested_only_with_the_member_that_names_the_record(
+    folder, item, members, chosen
+):
+    collection, _, name = item.removesuffix("}").partition("/{")
+    string = {"type": "string"}
+    answers = {"201": body(**dict.fromkeys(members, string))}
+    delete = {"parameters": [{"in": "path", "name": name, "schema": string}]}
+    folder.take(api({collection: post("make", responses=answers), item: {"delete": delete}}))
+    folder.turn_on("undo")
+    undo = folder.tool.operations["make"].undo
+    assert (undo and undo.request) == (chosen and f"DELETE {collection}/{{answer.{chosen}}}")
+
+
 def test_no_suggestion_lets_another_call_free_the_key_of_one_that_it_did_not_undo(folder):
     def methods(**named):
         return {method: {"operationId": name} for method, name in named.items()}

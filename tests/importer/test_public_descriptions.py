@@ -17,6 +17,14 @@ from tests.importer.support import understood
 from tests.support.programs import missing
 
 SUGGESTED = ("key", "window_seconds", "subject", "superseded_by", "key_field", "recovery", "probe")
+UNDOS = {
+    "twilio.json.gz": {
+        "create_queue": "/{path.AccountSid}/Queues/{answer.sid}.json",
+        "create_message": None,  # its DELETE only removes the record
+        "create_call": None,
+    },
+    "stripe.yaml.gz": {"post_customers": "DELETE /v1/customers/{answer.id}", "post_charges": None},
+}
 SLACK = tomllib.loads(Path(profiles.__file__).with_name("slack.toml").read_text())
 
 
@@ -64,6 +72,12 @@ def test_each_write_reaches_its_own_operation(folder, name, url, count):
     assert len(reached) == len(config.tools["api"].operations) == count
     assert understood(config, "POST /not/described").unmatched.is_refused
 
-    folder.turn_on(*SUGGESTED)
-    keys = {each.key for each in folder.tool.operations.values()}
+    folder.turn_on(*SUGGESTED, "undo")
+    operations = folder.tool.operations
+    for create, end in UNDOS.get(name, {}).items():
+        undo = operations[create].undo
+        assert undo.request.endswith(end) if end else undo is None
+    for undo in filter(None, (each.undo for each in operations.values())):
+        assert understood(config, " ".join(undo.method_and_path)).operation.startswith("delete_")
+    keys = {each.key for each in operations.values()}
     assert keys == {(), ("arguments",)}
