@@ -4,19 +4,23 @@ import json
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import count
 from typing import Any, Self
 from urllib.parse import parse_qs, urlsplit
 
 
 class Crm(ThreadingHTTPServer):
-    """POST /tasks adds to its ledger, and GET /tasks?claim= searches it.
+    """POST /tasks adds to its ledger, GET /tasks?claim= searches it, and DELETE /tasks/N removes.
 
-    POST /refunds pays, and GET /refunds lists what it paid.
+    POST /refunds pays, and GET /refunds lists what it paid. POST /emails sends an e-mail.
     """
 
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.ledger: list[dict[str, Any]] = []
+        self.numbers = count(1)
+        self.deletions: list[int] = []  # each that was asked for, in order
+        self.emails: list[dict[str, Any]] = []
         self.refunds: list[dict[str, Any]] = []
         self.overloaded = False  # then a refund is paid, and answered with an error
         self.writing = threading.Lock()
@@ -45,11 +49,24 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path == "/refunds":
             self._refund(task)
             return
+        if self.path == "/emails":
+            self.server.emails.append(task)
+            self._answer(201, {"sent": True})
+            return
         with self.server.writing:
-            task = {"task": len(self.server.ledger) + 1, **task}
+            task = {"task": next(self.server.numbers), **task}
             self.server.ledger.append(task)
         self.server.answering.wait()
         self._answer(201, task)
+
+    def do_DELETE(self) -> None:
+        number = int(self.path.removeprefix("/tasks/"))
+        with self.server.writing:
+            self.server.deletions.append(number)
+            found = [task for task in self.server.ledger if task["task"] == number]
+            for task in found:
+                self.server.ledger.remove(task)
+        self._answer(200 if found else 404, {"deleted": bool(found)})
 
     def do_GET(self) -> None:
         if self.path == "/refunds":

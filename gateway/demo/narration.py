@@ -32,6 +32,11 @@ def result(text: str) -> None:
         _console.print(Text(_filled(line, _INDENT + "  "), "dim"))
 
 
+def table(text: str) -> None:
+    """A result whose columns wrapping would break."""
+    _console.print(Text(textwrap.indent(text.rstrip(), _INDENT + "  "), "dim"))
+
+
 def copyable(label: str, value: str) -> None:
     """Something to copy, which is never wrapped."""
     _console.print(Text.assemble(f"{_INDENT}{label:<9}", (value, "bold")))

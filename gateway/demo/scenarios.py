@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
-from gateway.demo.narration import action, check, result, say
+from gateway.demo.narration import action, check, result, say, table
 from gateway.demo.setup import Demo, until
 
 
@@ -89,6 +89,31 @@ def receipts(demo: Demo) -> None:
         check(all(step in found for step in expected), f"The receipts tell what became of {key}.")
 
 
+def recall(demo: Demo) -> None:
+    say("Another agent goes wrong. It books callbacks in the night, and writes to the customer.")
+    token = demo.command("callers", "add", "night-agent").stdout.strip()
+    demo.command("grants", "add", "night-agent", "crm.*")
+    others = list(demo.crm.ledger)
+    for hour in ("02:00", "03:00", "04:00"):
+        demo.call_as(token, "crm/tasks", _task("C-104", hour), hour)
+    demo.call_as(token, "crm/emails", {"claim": "C-104"}, "reminder")
+    _check_ledger(demo, "C-104", 3)
+    made = [task["task"] for task in demo.crm.tasks("C-104")]
+
+    say('A task has undo = { request = "DELETE /tasks/{answer.task}" }. An e-mail has none.')
+    report = demo.command("recall", "--caller", "night-agent", "--since", "1h", "--yes").stdout
+    table(report)
+    check(demo.crm.deletions == made[::-1], "The CRM got one DELETE for each task, newest first.")
+    check(demo.crm.ledger == others, "Its tasks are gone, and everyone else's are still there.")
+    check(
+        len(demo.crm.emails) == 1 and "3 of 4 undone, 1 impossible" in report,
+        "The e-mail stays sent, and the recall says so.",
+    )
+    reply = demo.call_as(token, "crm/tasks", _task("C-104", "05:00"), "05:00")
+    check(reply.problem == "unauthenticated", "The agent's next call was refused.")
+    _check_ledger(demo, "C-104", 0)
+
+
 def audit(demo: Demo) -> None:
     say("Verifying takes only the export and a public key: no database, and no trust in one.")
     demo.command("receipts", "export", "-o", "receipts.jsonl")
@@ -115,5 +140,6 @@ SCENARIOS: list[tuple[str, Callable[[Demo], None]]] = [
     ("The gateway is killed in the middle of a call", crash),
     ("A revoked grant stops the call", revocation),
     ("Every step left a receipt", receipts),
+    ("A misbehaving agent is stopped, and its work is taken back", recall),
     ("An outsider verifies the receipts, and catches a change", audit),
 ]

@@ -40,6 +40,10 @@ match = "POST /tasks"
 subject = "body.claim"
 recovery = "probe"
 probe = {{ request = "GET /tasks?claim={{body.claim}}", found = "body.tasks" }}
+undo = {{ request = "DELETE /tasks/{{answer.task}}" }}
+
+[tools.crm.operations.send_email]
+match = "POST /emails"
 
 [tools.billing]
 url = "http://127.0.0.1:{crm_port}"
@@ -141,10 +145,17 @@ class Demo(ExitStack):
         return reply
 
     def refund(self, token: str, refund: dict[str, Any]) -> Reply:
-        """Show and make another agent's call."""
-        narration.action(f"POST /tools/billing/refunds  {refund['claim']}  {refund['amount']}")
-        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
-        reply = self._ask_gateway("POST", "/tools/billing/refunds", headers, json.dumps(refund))
+        return self.call_as(token, "billing/refunds", refund, str(refund["amount"]))
+
+    def call_as(self, token: str, path: str, body: dict[str, Any], detail: str) -> Reply:
+        """Show and make another agent's call. Its claim and `detail` make its key."""
+        narration.action(f"POST /tools/{path}  {body['claim']}  {detail}")
+        headers = {
+            "Authorization": f"Bearer {token}",
+            "Content-Type": "application/json",
+            "Idempotency-Key": f"{body['claim']}/{detail}",
+        }
+        reply = self._ask_gateway("POST", f"/tools/{path}", headers, json.dumps(body))
         narration.result(f"{reply.status} {reply.problem or json.dumps(reply.document)}")
         return reply
 

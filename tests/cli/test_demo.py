@@ -91,6 +91,7 @@ def test_every_claim_of_the_demo_holds(start):
     assert "Every check held, and nothing is left running" in output
     assert "$ kill -9" in output
     assert "ok The CRM's ledger has 1 task for C-102." in output
+    assert "ok The CRM got one DELETE for each task, newest first." in output
     assert "Traceback" not in output
 
 
