@@ -73,6 +73,7 @@ def check(
     yes: Annotated[bool, typer.Option("--yes", help="Cause the effects without asking.")] = False,
 ) -> None:
     """Check gateway.toml, and show the actions that it defines. Only --tool calls a tool."""
+    from gateway.check import undos
     from gateway.check.config import actions, check_database, check_files
     from gateway.telemetry import tracing
 
@@ -92,6 +93,12 @@ def check(
     elif request or data or header or read_back or bad_data:
         raise typer.BadParameter("A sample request needs --tool.")
     common.print_table(("action", "match", "key", "recovery"), actions(config))
+    if checked := undos.undos(config):
+        print()
+        rows = [(each.action, each.undoes, each.request, each.recovery) for each in checked]
+        common.print_table(("undo", "of", "request", "recovery"), rows)
+    for warning in undos.warnings(checked):
+        say(f"warning: {warning}")
     for name, each in config.tools.items():
         for setting, certain in each.credentials.settings.items():
             where = "every answer" if certain else "failures only; see `redact`"

@@ -446,3 +446,21 @@ def test_a_deletes_own_key_stays_spent_and_other_calls_still_need_one(shop, scri
             400,
             "key_missing",
         )
+
+
+def test_a_recall_refunds_a_charge_once_and_deletes_its_customer(shop, books):
+    agent, order = shop.caller(action="stripe.*"), books.order()
+    address = {"api": f"{shop.replicas[0].url}/tools/stripe"}
+    exec(
+        BILL_WITHOUT_KEYS,
+        names := {"client": stripe.StripeClient(agent.token, base_addresses=address)},
+    )
+    charge = names["bill"](**order)
+
+    shop.grant(agent, "stripe.create_charge.undo", max={"body.amount": 2499})
+    own = agent.request("POST", f"/v1/effects/{charge.last_response.headers['effect-id']}/undo")
+    assert problem(own) == (403, "denied") and "2499" in own.text
+    for _ in range(2):
+        assert "2 of 3 undone" in shop.cli("recall", "--caller", agent.name, "--yes").stdout
+    assert [each.amount for each in books.api.refunds.list({"charge": charge.id})] == [2500]
+    assert books.customers(order) == []

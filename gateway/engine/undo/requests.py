@@ -62,12 +62,12 @@ def made(
     if effect.terms.repeats is not None:
         raise invalid("It repeated a key while observed, so the tool may have done nothing for it.")
     name, content = _operation(tool, effect, first)
-    if name is None or (undo := tool.undo_of(name)) is None:
-        raise invalid(f"{effect.action or effect.tool} has no undo.")
     if first is None or content is None:
         raise invalid(_GONE.format("request"))
+    if effect.terms.undo or (undo := tool.undo_for(name, first, content)) is None:
+        raise invalid(f"{effect.action or effect.tool} has no undo.")
     answer = _document(effect, stored_answer, config) if undo.reads_answer else None
-    return name, _filled(undo, effect, first, content, answer)
+    return name or first.method.lower(), _filled(undo, effect, first, content, answer)
 
 
 def _operation(
