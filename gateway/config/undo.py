@@ -1,5 +1,7 @@
 """An operation's `undo`: the call that makes up for one of its effects."""
 
+import re
+from abc import abstractmethod
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
@@ -18,6 +20,9 @@ from gateway.model.templates import ValueOf
 ANSWER = "answer"
 # AWS and SOAP name the action so. With the first request's value, an undo would repeat it.
 _NAME_THE_ACTION = ("x-amz-target", "soapaction")
+_ONE_WORD = re.compile(r"[\w.@:/+-]+")
+
+Members = dict[str, JsonValue]
 
 
 def answer_field(name: str) -> Field | None:
@@ -39,6 +44,32 @@ def _check_names(template: Any) -> None:
             ) from None
 
 
+def _check_members(members: Members) -> None:
+    _check_names(_templates(members))
+    if re.search(r"\{(answer|body|path|query|args)\.", _document(members).get("query", "")):
+        raise ValueError("a GraphQL document is sent as it is. Put fields in its variables")
+
+
+def _document(members: Members) -> dict[str, str]:
+    """A GraphQL document, whose braces are its own."""
+    text = members.get("query")
+    return {"query": text} if isinstance(text, str) and re.match(r"\s*mutation\b", text) else {}
+
+
+def _templates(members: Members) -> Members:
+    return {name: each for name, each in members.items() if name not in _document(members)}
+
+
+def _filled(members: Members, value_of: ValueOf) -> Members:
+    def within_text(name: str) -> Any:
+        # The text may be a query or a command, which a caller's or a tool's value must not change.
+        if not _ONE_WORD.fullmatch(as_text(value := value_of(name)) or ""):
+            raise invalid(f"{{{name}}} stands within a text, and its value is not one plain word.")
+        return value
+
+    return _document(members) | dict(templates.filled(_templates(members), value_of, within_text))
+
+
 def _check_request(template: str) -> None:
     method, _, target = template.partition(" ")
     if method not in METHODS or not templates.is_target(target):
@@ -53,7 +84,7 @@ def _check_header(name: str) -> None:
         raise ValueError("it is not bound to a key, so an undo does not send it")
 
 
-_Members = Annotated[dict[str, JsonValue], checked_by(_check_names)]
+_Members = Annotated[Members, checked_by(_check_members)]
 
 
 class _Undo(Section):
@@ -66,8 +97,8 @@ class _Undo(Section):
         return [e for e in self._names if e != templates.UPSTREAM_KEY and not answer_field(e)]
 
     @property
-    def _names(self) -> list[str]:
-        return list(templates.names([value for _, value in self]))
+    @abstractmethod
+    def _names(self) -> list[str]: ...
 
 
 class HttpUndo(_Undo):
@@ -88,7 +119,7 @@ class HttpUndo(_Undo):
         if self.body is None:
             return Request(method, path, query, tuple(sent.items()), b"")
         media_type = sent.setdefault("content-type", URLENCODED if as_form else "application/json")
-        body = templates.filled(self.body, value_of)
+        body = _filled(self.body, value_of)
         is_form = media_type.lower().startswith(URLENCODED)
         data = urlencode(_pairs("", body)).encode() if is_form else exact_json.canonical(body)
         return Request(method, path, query, tuple(sent.items()), data)
@@ -103,7 +134,7 @@ class HttpUndo(_Undo):
 
     @property
     def _names(self) -> list[str]:
-        return list(templates.names([self.request, self.body]))
+        return list(templates.names([self.request, _templates(self.body or {})]))
 
 
 class McpUndo(_Undo):
@@ -111,8 +142,12 @@ class McpUndo(_Undo):
     arguments: _Members = {}
 
     def made(self, value_of: ValueOf, headers: Headers, as_form: bool) -> Request:
-        body = exact_json.canonical(templates.filled(self.arguments, value_of))
+        body = exact_json.canonical(_filled(self.arguments, value_of))
         return Request("POST", f"/{mcp.spelled(self.tool)}", "", (*headers, *JSON_HEADERS), body)
+
+    @property
+    def _names(self) -> list[str]:
+        return list(templates.names(_templates(self.arguments)))
 
 
 def _pairs(name: str, value: Any) -> list[tuple[str, str]]:

@@ -58,7 +58,7 @@ WHERE recall = $1::uuid AND verdict <> '{Verdict.TO_UNDO}' AND {_VERDICT} <> '{V
 _NEXT = f"""
 SELECT effect_id::text, sent_at, first_attempt, verdict FROM effect_gateway.recalled r
 WHERE recall = $1::uuid AND (sent_at, effect_id) < (coalesce($2::timestamptz, 'infinity'), $3::uuid)
-  AND verdict <> '{Verdict.UNDONE}'
+  AND verdict <> '{Verdict.UNDONE}' AND {_VERDICT} <> '{Verdict.UNDONE}'
 ORDER BY sent_at DESC, r.effect_id DESC LIMIT $4
 """
 

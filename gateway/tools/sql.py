@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # SQLSTATE classes in which the request is at fault: its data, a constraint, a view's check
 # option, or a function's RAISE.
 _REFUSALS = ("22", "23", "44", "P0")
-_PROGRAM_LIMIT_EXCEEDED = "54000"
+_PROGRAM_LIMIT_EXCEEDED, _NO_DATA = "54000", "02000"
 _MAX_CAUSE_CHARACTERS = 1000
 _MAX_TRIGGER_ERROR_BYTES = 1024 * 1024
 
@@ -83,9 +83,12 @@ class SqlSessions:
             await connection.stream_untrusted(sql.text, values, rows.add, tool.max_result_bytes)
             ending = after + _TAKE_BACK.format(label=self.database.label)
             locks = await connection.script(ending, _MAX_TRIGGER_ERROR_BYTES)
-            if not locks.ntuples:
+            if locks.ntuples:
+                outcome = self._released("a SQL tool may not change a database role")
+            elif call.terms.undo is not None and rows.touched == 0:
+                outcome = _failed(_NO_DATA, "The undo found no row, so it has undone nothing.")
+            else:
                 return Answer(200, JSON_HEADERS, rows.finish())
-            outcome = self._released("a SQL tool may not change a database role")
         except Problem as problem:  # the configuration has changed since the call was stored
             outcome = Outcome(State.RELEASED, Grounds.ROLLED_BACK, note=problem.detail)
         except TooLong:

@@ -43,11 +43,13 @@ class Rows:
         self._values = Transformer(_ADAPTERS)
         self._body = bytearray(b'{"rows":[')
         self._count = 0
+        self.touched: int | None = None  # how many rows PostgreSQL says that it changed or gave
         self._names: list[str] = []
         self._arrays: list[int] = []
 
     def add(self, result: PGresult) -> None:
         """A result of one row, or of none."""
+        self.touched = result.command_tuples
         try:
             if self._count == 0:
                 self._describe(result)

@@ -5,6 +5,7 @@ import pytest
 from tests.support import programs
 from tests.support.deployment import history, problem, replayed
 from tests.support.tool import DROP, Say
+from tests.support.waiting import until
 
 OVER = {"amount": 500}
 
@@ -172,11 +173,11 @@ def test_what_has_become_another_action_or_lost_its_tool_is_not_carried_out(depl
     site.operator.post("/v1/tools/api/pause", reason="edit")
     site.operator.post(f"/v1/effects/{ids['a']}/approve")
     site.reload(api + api.replace("api", "old") + 'operations.refund.match = "POST /x"\n' + brief)
-    agent.call("old/refunds", "c", OVER)
+    of_old = park(agent, "old/refunds")
     site.reload(api + 'operations.refund.match = "POST /refunds"\n')
     site.operator.post("/v1/tools/api/resume")
     late = site.operator.request("POST", f"/v1/effects/{ids['b']}/approve")
     assert (late.status_code, "another action" in late.json()["detail"]) == (409, True)
     agent.wait_for("released", "a")
-    agent.wait_for("released", "c")
+    until(lambda: agent.get(of_old)["state"] == "released")
     assert len(ledger) == 0

@@ -57,11 +57,11 @@ def in_words(source: Source) -> str:
 
 
 async def stop(access: Access, actor: Actor, source: Source) -> None:
-    """Returns once nothing more is admitted for it. The recall waits for a run's open steps."""
+    """Returns once nothing more is admitted for it. A pass waits for what is under way."""
     if source.of is Of.CALLER:
-        await callers.revoke(access, actor, source.name, wait=True)
+        await callers.revoke(access, actor, source.name)
     elif source.of is Of.GRANT:
-        await grants.revoke(access, actor, source.name, wait=True)
+        await grants.revoke(access, actor, source.name)
     else:
         async with access.acting(actor, OPERATORS) as (tx, _):
             seen = await effects.by_id(tx, source.name)

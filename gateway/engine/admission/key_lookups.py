@@ -51,11 +51,11 @@ async def matched(tx: Transaction, records: KeyRecords, call: Call, of_step: byt
         if rejections := [one for each in holders for one in each.rejections]:
             for each in await search.by_ids(tx, rejections):
                 records.effects.setdefault(each.key_digest, each)
-        ends = await _ends(tx, holders, intent)
+        ends = await _ends(tx, holders, call)
         revived = [
             one for each in holders for one in await keys.revived(tx, each, bool(ends[each.id]))
         ]
-        ends |= await _ends(tx, revived, intent)
+        ends |= await _ends(tx, revived, call)
         found = match(
             call, records, [each for each in ends if ends[each]], pinned, holders + revived
         )
@@ -68,11 +68,15 @@ async def matched(tx: Transaction, records: KeyRecords, call: Call, of_step: byt
     return replace(found, keys=(), is_undecided=effect.state in _ENDED)
 
 
-async def _ends(tx: Transaction, holders: list[Effect], intent: Intent) -> dict[str, bool | None]:
-    assert intent.business is not None
+async def _ends(tx: Transaction, holders: list[Effect], call: Call) -> dict[str, bool | None]:
+    intent = call.intent
+    assert intent is not None and intent.business is not None
+    # What an agent has cancelled, or an approver has rejected, does not bind an operator.
+    is_operators = call.terms.undo is not None and call.terms.undo.operator is not None
     rules = intent.business.rules
     return {
         each.id: each.id == intent.undone
+        or (is_operators and each.state is State.CANCELLED)
         or _precedes_undo(each, intent)
         or await is_over(tx, each, rules, intent.subject)
         for each in holders

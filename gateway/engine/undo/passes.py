@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from datetime import timedelta
 
 from gateway.engine.undo.undoing import Undoer
@@ -11,6 +11,7 @@ from gateway.model import recalls
 from gateway.model.effect import Effect
 from gateway.model.errors import GatewayError
 from gateway.model.recalls import Recall, Recalled, Standing, Verdict
+from gateway.model.states import State
 from gateway.store import effects
 from gateway.store import recalls as store
 from gateway.store.postgres.database import Database
@@ -64,24 +65,20 @@ class RecallPasses:
     async def _pass(self, recall: Recall) -> None:
         """One undo at a time, since a later effect may rest on an earlier one."""
         blocked: set[object] = set()
-        last: Recalled | None = None
         found: tuple[Recalled, Standing] | None = None
         is_waiting = False
-        while True:
-            async with self._database.transaction() as tx:
-                page = await store.not_undone(tx, recall.id, last, _PAGE_SIZE)
-            if not page:
-                break
-            for last in page:
-                if (effect := await self._note_and_read(recall, found, last)) is None:
-                    return
-                ties, found, verdict = _ties(effect), None, last.verdict
-                if verdict in recalls.OPEN:
-                    standing = await self._standing(recall, last, effect, ties & blocked)
-                    found, verdict = (last, standing), standing.verdict
-                if verdict in recalls.BLOCKING:
-                    blocked |= ties
-                is_waiting |= verdict is Verdict.WAITING
+        async for listed in self._not_undone(recall):
+            if (effect := await self._note_and_read(recall, found, listed)) is None:
+                return
+            ties, found, verdict = _ties(effect), None, listed.verdict
+            if verdict in recalls.OPEN:
+                standing = await self._standing(recall, listed, effect, ties & blocked)
+                found, verdict = (listed, standing), standing.verdict
+            if verdict in recalls.BLOCKING:
+                blocked |= ties
+            is_waiting |= verdict is Verdict.WAITING
+            if verdict is Verdict.WAITING and effect.state is State.RUNNING:
+                break  # a call under way may rest on any earlier effect
         async with self._database.transaction() as tx:
             pause = min(max(tx.elapsed(recall.started_at) / 4, 0.5), _MAX_PAUSE_SECONDS)
             if await store.hold(tx, recall, tx.now + timedelta(seconds=pause), keeps=False):
@@ -89,6 +86,16 @@ class RecallPasses:
                     store.queue_note(tx, recall.id, found[0].effect_id, found[1])
                 if not is_waiting:
                     await store.stop(tx, recall.id)
+
+    async def _not_undone(self, recall: Recall) -> AsyncIterator[Recalled]:
+        last = None
+        while True:
+            async with self._database.transaction() as tx:
+                page = await store.not_undone(tx, recall.id, last, _PAGE_SIZE)
+            if not page:
+                return
+            for last in page:
+                yield last
 
     async def _note_and_read(
         self, recall: Recall, found: tuple[Recalled, Standing] | None, following: Recalled

@@ -1,6 +1,5 @@
 """Whether an effect can be undone, and by which request. It goes by today's configuration."""
 
-from contextlib import suppress
 from typing import Any
 
 from gateway.config.settings import Config
@@ -16,7 +15,7 @@ from gateway.model.request import exact_json
 from gateway.model.request.content import BodyKind, Content
 from gateway.model.request.fields import as_text, field
 from gateway.model.request.stored import stored_content
-from gateway.model.states import State
+from gateway.model.states import Grounds, State
 from gateway.tools.redaction import REDACTED
 from gateway.tools.responses import decoded
 
@@ -53,7 +52,11 @@ def is_harmless(
 
 
 def made(
-    config: Config, effect: Effect, first: Request | None, stored_answer: Answer | None
+    config: Config,
+    effect: Effect,
+    first: Request | None,
+    stored_answer: Answer | None,
+    is_singled_out: bool = False,  # by an operator, who can look at the record
 ) -> tuple[str, Request]:
     """The name of the effect's operation, and its undo. Raises the problem where there is none."""
     tool = config.tools.get(effect.tool)
@@ -66,8 +69,20 @@ def made(
         raise invalid(_GONE.format("request"))
     if effect.terms.undo or (undo := tool.undo_for(name, first, content)) is None:
         raise invalid(f"{effect.action or effect.tool} has no undo.")
+    if _may_be_anothers(effect) and not is_singled_out:
+        raise invalid(
+            "A probe found its record by fields that someone else's may have too. If it is this "
+            "effect's, an operator can use `effects undo`."
+        )
     answer = _document(effect, stored_answer, config) if undo.reads_answer else None
     return name or first.method.lower(), _filled(undo, effect, first, content, answer)
+
+
+def _may_be_anothers(effect: Effect) -> bool:
+    if (probe := effect.terms.probe) is None or effect.grounds is not Grounds.PROBE:
+        return False
+    asked = (probe.request, probe.arguments, probe.where)
+    return not any(f"{{{templates.UPSTREAM_KEY}}}" in (each or "") for each in asked)
 
 
 def _operation(
@@ -115,7 +130,9 @@ def _document(effect: Effect, stored: Answer | None, config: Config) -> Any:
         raise invalid("An operator recorded it as done, and gave no answer.")
     response = mcp_results.response_of(answer) if effect.is_mcp else None
     body = (response and mcp_results.returned(response.result)) or answer
-    with suppress(Problem):
+    try:
         return exact_json.parse(body.body, config.limits.max_nesting)
-    # A tool may return an id as bare text.
-    return body.body.decode(errors="replace").strip() if response else None
+    except Problem as problem:
+        if not response:
+            raise invalid(f"Its stored answer cannot be read as JSON. {problem.detail}") from None
+    return body.body.decode(errors="replace").strip()  # a tool may return an id as bare text

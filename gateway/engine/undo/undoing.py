@@ -15,7 +15,7 @@ from gateway.model.call import Call, Identity
 from gateway.model.changes.keys import give_up
 from gateway.model.effect import Effect, Undo
 from gateway.model.problems import Code, Problem
-from gateway.model.recalls import Recall, Standing, Verdict
+from gateway.model.recalls import Of, Recall, Standing, Verdict
 from gateway.model.states import State
 from gateway.store import effects, keys
 from gateway.store.postgres.database import Database
@@ -63,8 +63,9 @@ class Undoer:
         stored = await self._payloads.request(first, slot)
         answer = await self._payloads.answer(first, slot)
         size = len(stored.body if stored else b"") + len(answer.body if answer else b"")
+        is_singled_out = recall.of is Of.EFFECT and recall.agent is None
         name, request = await aside(
-            size, lambda: requests.made(self._config, first, stored, answer)
+            size, lambda: requests.made(self._config, first, stored, answer, is_singled_out)
         )
         identity = recall.agent or Identity(
             first.caller, recall.credential_id, first.claims, user_id=first.user_id
@@ -89,7 +90,9 @@ class Undoer:
                     continue  # it did not happen, and another call took it over by its business key
                 # Its template has been corrected, so nothing may start the old request any more.
                 is_outdated = undo.state is State.RELEASED and not _asks_for(call, undo)
-                if is_outdated and await effects.write(tx, [give_up(undo, tx.now)]) == [True]:
+                # An operator does not wait for the approval of an agent's undo.
+                gives_way = is_outdated or (undo.state is State.PENDING and recall.agent is None)
+                if gives_way and await effects.write(tx, [give_up(undo, tx.now)]) == [True]:
                     continue
                 is_over = undo.state in (State.FAILED, State.CANCELLED) and not undo.conflict
                 if not is_over or (undo.updated_at >= recall.started_at and not undo.replaced):
@@ -165,10 +168,12 @@ def _of_undo(undo: Effect, problem: Problem | None) -> Standing:
 def _of_refusal(problem: Problem | None) -> Standing:
     if problem is None or problem.code in (*_PASSING, Code.IN_PROGRESS):
         return Standing(Verdict.WAITING, "Its undo could not be started yet.")
-    if problem.code is Code.PAYLOAD_MISMATCH and (other := problem.effect) is not None:
-        why = (
-            f"Effect {other.id} ({other.state}) has the business key of its undo, so that was not "
-            "sent. See whether that effect has taken this one back."
-        )
-        return Standing(Verdict.IMPOSSIBLE, why)
-    return Standing(Verdict.FAILED, problem.detail[:_MAX_WHY_LENGTH], problem.code)
+    if problem.code is not Code.PAYLOAD_MISMATCH or (other := problem.effect) is None:
+        return Standing(Verdict.FAILED, problem.detail[:_MAX_WHY_LENGTH], problem.code)
+    why = f"Effect {other.id} ({other.state}) has the business key of its undo, so none was sent."
+    if other.state is State.SUCCEEDED:
+        return Standing(Verdict.IMPOSSIBLE, f"{why} See whether it has taken this one back.")
+    if other.state is State.RUNNING:
+        return Standing(Verdict.WAITING, why)
+    verdict = Verdict.IN_DOUBT if other.doubt else Verdict.FAILED
+    return Standing(verdict, f"{why} Resolve or reject that effect, and ask again.")

@@ -23,6 +23,21 @@ key = "body.order"
 [tools.crm.operations.mail]
 match = "POST /mails"
 
+[tools.crm.operations.label]
+match = "POST /labels"
+[tools.crm.operations.label.undo]
+request = "POST /graphql"
+body.query = "mutation($id: ID!) {{ drop(id: $id) {{ ok }} }}"
+body.variables.id = "{{answer.id}}"
+[tools.crm.operations.file]
+match = "POST /files"
+undo = {{ request = "DELETE /files/{{answer.path...}}" }}
+[tools.crm.operations.tag]
+match = "POST /tags"
+recovery = "probe"
+probe = {{ request = "GET /tags/{{body.name}}", found = "status" }}
+undo = {{ request = "DELETE /tags/{{body.name}}" }}
+
 [tools.resent]
 url = "{url}"
 recovery = "resend"

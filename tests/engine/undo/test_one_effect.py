@@ -111,10 +111,50 @@ def test_a_value_from_the_answer_is_encoded(site, ledger, value):
     assert (sent(ledger), answer.is_success) == (wanted, bool(wanted))
 
 
+def test_a_value_spans_segments_only_where_asked_and_never_changes_a_text(site, ledger):
+    agent = site.caller(ledger)
+    ledger.answers(Say(201, {"path": "docs/a b.md", "id": '1") { x }'}))
+    made = [agent.call(f"crm/{path}", path) for path in ("files", "labels")]
+    assert [undo(site.operator, each).status_code for each in made] == [200, 200]
+    assert sent(ledger) == ["/files/docs/a%20b.md"]
+    document = "mutation($id: ID!) { drop(id: $id) { ok } }"
+    assert json.loads(ledger.effects[-1].body) == {
+        "query": document,
+        "variables": {"id": '1") { x }'},
+    }
+    charged = agent.call("crm/charges", json={"order": "1 OR 1=1", "amount": 5})
+    assert "one plain word" in undo(site.operator, charged).json()["detail"]
+
+
+def test_a_record_that_a_probe_found_by_its_name_is_undone_only_by_an_operator(site, ledger):
+    agent = site.caller(ledger)
+    site.grant(agent, "crm.tag.undo")
+    ledger.answers(DROP, Say(200, {"name": "old"}))
+    made = agent.call("crm/tags", json={"name": "old"})
+    assert agent.wait_for("succeeded")["grounds"] == "probe"
+    assert "someone else's" in undo(agent, made).json()["detail"]
+    assert (undo(site.operator, made).status_code, sent(ledger)) == (200, ["/tags/old"])
+
+
+def test_what_waits_or_was_rejected_does_not_keep_an_operator_from_undoing(site, ledger):
+    agent = site.caller(ledger, "crm.charge")
+    site.grant(agent, "crm.charge.undo")
+    site.grant(agent, "crm.refund", approve_over={"body.amount": 1})
+    first, second = (agent.call("crm/charges", e, {"order": e, "amount": 5}) for e in "ab")
+    assert problem(undo(agent, first))[1] == "approval_pending"
+    assert undo(site.operator, first).status_code == 200
+    waiting = agent.call("crm/refunds", None, {"order": "b", "amount": 2}).headers["effect-id"]
+    assert "reject that effect" in undo(site.operator, second).json()["detail"]
+    site.operator.post(f"/v1/effects/{waiting}/reject", reason="no")
+    assert undo(site.operator, second).status_code == 200
+    assert [json.loads(each.body)["order"] for each in ledger.effects] == [*"abab"]
+    assert site.operator.get("/v1/effects", caller=agent.name, state="pending")["effects"] == []
+
+
 def test_a_form_is_undone_by_a_form(site, ledger):
-    made = site.caller(ledger).call("crm/charges", data={"order": "a&b=c", "amount": "5"})
+    made = site.caller(ledger).call("crm/charges", data={"order": "a+b", "amount": "5&b=c"})
     assert undo(site.operator, made).status_code == 200
-    wanted = {"order": ["a&b=c"], "amount": ["5"], "why[of]": ["to a&b=c"]}
+    wanted = {"order": ["a+b"], "amount": ["5&b=c"], "why[of]": ["to a+b"]}
     assert parse_qs(ledger.effects[1].body.decode()) == wanted
 
 
@@ -125,9 +165,10 @@ def test_a_form_is_undone_by_a_form(site, ledger):
         ("tasks", Say(201, {"id": ""}), "{answer.id}"),
         ("tasks", Say(201, {"id": None}), "{answer.id}"),
         ("tasks", Say(201, {"id": [1]}), "{answer.id}"),
-        ("tasks", Say(201, b"<p>made</p>"), "{answer.id}"),
+        ("tasks", Say(201, b"<p>made</p>"), "cannot be read as JSON"),
         ("tasks", Say(422), "only a success"),
         ("tasks", DROP, "Resolve it first"),
+        ("files", Say(201, {"path": "a//b"}), "empty segment"),
         ("mails", Say(), "crm.mail has no undo"),
     ],
 )
@@ -179,6 +220,13 @@ def test_a_sql_tools_effect_is_undone(site):
     assert site.sql("select from payments where account = %s", [agent.name]) == []
 
 
+def test_a_sql_undo_that_finds_no_row_has_undone_nothing(site):
+    agent = site.caller()
+    made = agent.call("ledger/payments", json={"account": agent.name})
+    site.sql("update payments set id = -id where account = %s", [agent.name])
+    assert (undo(site.operator, made).status_code, shown(site, made)["undone_by"]) == (409, None)
+
+
 def test_an_mcp_tools_effect_is_undone(site, ledger, tool):
     def server(seen):
         content = [{"type": "text", "text": '{"booking": 7}'}]
@@ -203,6 +251,10 @@ def test_an_mcp_tools_effect_is_undone(site, ledger, tool):
         ('undo = { request = "DELETE /tasks/{id}" }', "{id} is no field"),
         ('undo = { request = "DELETE /tasks/{path.id}" }', "has no {id}"),
         ('undo = { request = "POST /x", body = { a = ["{anwser.id}"] } }', "is no field"),
+        (
+            """undo = { request = "POST /", body.query = "mutation { a(b: {answer.id}) }" }""",
+            "variables",
+        ),
         ('effect = false\nundo = { request = "DELETE /x" }', "nothing to undo"),
     ],
 )

@@ -2,7 +2,6 @@
 
 import json
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 
 from tests.engine.undo.conftest import sent, verified
 from tests.support.deployment import problem, replayed
@@ -62,17 +61,27 @@ def test_a_start_and_a_grant_bound_what_is_recalled(site, ledger):
     assert [agent.call(f"{e}/tasks", "new").status_code for e in ("crm", "resent")] == [403, 201]
 
 
-def test_a_call_under_way_is_waited_for_and_undone(site, ledger):
+def test_a_call_under_way_is_waited_for_and_undone_first(site, ledger):
     agent = site.caller(ledger)
+    earlier = task(agent, "earlier")
     ledger.answers(gate := ledger.gate(Say(201, {"id": "slow"})), Say())
     calling = agent.begin("crm/tasks")
-    ledger.wait_for(1)
-    with ThreadPoolExecutor(1) as thread:
-        done = thread.submit(finished, site, caller=agent.name)
-        until(lambda: agent.request("GET", "/v1/effects").status_code == 401)
-        gate.open()
-    assert (calling.result().status_code, done.result()) == (201, {"undone": 1})
-    assert sent(ledger) == ["/tasks/slow"]
+    ledger.wait_for(2)
+    path = f"/v1/recalls/{site.operator.post('/v1/recalls', caller=agent.name)['id']}"
+    until(lambda: counts(site.operator.get(path)) == {"waiting": 1, "to_undo": 1})
+    gate.open()
+    until(lambda: counts(site.operator.get(path)) == {"undone": 2})
+    assert (calling.result().status_code, sent(ledger)) == (201, ["/tasks/slow", earlier])
+
+
+def test_an_undo_that_is_resolved_as_done_holds_nothing_back(site, ledger):
+    agent = site.caller(ledger)
+    made = [task(agent, key, customer="a") for key in "12"]
+    ledger.answers(DROP, Say())
+    assert finished(site, caller=agent.name) == {"in_doubt": 1, "held_back": 1}
+    (lost,) = site.operator.get("/v1/effects", caller=agent.name, state="in_doubt")["effects"]
+    site.operator.post(f"/v1/effects/{lost['id']}/resolve", reason="seen", **{"as": "succeeded"})
+    assert (finished(site, caller=agent.name), sent(ledger)) == ({"undone": 2}, made[::-1])
 
 
 def test_a_failed_undo_holds_back_its_subject_and_nothing_else(site, ledger):
