@@ -25,11 +25,14 @@ from effect_client.errors import (
     RunDiverged,
     RunFailed,
     RunSuperseded,
+    RunUndone,
     StreamCut,
     TooLarge,
     ToolUnreachable,
     Unauthenticated,
     Unavailable,
+    UndoIncomplete,
+    Undone,
 )
 from effect_client.keys import current_key, derive_key, keyed, labelled
 
@@ -54,6 +57,7 @@ __all__ = [
     "NotFound",
     "OutcomeUnknown",
     "PayloadMismatch",
+    "Recall",
     "Receipt",
     "Reconciliation",
     "RequestInvalid",
@@ -63,11 +67,14 @@ __all__ = [
     "RunDiverged",
     "RunFailed",
     "RunSuperseded",
+    "RunUndone",
     "StreamCut",
     "TooLarge",
     "ToolUnreachable",
     "Unauthenticated",
     "Unavailable",
+    "UndoIncomplete",
+    "Undone",
     "current_key",
     "derive_key",
     "keyed",
@@ -81,6 +88,7 @@ _LAZY_MODULES = {
     "AsyncRun": "_runs.run",
     "Client": "client",
     "Effect": "records",
+    "Recall": "records",
     "Receipt": "receipts",
     "Reconciliation": "records",
     "Run": "_runs.run",
@@ -92,7 +100,7 @@ if TYPE_CHECKING:
     from effect_client.client import Client
     from effect_client.messages import Answer
     from effect_client.receipts import Receipt
-    from effect_client.records import Effect, Reconciliation
+    from effect_client.records import Effect, Recall, Reconciliation
 else:
 
     def __getattr__(name):

@@ -3,16 +3,18 @@
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from datetime import datetime
-from typing import Any, Concatenate, ParamSpec, Self, Unpack
+from functools import partial
+from typing import Any, Concatenate, ParamSpec, Self, Unpack, overload
 
 import httpx
 
-from effect_client._calls import calls, lookups
+from effect_client._calls import calls, lookups, undos
 from effect_client._calls.calls import CallOptions
 from effect_client._calls.lookups import Key, Record
 from effect_client._calls.plans import Result
 from effect_client._calls.receipt_reader import ReceiptReader
 from effect_client._calls.retries import DEADLINE_SECONDS, TRY_SECONDS, Gateways
+from effect_client._calls.undos import Source
 from effect_client._driver import AsyncDriver, Token
 from effect_client._runs import attempts, durable, steps
 from effect_client._runs.run import AsyncRun
@@ -20,7 +22,7 @@ from effect_client.errors import EffectError
 from effect_client.keys import Part
 from effect_client.messages import Answer
 from effect_client.receipts import Receipt
-from effect_client.records import Effect, Reconciliation
+from effect_client.records import Effect, Recall, Reconciliation
 
 Params = ParamSpec("Params")
 
@@ -61,12 +63,28 @@ class AsyncClient:
         return await self.driver.run(calls.resume(self._gateways, error, deadline_seconds))
 
     def run(self, run_id: Part, *, wait_seconds: float = math.inf) -> AsyncRun:
-        return AsyncRun(self.driver, attempts.claim(self._gateways, run_id, wait_seconds))
+        return AsyncRun(self.driver, run_id, attempts.claim(self._gateways, run_id, wait_seconds))
 
+    @overload
     def durable(
-        self, function: Callable[Concatenate[AsyncRun, Params], Awaitable[Result]]
-    ) -> Callable[Concatenate[Part, Params], Coroutine[Any, Any, Result]]:
-        return durable.wrap_async(self.driver, self._durable, function)
+        self,
+        function: Callable[Concatenate[AsyncRun, Params], Awaitable[Result]],
+        *,
+        undo_on_failure: bool = False,
+    ) -> Callable[Concatenate[Part, Params], Coroutine[Any, Any, Result]]: ...
+
+    @overload
+    def durable(
+        self, *, undo_on_failure: bool = False
+    ) -> Callable[
+        [Callable[Concatenate[AsyncRun, Params], Awaitable[Result]]],
+        Callable[Concatenate[Part, Params], Coroutine[Any, Any, Result]],
+    ]: ...
+
+    def durable(self, function: Any = None, *, undo_on_failure: bool = False) -> Any:
+        if function is None:
+            return partial(self.durable, undo_on_failure=undo_on_failure)
+        return durable.wrap_async(self.driver, self._durable, function, undo_on_failure)
 
     async def work(self, *, concurrency: int = 4) -> None:
         """It goes on until it is cancelled, and then hands its runs back."""
@@ -84,6 +102,20 @@ class AsyncClient:
         self, tool: str, key: Key, *, operation: str | None = None, reason: str | None = None
     ) -> Effect:
         return await self.driver.run(lookups.cancel(self._gateways, tool, key, operation, reason))
+
+    async def undo(self, effect_id: str, *, reason: str | None = None) -> Effect:
+        return await self.driver.run(undos.of_effect(self._gateways, effect_id, reason))
+
+    async def plan_recall(self, **source: Unpack[Source]) -> Recall:
+        return await self.driver.run(undos.plan_recall(self._gateways, source))
+
+    async def start_recall(self, *, reason: str | None = None, **source: Unpack[Source]) -> Recall:
+        return await self.driver.run(undos.start_recall(self._gateways, source, reason))
+
+    async def follow_recall(
+        self, recall: Recall | str, deadline_seconds: float = math.inf
+    ) -> Recall:
+        return await self.driver.run(undos.follow(self._gateways, recall, deadline_seconds))
 
     async def reconcile(
         self,

@@ -4,16 +4,18 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
-from typing import Any, Concatenate, ParamSpec, Self, Unpack
+from functools import partial
+from typing import Any, Concatenate, ParamSpec, Self, Unpack, overload
 
 import httpx
 
-from effect_client._calls import calls, lookups
+from effect_client._calls import calls, lookups, undos
 from effect_client._calls.calls import CallOptions
 from effect_client._calls.lookups import Key, Record
 from effect_client._calls.plans import Result
 from effect_client._calls.receipt_reader import ReceiptReader
 from effect_client._calls.retries import DEADLINE_SECONDS, TRY_SECONDS, Gateways
+from effect_client._calls.undos import Source
 from effect_client._driver import Driver, Token
 from effect_client._runs import attempts, durable, steps
 from effect_client._runs.run import Run
@@ -21,7 +23,7 @@ from effect_client.errors import EffectError
 from effect_client.keys import Part
 from effect_client.messages import Answer
 from effect_client.receipts import Receipt
-from effect_client.records import Effect, Reconciliation
+from effect_client.records import Effect, Recall, Reconciliation
 
 Params = ParamSpec("Params")
 
@@ -75,13 +77,28 @@ class Client:
         Entering waits while another worker holds the run, and after `wait_seconds` raises
         `InProgress`.
         """
-        return Run(self.driver, attempts.claim(self._gateways, run_id, wait_seconds))
+        return Run(self.driver, run_id, attempts.claim(self._gateways, run_id, wait_seconds))
 
+    @overload
     def durable(
-        self, function: Callable[Concatenate[Run, Params], Result]
-    ) -> Callable[Concatenate[Part, Params], Result]:
-        """Make a function a run. It is called with a run's id, and is given the `Run` for that."""
-        return durable.wrap(self.driver, self._durable, function)
+        self, function: Callable[Concatenate[Run, Params], Result], *, undo_on_failure: bool = False
+    ) -> Callable[Concatenate[Part, Params], Result]: ...
+
+    @overload
+    def durable(
+        self, *, undo_on_failure: bool = False
+    ) -> Callable[
+        [Callable[Concatenate[Run, Params], Result]], Callable[Concatenate[Part, Params], Result]
+    ]: ...
+
+    def durable(self, function: Any = None, *, undo_on_failure: bool = False) -> Any:
+        """Make a function a run. It is called with a run's id, and is given the `Run` for that.
+
+        With `undo_on_failure`, the gateway undoes the run's steps once it has failed for good.
+        """
+        if function is None:
+            return partial(self.durable, undo_on_failure=undo_on_failure)
+        return durable.wrap(self.driver, self._durable, function, undo_on_failure)
 
     def work(self, *, concurrency: int = 4, stop: threading.Event | None = None) -> None:
         """Finish this caller's unfinished runs of our durable functions, until `stop` is set."""
@@ -102,6 +119,22 @@ class Client:
     ) -> Effect:
         """Say what happened under a key or, if nothing did, make sure that nothing ever will."""
         return self.driver.run(lookups.cancel(self._gateways, tool, key, operation, reason))
+
+    def undo(self, effect_id: str, *, reason: str | None = None) -> Effect:
+        """Take an effect back, once, and return its undo. An error's `happened` is about that."""
+        return self.driver.run(undos.of_effect(self._gateways, effect_id, reason))
+
+    def plan_recall(self, **source: Unpack[Source]) -> Recall:
+        """What a recall would undo, and what not. Nothing changes."""
+        return self.driver.run(undos.plan_recall(self._gateways, source))
+
+    def start_recall(self, *, reason: str | None = None, **source: Unpack[Source]) -> Recall:
+        """Stop the source for good, and begin to undo its effects. The same call resumes that."""
+        return self.driver.run(undos.start_recall(self._gateways, source, reason))
+
+    def follow_recall(self, recall: Recall | str, deadline_seconds: float = math.inf) -> Recall:
+        """Wait for a recall's end. Raises `UndoIncomplete` unless all is undone that can be."""
+        return self.driver.run(undos.follow(self._gateways, recall, deadline_seconds))
 
     def reconcile(
         self,

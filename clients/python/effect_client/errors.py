@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from effect_client.protocol import model_text
 from effect_client.protocol.problems import Code, Next
+from effect_client.records import Recall
 
 if TYPE_CHECKING:
     from effect_client.messages import Answer
@@ -24,6 +25,7 @@ class EffectError(Exception):
     """The root of these errors, and the type of a problem that this release does not know.
 
     `happened` is about the key, whichever process used it: True, False, or None for not known.
+    An effect that has been undone did happen, and has `undone_by`.
     """
 
     code: str | None = None
@@ -71,10 +73,19 @@ class EffectError(Exception):
         """Whether the same call, under the same key, may yet get an answer."""
         return self.next in (Next.RETRY_SAME_KEY, Next.AWAIT_RESOLUTION)
 
+    @property
+    def undone_by(self) -> str | None:
+        """The id of the undo that has taken the key's effect back."""
+        return self.members.get("undone_by")
+
     def for_model(self) -> str:
         """Text for a model, which cannot choose its key: whatever it repeats is a new effect."""
         if self.members.get("business_key"):
             text = f"{model_text.NOT_SENT} {self.detail}"
+        elif isinstance(self, Undone) or (self.happened and self.undone_by):
+            text = model_text.UNDONE
+        elif isinstance(self, RunUndone | UndoIncomplete):
+            text = model_text.CALLED_OFF
         elif self.happened:
             text = model_text.DONE
         elif self.happened is False:
@@ -156,7 +167,16 @@ class Cancelled(EffectError, code=Code.CANCELLED):
 
 
 class Undone(EffectError, code=Code.UNDONE):
-    """The effect happened, and was then undone on purpose."""
+    """The effect happened, and was then undone on purpose. It is not to be repeated."""
+
+
+class UndoIncomplete(EffectError):
+    """An undoing has stopped at a failure or a doubt, or had not ended by the deadline."""
+
+    @property
+    def recall(self) -> Recall:
+        """How far it had come. If that is `active`, the gateway was going on with it."""
+        return Recall.of(self.members)
 
 
 class ResultUnavailable(EffectError, code=Code.RESULT_UNAVAILABLE):
@@ -177,6 +197,10 @@ class RunDiverged(EffectError):
 
 class RunFailed(EffectError):
     """The run is stopped, and no worker will pick it up. Raise it in a run to stop that run."""
+
+
+class RunUndone(RunFailed):
+    """The run was ended so that its steps are undone. Its `undo()` tells how far that has come."""
 
 
 class StreamCut(EffectError):

@@ -116,6 +116,9 @@ class McpClientInfo(msgspec.Struct):
         words = _WORDS.get(effect.state) if effect else None
         if problem.members.get("business_key"):
             words = model_text.NOT_SENT
+        elif effect and effect.undone_by:
+            # Without the detail, which may advise sending the first request again.
+            return f"{model_text.UNDONE} (effect {effect.id})"
         elif words is None and problem.code is Code.UNAVAILABLE and (not effect or effect.restarts):
             words = model_text.UNFINISHED  # an earlier call under this key may have had its effect
         parts = [words or model_text.NOT_DONE, problem.detail]

@@ -243,3 +243,5 @@ def _look_up(gateways: Gateways, call: CallState, error: EffectError, seconds: f
     elif len(found) == 1:
         effect = Effect.of(found[0])
         error.effect_id, error.state, error.happened = effect.id, effect.state, effect.happened
+        if effect.undone_by:
+            error.members = {**error.members, "undone_by": effect.undone_by}

@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from effect_client import keys
+from effect_client._calls import undos
 from effect_client._calls.plans import Plan, Request, Sleep
 from effect_client._calls.retries import Gateways, Reply, RetryAction, default_action
 from effect_client._runs.journal import Journal
 from effect_client.errors import (
+    Conflict,
     EffectError,
     InProgress,
     KeyInvalid,
@@ -19,9 +21,11 @@ from effect_client.errors import (
     RunDiverged,
     RunFailed,
     RunSuperseded,
+    RunUndone,
     TooLarge,
     unwrap,
 )
+from effect_client.records import Recall
 
 log = logging.getLogger("effect_client")
 
@@ -42,6 +46,7 @@ class Attempt:
         self.journal = Journal(claimed, worker_id)
         self.heartbeat_seconds: float = claimed["lease_seconds"] / _HEARTBEATS_PER_LEASE
         self.result = "null"  # as JSON; recorded if the attempt succeeds
+        self.undone: RunUndone | None = None  # once this worker has had the run undone
 
     def heartbeat(self) -> Plan[bool]:
         """Whether the worker may still hold the run."""
@@ -56,8 +61,25 @@ class Attempt:
             log.warning("a heartbeat of the run %r failed: %s", journal.id, error)
         return True
 
+    def begin_undoing(self, reason: str | None, seconds: float) -> Plan[Recall]:
+        """Whatever the gateway answers, this attempt takes no further step and cannot succeed."""
+        journal, earlier = self.journal, self.journal.stopped
+        asking = undos.of_run(self._gateways, journal.id, journal.worker_id, reason, seconds)
+        if journal.worker_id is None:
+            return (yield from asking)  # it is refused, and the replay can go on
+        journal.stop(Conflict(f"The run {journal.id!r} is to be undone, and takes no more steps."))
+        try:
+            recall = yield from asking
+        except EffectError as error:
+            journal.stopped = earlier or error
+            raise
+        journal.stopped = self.undone = _undone(self.claimed, reason)
+        return recall
+
     def end(self, raised: BaseException | None) -> Plan[None]:
         """Raises what stopped the attempt, unless that is `raised` or `raised` is an interrupt."""
+        if self.undone is not None:
+            return  # the gateway has ended it
         error = raised
         if raised is None:
             try:
@@ -105,18 +127,22 @@ def new_worker_id() -> str:
     return str(uuid.uuid4())
 
 
-def claim(gateways: Gateways, run_id: keys.Part, wait_seconds: float, **task: str) -> Plan[Attempt]:
-    """Start a run, take it over or find it finished. A bad id is refused before the plan runs.
-
-    `wait_seconds` is for another worker to finish. `task` is a durable function's name and input.
-    """
+def checked_id(run_id: keys.Part) -> str:
     if (text := keys.checked(run_id)) != text.strip():
         raise KeyInvalid("A run's id has no space at either end.")
-    return _claim(gateways, text, wait_seconds, task)
+    return text
+
+
+def claim(gateways: Gateways, run_id: keys.Part, wait_seconds: float, **task: Any) -> Plan[Attempt]:
+    """Start a run, take it over or find it finished. A bad id is refused before the plan runs.
+
+    `wait_seconds` is for another worker to finish. `task` describes a durable function's call.
+    """
+    return _claim(gateways, checked_id(run_id), wait_seconds, task)
 
 
 def _claim(
-    gateways: Gateways, run_id: str, wait_seconds: float, task: Mapping[str, str]
+    gateways: Gateways, run_id: str, wait_seconds: float, task: Mapping[str, Any]
 ) -> Plan[Attempt]:
     def decide(reply: Reply) -> RetryAction:
         return RetryAction.FINISH if isinstance(reply, InProgress) else default_action(reply)
@@ -136,6 +162,8 @@ def _claim(
     if claimed["state"] not in ("running", "succeeded"):
         cause = json.loads(claimed["result"] or "{}")
         why = cause.get("message") if isinstance(cause, dict) else None
+        if claimed.get("undone"):
+            raise _undone(claimed, why)
         error = RunFailed(f"The run {claimed['id']!r} was stopped. {why or 'Ask an operator.'}")
         error.effect_id, error.state = claimed["effect_id"], claimed["state"]
         raise error
@@ -153,6 +181,14 @@ def pick_up(gateways: Gateways, worker_id: str, functions: Sequence[str]) -> Pla
         log.warning("cannot look for unfinished runs: %s", error)
         return None
     return Attempt(gateways, worker_id, claimed) if claimed else None
+
+
+def _undone(claimed: Mapping[str, Any], why: str | None) -> RunUndone:
+    detail = f"The run {claimed['id']!r} was ended so that its steps are undone, and never goes on."
+    error = RunUndone(f"{detail} {why}" if why else detail)
+    error.effect_id = claimed["effect_id"]
+    error.state = "failed" if claimed["state"] == "running" else claimed["state"]
+    return error
 
 
 def _request(route: str, **body: Any) -> Request:

@@ -27,25 +27,29 @@ Function = Callable[..., Any]
 _POLL_SECONDS = 0.5
 
 
-def wrap(driver: Driver, functions: dict[str, Function], function: Function) -> Function:
+def wrap(
+    driver: Driver, functions: dict[str, Function], function: Function, undo_on_failure: bool
+) -> Function:
     """Add `function` to a client's `functions`, and return what its callers call."""
     _register(functions, function, is_async=False)
 
     @functools.wraps(function)
     def call(run_id: Part, /, *args: Any, **kwargs: Any) -> Any:
-        task = _task(function, args, kwargs)
+        task = _task(function, args, kwargs, undo_on_failure)
         claiming = attempts.claim(driver.gateways, run_id, math.inf, **task)
         return _execute(driver, driver.run(claiming), function)
 
     return call
 
 
-def wrap_async(driver: AsyncDriver, functions: dict[str, Function], function: Function) -> Function:
+def wrap_async(
+    driver: AsyncDriver, functions: dict[str, Function], function: Function, undo_on_failure: bool
+) -> Function:
     _register(functions, function, is_async=True)
 
     @functools.wraps(function)
     async def call(run_id: Part, /, *args: Any, **kwargs: Any) -> Any:
-        task = _task(function, args, kwargs)
+        task = _task(function, args, kwargs, undo_on_failure)
         claiming = attempts.claim(driver.gateways, run_id, math.inf, **task)
         return await _execute_async(driver, await driver.run(claiming), function)
 
@@ -106,14 +110,14 @@ async def work_async(
 
 
 def _execute(driver: Driver, attempt: Attempt, function: Function) -> Any:
-    with Run(driver, _already_claimed(attempt)) as run:
+    with Run(driver, attempt.journal.id, _already_claimed(attempt)) as run:
         if not run.replaying:
             attempt.result = _as_result(_apply(function, run, attempt))
     return _result(run, attempt)
 
 
 async def _execute_async(driver: AsyncDriver, attempt: Attempt, function: Function) -> Any:
-    async with AsyncRun(driver, _already_claimed(attempt)) as run:
+    async with AsyncRun(driver, attempt.journal.id, _already_claimed(attempt)) as run:
         if not run.replaying:
             attempt.result = _as_result(await _apply(function, run, attempt))
     return _result(run, attempt)
@@ -130,13 +134,17 @@ def _apply(function: Function, run: Run | AsyncRun, attempt: Attempt) -> Any:
     return function(*bound.args, **bound.kwargs)
 
 
-def _task(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
+def _task(
+    function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], undo_on_failure: bool
+) -> dict[str, Any]:
     # By name, so that it does not count whether an argument was given by position.
     _, *given = inspect.signature(function).bind(None, *args, **kwargs).arguments.items()
     try:
-        return {"function": function.__name__, "input": json.dumps(dict(given), allow_nan=False)}
+        task = {"function": function.__name__, "input": json.dumps(dict(given), allow_nan=False)}
     except (TypeError, ValueError) as error:
         raise TypeError(f"The arguments of a durable function must be JSON: {error}.") from None
+    # An older gateway refuses a field that it does not know.
+    return {**task, "undo_on_failure": True} if undo_on_failure else task
 
 
 def _as_result(value: Any) -> str:
@@ -147,6 +155,8 @@ def _as_result(value: Any) -> str:
 
 
 def _result(run: Run | AsyncRun, attempt: Attempt) -> Any:
+    if attempt.undone is not None:
+        raise attempt.undone  # as every later call will: what the function returned is not kept
     recorded = attempt.claimed["result"] if run.replaying else attempt.result
     if recorded is None:
         error = ResultUnavailable(f"The run {run.id!r} is finished, and has no recorded result.")

@@ -3,20 +3,24 @@
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 from effect_client import _context, keys
+from effect_client._calls import undos
 from effect_client._calls.calls import CallOptions
 from effect_client._calls.plans import Plan
+from effect_client._calls.retries import positive
 from effect_client._context import Branch
 from effect_client._driver import AsyncDriver, Driver
-from effect_client._runs import steps
+from effect_client._runs import attempts, steps
 from effect_client._runs.attempts import Attempt
 from effect_client.keys import Part
 from effect_client.messages import Answer
+from effect_client.records import Recall
 
 log = logging.getLogger("effect_client")
 
@@ -31,10 +35,12 @@ class _Run(Generic[AnyDriver]):
     trace_id: str
     traceparent: str  # a parent for spans of your own
 
-    def __init__(self, driver: AnyDriver, claiming: Plan[Attempt]) -> None:
+    def __init__(self, driver: AnyDriver, run_id: Part, claiming: Plan[Attempt]) -> None:
+        self.id = attempts.checked_id(run_id)
         self._driver: AnyDriver = driver
         self._claiming: Plan[Attempt] | None = claiming
         self._exit_stack = ExitStack()
+        self._entered = False
 
     @contextmanager
     def branch(self, label: Part | None) -> Iterator[None]:
@@ -53,7 +59,7 @@ class _Run(Generic[AnyDriver]):
 
     def _open(self, attempt: Attempt) -> None:
         self._attempt, claimed, journal = attempt, attempt.claimed, attempt.journal
-        self.id, self.effect_id, self.attempt = journal.id, claimed["effect_id"], claimed["attempt"]
+        self.effect_id, self.attempt, self._entered = claimed["effect_id"], claimed["attempt"], True
         self.replaying = journal.worker_id is None
         self.trace_id, self.traceparent = claimed["trace_id"], journal.traceparent
         self._root_branch = Branch(journal)
@@ -65,6 +71,16 @@ class _Run(Generic[AnyDriver]):
         branch, gateways = _context.current(), self._driver.gateways
         assert branch is not None
         return self._attempt.journal.remember(branch, gateways, value, gateways.deadline_seconds)
+
+    def _undoing(self, reason: str | None, seconds: float | None) -> Plan[Recall]:
+        gateways = self._driver.gateways
+        seconds = gateways.deadline_seconds if seconds is None else seconds
+        deadline = time.monotonic() + positive("deadline_seconds", seconds)
+        if self._entered:
+            recall = yield from self._attempt.begin_undoing(reason, seconds)
+        else:
+            recall = yield from undos.of_run(gateways, self.id, None, reason, seconds)
+        return (yield from undos.follow(gateways, recall, deadline - time.monotonic()))
 
 
 class Run(_Run[Driver]):
@@ -102,6 +118,14 @@ class Run(_Run[Driver]):
         """The JSON value that the first attempt to get here gave, such as a time or a new id."""
         with self.branch(label):
             return self._driver.run(self._remembering(value))
+
+    def undo(self, *, reason: str | None = None, deadline_seconds: float | None = None) -> Recall:
+        """End the run for good, and wait while the gateway undoes its steps, newest first.
+
+        It works inside the block, after it, or without entering it. Raises `UndoIncomplete`
+        unless all is undone that can be.
+        """
+        return self._driver.run(self._undoing(reason, deadline_seconds))
 
     def _send_heartbeats(self, ended: threading.Event) -> None:
         while not ended.wait(self._attempt.heartbeat_seconds):
@@ -144,6 +168,11 @@ class AsyncRun(_Run[AsyncDriver]):
     async def remember(self, value: Any, *, label: Part | None = None) -> Any:
         with self.branch(label):
             return await self._driver.run(self._remembering(value))
+
+    async def undo(
+        self, *, reason: str | None = None, deadline_seconds: float | None = None
+    ) -> Recall:
+        return await self._driver.run(self._undoing(reason, deadline_seconds))
 
     async def _send_heartbeats(self) -> None:
         while True:

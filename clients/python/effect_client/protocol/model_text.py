@@ -8,6 +8,14 @@ PARTLY_DONE = (
     "Partly done: some of this action was carried out, and the rest may not have been. Do not "
     "repeat it. Tell the user that it must be checked."
 )
+UNDONE = (
+    "Undone: this action, or an earlier version of it, was carried out and then taken back on "
+    "purpose, so it no longer stands. Do not repeat it. Tell the user that it was undone."
+)
+CALLED_OFF = (
+    "Called off: this action is to be taken back, but some of it may still stand. Do not repeat "
+    "it. Tell the user that it must be checked."
+)
 WAITING = (
     "Waiting for approval: this action will be carried out if a person approves it. Do not repeat "
     "it. Tell the user that it is waiting."
@@ -29,7 +37,7 @@ NOT_SENT = (
 REFUSED = "Refused: the tool turned down this action, or an earlier version of it."
 NOT_DONE = "Not done:"
 
-NO_REPEAT = (DONE, PARTLY_DONE, WAITING, UNKNOWN, UNFINISHED, NOT_SENT)
+NO_REPEAT = (DONE, PARTLY_DONE, UNDONE, CALLED_OFF, WAITING, UNKNOWN, UNFINISHED, NOT_SENT)
 
 
 def from_failure(message: str) -> str:
