@@ -105,7 +105,7 @@ def test_an_undo_whose_answer_never_comes_is_not_said_to_have_caused_nothing(
 def test_an_undo_that_needs_approval_keeps_no_model_waiting(gateway, connect, ledger):
     agent = gateway.caller(ledger)
     gateway.grant(agent, "crm.charge.undo", approve_over={"body.amount": 1})
-    client = connect(token=agent.token, wait_for_approval=False)
+    client = connect(token=agent.token, wait_for_approval=False, deadline_seconds=20)
     made = client.call("crm", "POST", "/charges", key="k", json={"order": agent.name, "amount": 5})
     waiting = failure(ApprovalPending, client.undo, made.effect_id)
     assert (waiting.for_model().startswith(model_text.WAITING), len(ledger)) == (True, 1)

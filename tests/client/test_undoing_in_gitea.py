@@ -43,6 +43,9 @@ undo = { request = "DELETE /repos/ann/notes/issues/{answer.number}" }
 [tools.git.operations.add_comment]
 match = "POST /repos/ann/notes/issues/{number}/comments"
 undo = { request = "DELETE /repos/ann/notes/issues/comments/{answer.id}" }
+
+[tools.git.operations.add_label]
+match = "POST /repos/ann/notes/labels"
 """
 REMOVAL = """
 [tools.git.operations.remove_%s]
@@ -136,8 +139,9 @@ def check_undone(run, gitea, agent, is_repeated):
     [("block", "worker"), ("block", "gateway"), ("function", "worker, gateway")],
 )
 def test_each_finished_step_is_undone_once_and_newest_first(site, gitea, style, killed):
-    agent, gateway = site.caller(), site.replicas[0]
+    agent, gateway = site.caller(action="git.add_label"), site.replicas[0]
     for kind in KINDS:
+        site.grant(agent, f"git.add_{kind}")
         site.grant(agent, f"git.add_{kind}.undo")
     unasked, *asked = runs = [HeldRun(f"{agent.name}-{at}-{n}", at, n) for at, n in POINTS]
     command = [sys.executable, undoing.__file__, style, gateway.url, agent.token]
