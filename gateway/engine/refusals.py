@@ -92,7 +92,7 @@ def undone(effect: Effect) -> Problem:
         "This effect happened, and has since been undone on purpose. It was not sent again. Do not "
         "repeat it under a new key; an operator can reopen this one."
     )
-    return Problem(Code.UNDONE, detail, effect, undone_by=effect.undone_by)
+    return Problem(Code.UNDONE, detail, effect)
 
 
 def taken(call: Call, effect: Effect, fields: list[str]) -> Problem:
@@ -102,8 +102,8 @@ def taken(call: Call, effect: Effect, fields: list[str]) -> Problem:
         Code.PAYLOAD_MISMATCH,
         f"This request was not sent. {call.operation or call.action} allows one effect for each "
         f"{' and '.join(parts)}. Another request{where} came first. That effect is "
-        f"{effect.state}. If both were meant, an operator must widen the operation's `key`."
-        + _header_setting(call, fields),
+        f"{effect.state_in_words}. If both were meant, an operator must widen the operation's "
+        "`key`." + _header_setting(call, fields),
         effect,
         fields=fields,
         business_key=parts,
@@ -117,8 +117,8 @@ def mismatch(call: Call, effect: Effect, fields: list[str]) -> Problem:
     is_other = call.intent.business is not None and effect.key not in (None, call.intent.key)
     return Problem(
         Code.PAYLOAD_MISMATCH,
-        f"This key belongs to another request{where}. That effect is {effect.state}, and this "
-        "request was not sent. To retry that effect, send the first request unchanged."
+        f"This key belongs to another request{where}. That effect is {effect.state_in_words}, and "
+        "this request was not sent. To retry that effect, send the first request unchanged."
         + _header_setting(call, fields),
         effect,
         fields=fields,

@@ -198,7 +198,7 @@ class Runs:
         return change.after
 
     async def _obstacle(self, tx: Transaction, run: Effect, task: Task) -> Problem | None:
-        if run.state is State.CANCELLED:
+        if run.state is State.CANCELLED and run.grounds is not Grounds.UNDONE:
             return refusals.about(run, None)
         if run.erased:
             detail = f"This run's record is no longer kept. Its id stays spent: it is {run.state}."

@@ -109,5 +109,5 @@ def problem(denial: Decision, effect: Effect | None) -> Problem:
     if code(denial) is Code.UNAUTHENTICATED:
         return Problem(Code.UNAUTHENTICATED, detail)
     if effect is not None:
-        detail += f" The effect under this key is {effect.state}."
+        detail += f" The effect under this key is {effect.state_in_words}."
     return Problem(code(denial), detail, effect, rule=denial.rule)

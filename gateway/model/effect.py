@@ -229,6 +229,11 @@ class Effect(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return ("effect-id", self.id), ("effect-state", self.state)
 
     @property
+    def state_in_words(self) -> str:
+        """For a caller, who would take a success to stand."""
+        return "undone" if self.undone_by else self.state
+
+    @property
     def has_current_answer(self) -> bool:
         """An answer to a request that has since been replaced is no evidence about this one."""
         return (self.answer_revision or 0) > (self.request_revision or 0)

@@ -59,6 +59,7 @@ def answer(problem: Problem, errors: SdkErrors | None = None) -> Answer:
     if effect is not None:
         headers += effect.headers
         document |= {"effect_id": effect.id, "state": effect.state}
+        document |= {"undone_by": effect.undone_by} if effect.undone_by else {}
     document |= {name: value for name, value in problem.members.items() if value is not None}
     if code.next is Next.RETRY_SAME_KEY:
         headers.append(("retry-after", str(problem.retry_after_seconds)))

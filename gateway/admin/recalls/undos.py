@@ -97,5 +97,9 @@ async def _wait(access: Access, recall_id: str, seconds: float, wake: Wake | Non
         await asyncio.sleep(_POLL_SECONDS + waited / 10)
         async with access.database.transaction() as tx:
             recall = await recalls.by_id(tx, recall_id)
-        if recall is None or recall.due_at is None:
+            if recall is None or recall.due_at is None:
+                return
+            # As with any call, no request is held open while a person decides.
+            waiting = await recalls.entries(tx, recall_id, [Verdict.WAITING], None, 1)
+        if any(each.code == Code.APPROVAL_PENDING for each in waiting):
             return
