@@ -27,7 +27,7 @@ from gateway.model.problems import Code, Problem, shown
 from gateway.model.request import exact_json, fingerprint
 from gateway.model.states import Grounds, State
 from gateway.model.steps import Step, StepRef
-from gateway.store import authority_snapshot, effects, keys
+from gateway.store import authority_snapshot, effects, keys, recalls
 from gateway.store import runs as store
 from gateway.store.postgres.batcher import Batcher
 from gateway.store.postgres.database import Database, Transaction
@@ -60,7 +60,7 @@ class Claim(BaseModel):
     input: str | None = Field(description="JSON, as it was first given.")
     result: str | None = Field(description="JSON: its result or error. Null if none is kept.")
     steps: list[Recorded]
-    undone: bool = Field(description="It was ended for good, so that its steps are undone.")
+    undone: bool = Field(description="It was ended for good, or recalled. No result stands.")
 
 
 class Runs:
@@ -230,6 +230,8 @@ class Runs:
             places = [run.request_revision, run.answer_revision if answered else None]
             request, answer = await effects.payloads(tx, [(run.id, each) for each in places])
             record = await store.record(tx, run.id)
+            is_finished = run.state is State.SUCCEEDED
+            recalled = await recalls.steps_of_runs(tx, [run.id]) if is_finished else []
             tx.wait_for_standby_on_exit()
         return Claim(
             id=run_id,
@@ -237,7 +239,7 @@ class Runs:
             state=run.state,
             attempt=run.attempt,
             lease_seconds=run.terms.timeout_seconds,
-            undone=run.grounds is Grounds.UNDONE,
+            undone=run.grounds is Grounds.UNDONE or any(is_undone for *_, is_undone in recalled),
             trace_id=run.trace_id,
             function=runs.function_of(run),
             input=Request.unpack(request).body.decode() if request else None,

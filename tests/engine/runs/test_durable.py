@@ -225,8 +225,8 @@ def test_runs_expire_and_a_restore_stops_those_that_may_have_lost_steps(
 def test_the_verifier_catches_a_step_admitted_for_an_attempt_that_is_over():
     run = {"effect_id": "r", "run": "r", "key_digest": "01", "attempt": 1}
     step = {"effect_id": "s", "run": "r", "key_digest": "02", "revision": 1, "run_attempt": 1}
-    admitted = {"type": "admitted", "state": "running"}
-    dead = run | {"type": "in_doubt", "state": "in_doubt", "revision": 2}
+    admitted = {"type": "admitted", "state": "running", "time": "2031-01-01T00:00:00Z"}
+    dead = run | admitted | {"type": "in_doubt", "state": "in_doubt", "revision": 2}
 
     def broken(*receipts):
         invariants = Invariants()

@@ -378,7 +378,7 @@ def test_a_revoked_caller_neither_starts_nor_resumes_and_the_barrier_ignores_run
         run.call("api", "POST", "/pay")
     worker = claim(agent, "held")["Effect-Worker"]
     barrier = site.operator.post(f"/v1/callers/{agent.name}/revoke", wait=True)
-    assert barrier == {"running": [], "in_doubt": []}
+    assert barrier == {"running": [], "in_doubt": [], "warnings": []}
     for run_id in ("left", "new"):
         with pytest.raises(Unauthenticated), client.run(run_id):
             pass
@@ -454,7 +454,7 @@ WORKER = {"id": "r", "worker": str(uuid.UUID(int=1))}
         ("claim", {"id": " r"}, 400, "no space at either end"),
         ("claim", {"id": "r\0"}, 400, "printable ASCII"),
         ("claim", {"worker": "w"}, 400, "UUID"),
-        ("claim", {"input": "1"}, 400, "Name the function"),
+        ("claim", {"input": "1"}, 400, "Only a durable function"),
         ("claim", {"function": "a b"}, 400, "function's name"),
         ("claim", {"function": "f", "input": "{"}, 400, "`input` is a string of JSON"),
         ("claim", {"function": "f", "input": "1\0"}, 400, "NUL"),

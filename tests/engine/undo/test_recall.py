@@ -3,6 +3,9 @@
 import json
 import uuid
 
+import pytest
+
+from effect_client import Client, RunUndone
 from tests.engine.undo.conftest import sent, verified
 from tests.support.deployment import problem, replayed
 from tests.support.tool import DROP, Say
@@ -151,10 +154,13 @@ def test_a_function_whose_last_worker_dies_is_undone_if_it_asked_for_that(site, 
     assert sent(ledger) == [f"/tasks/{made[0]}"]
 
 
-def test_a_recalled_run_that_had_finished_still_replays(site, ledger):
+def test_a_recalled_run_that_had_finished_does_not_pass_for_a_success(site, ledger):
     run = Run(agent := site.caller(ledger))
     made = run.step("1")
     run.step("2", "mails")
     agent.post("/v1/runs/end", **run.held, ending="succeeded")
     site.cli("recall", "--run", "trip", "--caller", agent.name, "--yes")
     assert (run.undone(), run.step("1").text, len(ledger)) == ("in_part", made.text, 3)
+    client = Client(site.replicas[0].url, agent.token)
+    with client, pytest.raises(RunUndone), client.run("trip"):
+        pass

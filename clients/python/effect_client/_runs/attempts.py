@@ -159,6 +159,8 @@ def _claim(
             yield Sleep(_POLL_SECONDS)
         else:
             break
+    if claimed["state"] == "succeeded" and claimed.get("undone"):
+        raise _undone(claimed, "It had succeeded, and an undo has taken some of it back since.")
     if claimed["state"] not in ("running", "succeeded"):
         cause = json.loads(claimed["result"] or "{}")
         why = cause.get("message") if isinstance(cause, dict) else None
