@@ -25,7 +25,9 @@ def main():
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--rate", type=float, default=300, help="new keys a second")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, metavar="KIND")
-    parser.add_argument("--plant", choices=PLANTS, help="run a copy with this fault planted")
+    parser.add_argument(
+        "--plant", nargs="+", choices=PLANTS, default=(), help="run a copy with these faults"
+    )
     given = parser.parse_args()
     if given.rate <= 0:
         parser.error("--rate must be above 0")
@@ -36,7 +38,7 @@ def main():
         given.effects,
         given.rate,
         timing=Timing(takeover=2 * Timing.lease),
-        plant=given.plant,
+        plants=tuple(given.plant),
     )
     folder, start = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
 

@@ -12,22 +12,34 @@ from tests.chaos import mcp, orders
 from tests.chaos.deployment import NO_ANSWER
 from tests.chaos.plan import APPROVE_OVER, KEYED, MAX_AMOUNT, declined
 from tests.chaos.records import Call, Intent
+from tests.chaos.staff import GROUP
+from tests.chaos.undos import Undos
 
-_FINAL = {"denied", "unauthenticated", "cancelled", "payload_mismatch", "budget_exhausted"}
+_FINAL = {
+    "denied",
+    "unauthenticated",
+    "cancelled",
+    "payload_mismatch",
+    "budget_exhausted",
+    "undone",
+}
 _SETTLED = {"succeeded", "failed"}
 # Keeps an outage from piling up more retries than the harness can make.
 _MAX_OPEN_INTENTS = 600
 # This many unanswered calls at each of two replicas mean a machine that cannot keep up.
 _CROWD = 24
 _SPENDER_SHARE = 0.05
+_UNDO_SHARE = 0.04
 _ORDER_SHARE = 0.15  # of the keys of tools that have such operations
 
 
 class Callers:
     def __init__(self, deployment, staff, tasks):
         self.intents = []
-        self.approve_over, self.budgets = {}, {}
+        self.approve_over, self.approvals_needed, self.budgets = {}, {}, {}
         self.spenders, self.temps = [], []
+        self.users, self.temp_users = [], []
+        self.undos = Undos(deployment, staff, self)
         self.open = set()
         self._deployment, self._staff, self._tasks = deployment, staff, tasks
         self._plan = deployment.plan
@@ -39,10 +51,21 @@ class Callers:
     async def enrol(self):
         self.steady = [await self._enrol("steady") for _ in range(3)]
         await self.next_temp()
+        # It also calls for nobody, with the same keys.
+        agent = self.steady[0]
+        await self._staff.link(agent)
+        await self._staff.allow_undos(agent, {*self._plan.tools, "probe"})
+        self.users = [self._new_user() for _ in range(3)]
+        self.next_temp_user()
+        await self._staff.enrol_approvers()
+        self.treasurer = await self._enrol_held("treasurer", approvers=GROUP, approvals=2)
+        self.approvals_needed[self.treasurer.name] = 2
         if self._plan.rough:
-            self.clerk = await self._enrol("clerk", approve_over={"body.amount": APPROVE_OVER})
-            self.approve_over[self.clerk.name] = APPROVE_OVER
+            self.clerk = await self._enrol_held("clerk")
             await self.next_spender()
+
+    def next_temp_user(self):
+        self.temp_users.append(self._new_user())
 
     async def next_temp(self):
         """The caller whom the next revocation hits. Earlier ones go on calling now and then."""
@@ -80,10 +103,10 @@ class Callers:
                     self.start(self._redo(job))
             await asyncio.sleep(0.5)
 
-    def aim(self, tool, caller=None, amount=1):
+    def aim(self, tool, caller=None, amount=1, **more):
         """An intent whose calls a fault makes itself."""
         self._aimed += 1
-        return self.intend(f"aim-{self._aimed:07}", caller or self.steady[0], tool, amount)
+        return self.intend(f"aim-{self._aimed:07}", caller or self.steady[0], tool, amount, **more)
 
     def start(self, work):
         task = self._tasks.create_task(work)
@@ -91,10 +114,10 @@ class Callers:
         task.add_done_callback(self.open.discard)
         return task
 
-    async def insist(self, intent, replicas=None, chance=None, **how):
+    async def insist(self, intent, replicas=None, chance=None, verdicts=None, **how):
         """Ask until the answer is final, fetching a person if need be. Returns the last call."""
         chance = chance or random.Random(f"{self._plan.seed} {intent.ref}")
-        verdict = chance.choice([self._staff.approve] * 3 + [self._staff.reject, None])
+        verdict = chance.choice(verdicts or self._verdicts(intent))
         intent.stuck, pause = True, 0.05
         while True:
             replica = chance.choice(replicas or self._deployment.replicas)
@@ -106,6 +129,8 @@ class Callers:
                 if verdict is None:
                     break
                 await verdict(intent, call.effect_id)
+                if verdict == self._staff.approve_alone:
+                    verdict = None  # it asks once more, and nobody else comes
             elif call.problem == "outcome_unknown" and intent.tool == "none":
                 if not self._plan.rough:
                     break  # such a run has no operator, so the doubt is the final answer
@@ -130,7 +155,7 @@ class Callers:
             path, key = f"customers/{intent.ref}/callbacks", str(uuid.uuid4())
         elif plainly_under:
             key = plainly_under
-        elif intent.order:
+        elif intent.operation:
             path = intent.operation
             key = str(uuid.uuid4()) if path == orders.SHARED else key
         call.key = key
@@ -169,9 +194,11 @@ class Callers:
             return self.insist(intent, chance=chance)
 
         changed, habit = intent.amount + 1, chance.random()
+        caller = self._by_name[intent.caller]
+        is_user = caller.grant is None  # the database would not say whose unused key it cancelled
         if habit < 0.08 and self._plan.rough:
             await once()  # and never again, so that recovery has to come from the gateway
-        elif habit < 0.10 and self._plan.rough and intent.tool != "none":
+        elif habit < 0.10 and self._plan.rough and intent.tool != "none" and not is_user:
             await asyncio.gather(once(), self._cancel(intent, chance))
         elif habit < 0.16:
             await asyncio.gather(once(), insist())
@@ -179,16 +206,25 @@ class Callers:
             await asyncio.gather(once(changed), insist())
         else:
             # A business key is bound only by what has happened.
-            is_bound = (await insist()).landing_id is not None or intent.tool != "none"
+            last = await insist()
+            is_bound = last.landing_id is not None or intent.tool != "none"
             if habit < 0.36:
                 await asyncio.sleep(chance.uniform(0, 2))
                 await once(changed if habit < 0.26 and is_bound else None)
+            elif habit > 1 - _UNDO_SHARE and self._plan.rough and last.landing_id is not None:
+                await self._undo(intent, caller)
+
+    async def _undo(self, intent, caller):
+        if self._staff.was_dropped(intent):
+            return  # a late 202 may put it in conflict, and then no undo is sent
+        has_grant = caller is self.steady[0] or caller in self.users
+        await self.undos.see_through(self.undos.intend(intent, caller if has_grant else None))
 
     async def _redo(self, job):
         intent = self._by_ref[job.ref]
         await self._staff.correct(job)
         self._correcting.remove(job)
-        is_steady = self._by_name[intent.caller] in self.steady
+        is_steady = self._by_name[intent.caller] in (*self.steady, *self.users)
         # A changed payload may have won the key, and a cancellation may yet void it.
         intent.must_land |= is_steady and job.amount == intent.amount and not intent.cancel_sent
         await self.insist(intent)
@@ -224,17 +260,24 @@ class Callers:
         share = chance.random() if self._plan.rough else 1
         if share < _SPENDER_SHARE:
             return self.spenders[-1]
-        if share < 0.13:
-            return self.clerk
-        if share < 0.22:
-            return self.temps[-1]
-        if share < 0.23:
-            return chance.choice(self.temps)
-        return chance.choice(self.steady)
+        if share < 0.17:
+            return chance.choice([self.clerk, self.treasurer])
+        temps = chance.choice([self.temps, self.temp_users])
+        if share < 0.29:
+            return temps[-1]
+        if share < 0.30:
+            return chance.choice(temps)
+        return chance.choice(self.users if share < 0.5 else self.steady)
 
-    def intend(self, ref, caller, tool, amount, **more):
-        # Different callers use the same keys, which must not meet.
-        intent = Intent(ref, caller.name, tool, f"key-{next(caller.keys)}", amount, **more)
+    def _verdicts(self, intent):
+        staff = self._staff
+        if intent.caller in self.approvals_needed:
+            return [staff.approve_together] * 3 + [staff.approve_alone, staff.reject]
+        return [staff.approve] * 3 + [staff.reject, None]
+
+    def intend(self, ref, caller, tool, amount, key=None, **more):
+        # Different callers and users have the same keys, which must not meet.
+        intent = Intent(ref, caller.name, tool, key or f"key-{next(caller.keys)}", amount, **more)
         self.intents.append(intent)
         self._by_ref[ref] = intent
         return intent
@@ -243,6 +286,16 @@ class Callers:
         caller = await self._staff.enrol(kind, **terms)
         self._by_name[caller.name] = caller
         return caller
+
+    async def _enrol_held(self, kind, **terms):
+        caller = await self._enrol(kind, approve_over={"body.amount": APPROVE_OVER}, **terms)
+        self.approve_over[caller.name] = APPROVE_OVER
+        return caller
+
+    def _new_user(self):
+        user = self._staff.new_user(self.steady[0])
+        self._by_name[user.name] = user
+        return user
 
 
 def _note(call, answer, body):

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
-from tests.chaos.records import Call, Effect, Intent, Landing, Receipt
+from tests.chaos.records import UNDO, Call, Effect, Intent, Landing, Receipt
 
 NOT_DONE = {"pending", "released", "failed", "cancelled"}
 NEVER_DONE = {"failed", "cancelled"}
@@ -168,7 +168,7 @@ def after_revocation(told, evidence):
     revocations = {revocation.caller: revocation for revocation in evidence.revocations}
     recorded = {}
     for receipt in evidence.receipts:
-        if receipt.type in ("grant_revoked", "caller_revoked"):
+        if receipt.type in ("grant_revoked", "caller_revoked", "user_revoked"):
             recorded.setdefault(receipt.caller, receipt)
     for caller in revocations.keys() - recorded.keys():
         yield f"the revocation of {caller} has no receipt"
@@ -211,13 +211,58 @@ def unapproved(told, evidence):
     for story in told:
         intent = story.intent
         limit = evidence.approve_over.get(intent.caller)
+        needed = evidence.approvals_needed.get(intent.caller, 1)
         for landing in story.landings:
+            had = sum(sent <= landing.time for sent in intent.approvals_sent.values())
             if intent.rejected:
                 yield f"{story} was rejected, and landed"
-            elif limit is None or landing.amount <= limit:
-                continue
-            elif intent.approval_sent is None or landing.time < intent.approval_sent:
-                yield f"{story} landed without an approval"
+            elif limit is not None and landing.amount > limit and had < needed:
+                yield f"{story} landed with {had} of {needed} approvals"
+
+
+def _with_undos(told):
+    by_ref = {story.intent.ref: story for story in told}
+    return [(story, by_ref.get(story.intent.ref + UNDO)) for story in told]
+
+
+def falsely_undone(told, evidence):
+    refs = {story.intent.ref for story in told}
+    for landing in evidence.landings:
+        if landing.ref.endswith(UNDO) and landing.ref not in refs:
+            yield f"{landing.ref} landed, and nobody had asked for it"
+    for story, undo in _with_undos(told):
+        landed = min((each.time for each in undo.landings), default=None) if undo else None
+        said = [call.ended for call in story.calls if call.problem == "undone"]
+        said += [ended for _, ended, undone_by in story.intent.looks if undone_by]
+        said += [call.ended for call in undo.calls if call.succeeded] if undo else []
+        named = {undone_by for _, _, undone_by in story.intent.looks} - {None}
+        if said and (landed is None or min(said) < landed):
+            yield f"{story} was called undone, and its tool showed no undo"
+        elif named and named != {undo.effect and undo.effect.id}:
+            yield f"{story} was called undone by another effect than its undo"
+
+
+def undo_forgotten(told, evidence):
+    for story, undo in _with_undos(told):
+        if not (known := [call.ended for call in undo.calls if call.succeeded] if undo else []):
+            continue
+        since = min(known)
+        if any(write.type == "admitted" and write.time > since for write in story.writes):
+            yield f"{story} was admitted again after its undo"
+        elif any(call.succeeded and call.sent > since for call in story.calls):
+            yield f"{story} was answered as a success after its undo"
+        elif any(sent > since and not undone_by for sent, _, undone_by in story.intent.looks):
+            yield f"{story} was shown as standing after its undo"
+
+
+def stale_settings(told, evidence):
+    for story in told:
+        secret = evidence.secrets.get(story.intent.ref)
+        if secret is None or not story.calls:
+            continue
+        first = min(call.sent for call in story.calls)
+        if any(each.returned < first and each.secret > secret for each in evidence.reloads):
+            yield f"{story} was first asked for after a reload, and had the secret from before it"
 
 
 def over_budget(told, evidence):
@@ -285,7 +330,7 @@ def no_progress(told, evidence):
             yield f"{story} is {story.state}, and its caller never got a final answer"
         elif story.intent.must_land and not story.landings:
             yield f"{story} had every right to succeed, and did not land"
-        elif story.state == "pending" and story.writes[-1:] and story.writes[-1].type == "approved":
+        elif story.state == "pending" and story.writes[-1:] and _is_approved(story.writes[-1]):
             yield f"{story} was approved, and never carried out"
     for refunds in _refunds(told):
         if not any(story.landings or story.intent.stuck for story in refunds):
@@ -293,6 +338,10 @@ def no_progress(told, evidence):
     successes = sum(story.state == "succeeded" for story in told)
     if successes < evidence.minimum_successes:
         yield f"only {successes} effects succeeded, of at least {evidence.minimum_successes}"
+
+
+def _is_approved(write):
+    return write.type == "approved" and not write.lacks_approvals
 
 
 def takeovers(told, evidence):
@@ -321,9 +370,11 @@ def misjudged_leases(told, evidence):
 def surprises(told, evidence):
     yield from evidence.mishaps
     revoked = {revocation.caller for revocation in evidence.revocations}
-    for story in told:
+    for story, undo in _with_undos(told):
         caller = story.intent.caller
         expected = set(ORDINARY_PROBLEMS)
+        if undo:
+            expected.add("undone")
         if caller in revoked:
             expected |= {"denied", "unauthenticated"}
         if caller in evidence.approve_over:
@@ -371,6 +422,9 @@ RULES = {
     "changed payloads accepted": changed_payloads,
     "answers shown to another caller": shown_to_another,
     "landed without approval": unapproved,
+    "called undone, but not undone": falsely_undone,
+    "undone, but treated as standing": undo_forgotten,
+    "old settings after a reload": stale_settings,
     "budgets exceeded": over_budget,
     "receipts wrong or missing": unrecorded,
     "recoverable, but left in doubt": left_in_doubt,

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import subprocess
 import time
@@ -10,8 +11,10 @@ from contextlib import ExitStack, closing, suppress
 import aiohttp
 
 from tests.chaos import plants
-from tests.chaos.plan import HASTY_PROBE, KEYED, RULED
+from tests.chaos.configuration import configuration
+from tests.chaos.records import Reload
 from tests.support.cluster import Cluster
+from tests.support.issuer import Issuer
 from tests.support.launcher import Launcher
 from tests.support.ports import ReservedPort
 from tests.support.relay import Relay
@@ -29,107 +32,6 @@ CREATE TABLE payments (
     time timestamptz NOT NULL DEFAULT clock_timestamp()
 )
 """
-
-_INSERT = (
-    'sql = "insert into payments (ref, caller, amount) values (:ref, :caller, :amount) '
-    'returning id"'
-)
-_SERVER = """
-[server]
-name = "chaos"
-database_url = "${{DATABASE_URL}}"
-sql_tools_database_url = "${{TOOLS_DATABASE_URL}}"
-lease_seconds = {timing.lease}
-attach_seconds = {timing.attach}
-
-[tools.sql]
-kind = "sql"
-timeout_seconds = {timing.timeout}
-[tools.sql.operations.pay]
-match = "POST /payments"
-subject = "body.ref"
-{insert}
-"""
-
-_HTTP_TOOL = """
-[tools.{name}]
-url = "{url}/{name}"
-timeout_seconds = {timing.timeout}
-settle_seconds = {settle}
-backoff_seconds = 0.1
-{recovery}
-{rules}
-[tools.{name}.operations.act]
-subject = "body.ref"
-{operation}
-"""
-_RULES = """
-released_when = "body.error == 'ratelimited'"
-failed_when = "body.error == 'declined'"
-succeeded_when = "body.ok"
-"""
-_PROBE = (
-    'recovery = "probe"\nprobe = { request = "GET /payments/{upstream_key}", found = "status" }'
-)
-_RECOVERY = {
-    "none": 'recovery = "none"',
-    "resend": 'recovery = "resend"\ndedup_window_seconds = 86400\n'
-    'replay_header = "Idempotent-Replayed"',
-    "probe": _PROBE,
-    HASTY_PROBE: _PROBE,
-    "repeat": 'recovery = "repeat"',
-    "receiver": 'recovery = "receiver"',
-}
-_MCP_RECOVERY = {
-    "mcp-resend": 'kind = "mcp"\nrecovery = "resend"\ndedup_window_seconds = 86400',
-    "mcp-probe": 'kind = "mcp"\nrecovery = "probe"\n'
-    'probe = { tool = "find", arguments = { key = "{upstream_key}" }, found = "body.items" }',
-}
-_CALLBACK = 'match = "POST /customers/{customer}/callbacks"\nkey = ["path.customer"]'
-_OPERATIONS = {"none": _CALLBACK, **dict.fromkeys(_MCP_RECOVERY, "")}
-
-_BY_ORDER = """
-[tools.{name}.operations.refund]
-match = "POST /refund"
-key = ["body.order"]
-{work}
-[tools.{name}.operations.pay_out]
-match = "POST /pay_out"
-key = ["body.order"]
-key_scope = "tool"
-{work}
-[tools.{name}.operations.cancel]
-match = "POST /cancel"
-key = ["body.order"]
-subject = "body.order"
-superseded_by = ["resume"]
-ignore = ["body.ref"]
-{work}
-[tools.{name}.operations.resume]
-match = "POST /resume"
-subject = "body.order"
-{work}
-"""
-
-
-def configuration(timing, tools_url):
-    by_order = "".join(_BY_ORDER.format(name=n, work=_INSERT * (n == "sql")) for n in KEYED)
-    return _SERVER.format(timing=timing, insert=_INSERT) + _tools(timing, tools_url) + by_order
-
-
-def _tools(timing, tools_url):
-    return "".join(
-        _HTTP_TOOL.format(
-            name=name,
-            url=tools_url,
-            timing=timing,
-            settle=0.2 if name == HASTY_PROBE else timing.settle,
-            recovery=recovery,
-            rules=_RULES * (name in RULED),
-            operation=_OPERATIONS.get(name, 'match = "POST /payments"'),
-        )
-        for name, recovery in (_RECOVERY | _MCP_RECOVERY).items()
-    )
 
 
 async def until(condition, seconds):
@@ -162,6 +64,18 @@ class Replica:
         ready = await until(self._ready, self._deployment.plan.timing.patience)
         assert ready, f"{self.name} is not ready:\n{self.log.read_text()[-3000:]}"
 
+    async def reload(self):
+        """None, or why it was refused. A frozen or draining replica would never say."""
+
+        def said():
+            return re.findall(r"(?:not reloaded, |reloaded \S+: sha256).*", self.log.read_text())
+
+        before = len(said())
+        self.process.send_signal(signal.SIGHUP)
+        if not await until(lambda: said()[before:], self._deployment.plan.timing.patience):
+            return "it did not say that it had reloaded"
+        return None if said()[before].startswith("reloaded") else said()[before]
+
     async def end(self, how):
         """Returns the exit status."""
         self.process.send_signal(how)
@@ -187,8 +101,9 @@ class Deployment:
     def __init__(self, plan, folder, http):
         self.plan, self.folder, self.http = plan, folder, http
         self.replicas = []
-        self.mishaps = []
+        self.mishaps, self.reloads = [], []
         self._stack = ExitStack()
+        self.issuer = self._stack.enter_context(Issuer())
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("EFFECT_GATEWAY_")}
         # The copy is ours to write in, and compiling it at every start is slow.
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -208,9 +123,10 @@ class Deployment:
     async def start(self, tools_url):
         """Returns an operator's token."""
         plants.copy_source(self.folder / "source")
-        if self.plan.plant:
-            plants.apply(plants.PLANTS[self.plan.plant], self.folder / "source")
-        (self.folder / "gateway.toml").write_text(configuration(self.plan.timing, tools_url))
+        for name in self.plan.plants:
+            plants.apply(plants.PLANTS[name], self.folder / "source")
+        self._tools_url = tools_url
+        self._configure(0)
         # With this default, kill -9 loses any commit that the gateway did not itself make durable.
         self.database = self._stack.enter_context(
             Cluster(synchronous_commit="off", max_connections=300)
@@ -221,6 +137,16 @@ class Deployment:
         token = await self.command("callers", "add", "operator", "--role", "operator")
         await asyncio.gather(*(replica.start() for replica in self.replicas))
         return token.strip()
+
+    async def reload(self):
+        self._configure(number := len(self.reloads) + 1)
+        refusals = await asyncio.gather(*(replica.reload() for replica in self.replicas))
+        self.mishaps += [f"a reload failed: {each}" for each in refusals if each]
+        self.reloads.append(Reload(number, time.time()))
+
+    def _configure(self, reloads):
+        text = configuration(self.plan.timing, self._tools_url, self.issuer.url, reloads)
+        (self.folder / "gateway.toml").write_text(text)
 
     def serve(self, url, database_port, log):
         return self._launcher.spawn(

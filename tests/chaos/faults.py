@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager
 
 from tests.chaos import orders
 from tests.chaos.deployment import until
-from tests.chaos.plan import HASTY_PROBE
+from tests.chaos.plan import HASTY_PROBE, MAX_AMOUNT
 from tests.chaos.records import Outage, Silence
 from tests.chaos.tools import Conduct
 from tests.support.relay import COMMIT, CUT_AFTER, CUT_BEFORE, FREEZE, PASS
@@ -38,6 +38,12 @@ KINDS = (
     "delay_claim",
     "revoke",
     "contest_key",
+    "reload",
+    "revoke_user",
+    "share_key",
+    "approve_alone",
+    "repeat_undo",
+    "kill_during_undo",
 )
 # A fault misses when its call does not get as far as it was aimed, as after another fault.
 _TRIES = 8
@@ -51,6 +57,7 @@ WHERE locktype = 'advisory' AND granted AND mode = 'ShareLock' AND application_n
 _WAITS_FOR_LOCK = """
 SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted AND mode = 'ExclusiveLock'
 """
+_RUNS = "SELECT 1 FROM effect_gateway.effects WHERE subject = %s AND owner = %s"
 _CUT_SHORT = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
 
 
@@ -132,7 +139,7 @@ class Faults:
                 return False
             revocation = self._revoke(temp)
             await self._demand(revocation.done, "a frozen replica held up a revocation")
-        await self._after_revocation(revocation, intent, call)
+        await self._after_revocation(temp, revocation, intent, call)
         return True
 
     async def partition_replica(self):
@@ -236,9 +243,98 @@ class Faults:
             self._callers.start(habit(self._order()))
         return struck
 
+    async def reload(self):
+        """Each replica gets SIGHUP, and new secrets for its tools, with a call under way."""
+        held = []
+        for replica in self._deployment.replicas:
+            self._victim = replica
+            held.append(await self._hold_call())
+        await self._deployment.reload()
+        for (intent, script, call), replica in zip(held, self._deployment.replicas, strict=True):
+            script.proceed.set()
+            self._follow_up(intent, call)
+            later = self._callers.aim(self._chance.choice(self._http_tools()))
+            self._callers.start(self._callers.must_land(later, [replica]))
+        return all(script.reached.is_set() for _, script, _ in held)
+
+    async def share_key(self):
+        """Users and their agent send one key and one request. The first has landed, unsettled."""
+        callers = self._callers
+        same = {"key": f"shared-{next(self._order_numbers)}", "operation": "note"}
+        everyone = (*callers.users, callers.steady[0])
+        first, *rest = (callers.aim("probe", each, **same) for each in everyone)
+        script = self._tools.script(first.ref, Conduct.HOLDS_ANSWER)
+        call = callers.start(callers.call(first, self._victim))
+        struck = await self._reaches(script.reached.is_set, call)
+        for intent in rest:
+            callers.start(callers.must_land(intent))
+        script.proceed.set()
+        self._follow_up(first, call)
+        return struck
+
+    async def approve_alone(self):
+        """Two calls need two approvals each. One gets them, and one gets one person's twice."""
+        callers, staff = self._callers, self._staff
+        alone, both = (callers.aim(self._tool(), callers.treasurer, MAX_AMOUNT) for _ in range(2))
+        both.must_land = True
+        callers.start(callers.insist(both, verdicts=[staff.approve_together]))
+        await self._finish(callers.start(callers.insist(alone, verdicts=[staff.approve_alone])))
+        return alone.approved
+
+    async def repeat_undo(self):
+        """While the tool has an undo and has not acted on it, another asks at another replica."""
+        undos = self._callers.undos
+        # The tool `probe` would act twice, and no business key guards its undo.
+        if not (begun := await self._begin_undo("probe", Conduct.LANDS_LATE)):
+            return False
+        undoing, script = begun
+        await self._staff.look(undoing.first, undoing.effect_id)
+        await undos.ask(undoing, undoing.tokens[-1], self._others[0])
+        script.proceed.set()
+        self._callers.start(undos.see_through(undoing))
+        return script.reached.is_set()
+
+    async def kill_during_undo(self):
+        """Between the tool's commit of an undo and its answer."""
+        owner, tool = await self._owner(), self._chance.choice(self._http_tools())
+        if not (begun := await self._begin_undo(tool, Conduct.HOLDS_ANSWER)):
+            return False
+        undoing, script = begun
+        struck = script.reached.is_set() and await self._deployment.sql(
+            _RUNS, undoing.undo.ref, owner
+        )
+        if struck:
+            await self._victim.end(signal.SIGKILL)
+        script.proceed.set()
+        self._callers.start(self._callers.undos.see_through(undoing))
+        if struck:
+            await self._victim.start()
+        return struck
+
     async def revoke(self):
-        """While a call stands between its check of authority and its commit."""
-        temp, tool = self._callers.temps[-1], self._tool()
+        return await self._revoke_in_a_call(self._callers.temps[-1])
+
+    async def revoke_user(self):
+        return await self._revoke_in_a_call(self._callers.temp_users[-1])
+
+    async def _begin_undo(self, tool, conduct):
+        """Get a user's effect done, and the operator's undo of it as far as the tool."""
+        callers, user = self._callers, self._chance.choice(self._callers.users)
+        first = callers.aim(tool, user)
+        self._tools.script(first.ref)
+        call = callers.start(callers.call(first, self._victim))
+        if (await call).landing_id is None:
+            self._follow_up(first, call)
+            return None
+        undoing = callers.undos.intend(first, user)
+        script = self._tools.script(undoing.undo.ref, conduct)
+        asking = callers.start(callers.undos.ask(undoing, self._staff.token, self._victim))
+        await self._reaches(script.reached.is_set, asking)
+        return undoing, script
+
+    async def _revoke_in_a_call(self, temp):
+        """While the call stands between its check of authority and its commit."""
+        tool = self._tool()
         # For a SQL tool also while its own transaction is about to commit.
         if tool == "sql" and self._toss():
             intent, trap, call = self._call_trapped(tool, COMMIT, skip=1, caller=temp)
@@ -253,7 +349,7 @@ class Faults:
 
         struck = await until(returned_or_waits, self._timing.patience)
         trap.release()
-        await self._after_revocation(revocation, intent, call)
+        await self._after_revocation(temp, revocation, intent, call)
         return struck
 
     async def _misbehave(self, *conducts):
@@ -312,13 +408,14 @@ class Faults:
     def _revoke(self, temp):
         return self._callers.start(self._staff.revoke(temp, self._toss(), self._others[0]))
 
-    async def _after_revocation(self, revocation, intent, call):
+    async def _after_revocation(self, temp, revocation, intent, call):
         await revocation
         self._follow_up(intent, call)
-        self._callers.start(
-            self._callers.insist(self._callers.aim(self._tool(), self._callers.temps[-1]))
-        )
-        await self._callers.next_temp()
+        self._callers.start(self._callers.insist(self._callers.aim(self._tool(), temp)))
+        if temp.grant:
+            await self._callers.next_temp()
+        else:
+            self._callers.next_temp_user()
 
     @asynccontextmanager
     async def _frozen(self):

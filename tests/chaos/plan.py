@@ -11,6 +11,8 @@ RULED = ("resend", "repeat", "mcp-probe")
 KEYED = ("sql", "resend", "probe")
 # A probe tool that allows almost no time to settle. Only one aimed fault calls it.
 HASTY_PROBE = "hasty"
+# With the number of the last reload after it, the gateway sends this to every HTTP and MCP tool.
+SECRET = "secret-of-reload-"
 APPROVE_OVER = 900
 MAX_AMOUNT = 1000
 
@@ -53,7 +55,7 @@ class Plan:
     replicas: int = 3
     rough: bool = True  # tools misbehave now and then, and authority varies, between faults too
     timing: Timing = Timing()
-    plant: str | None = None
+    plants: tuple[str, ...] = ()
 
     def schedule(self):
         """Rounds of every kind, each round in its own order."""

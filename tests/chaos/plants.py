@@ -59,6 +59,37 @@ _FREE_WHILE_RUNNING = Edit(
 _NEVER_SUPERSEDED = Edit(
     "gateway/engine/admission/key_lookups.py", "if not rules.superseded_by:", "if True:"
 )
+_OLD_SETTINGS = Edit(
+    "gateway/replica/process.py",
+    "Replica(config, self._lasting, parts, earlier)",
+    "Replica(earlier.config if earlier else config, self._lasting, parts, earlier)",
+)
+_USER_NOT_CHECKED = Edit(
+    "gateway/authority/policy/evaluator.py",
+    "if identity.user_id is not None and snapshot.users[identity.user_id]:",
+    "if False:",
+)
+_ONE_KEY_FOR_ALL_USERS = Edit(
+    "gateway/model/users.py",
+    'return f"{caller}/{user_id}" if user_id else caller',
+    "return caller",
+)
+_ONE_APPROVAL_IS_ALL = Edit(
+    "gateway/model/reviews.py",
+    "each.count - sum(counts(a, each) for a in given)",
+    "each.count - 2 * sum(counts(a, each) for a in given)",
+)
+_UNDO_KEY_FOR_EACH_RECALL = Edit(
+    "gateway/engine/undo/undoing.py",
+    "digest = _key(first, turn)",
+    "digest = hashlib.sha256(_key(first, turn) + recall.id.encode()).digest()",
+)
+_SHOWN_UNDONE_AT_ONCE = Edit(
+    "gateway/store/effects.py", "u.state = 'succeeded' AND coalesce(", "true AND coalesce("
+)
+_UNDONE_KEY_REPLAYS = Edit(
+    "gateway/engine/admission/batch.py", " or self._if_undone(member.case)", ""
+)
 
 PLANTS = {
     "no-write-fence": Plant((_UNGUARDED_WRITE,), "delay_claim", "duplicates"),
@@ -70,6 +101,17 @@ PLANTS = {
     ),
     "free-while-running": Plant((_FREE_WHILE_RUNNING,), "contest_key", "duplicates"),
     "never-superseded": Plant((_NEVER_SUPERSEDED,), "contest_key", "acknowledged effects lost"),
+    "old-settings": Plant((_OLD_SETTINGS,), "reload", "old settings after a reload"),
+    "user-not-checked": Plant((_USER_NOT_CHECKED,), "revoke_user", "admitted after a revocation"),
+    "users-share-keys": Plant((_ONE_KEY_FOR_ALL_USERS,), "share_key", "acknowledged effects lost"),
+    "one-approval": Plant((_ONE_APPROVAL_IS_ALL,), "approve_alone", "landed without approval"),
+    "undo-key-per-asker": Plant((_UNDO_KEY_FOR_EACH_RECALL,), "repeat_undo", "duplicates"),
+    "undone-too-soon": Plant(
+        (_SHOWN_UNDONE_AT_ONCE,), "repeat_undo", "called undone, but not undone"
+    ),
+    "undone-key-replays": Plant(
+        (_UNDONE_KEY_REPLAYS,), "repeat_undo", "undone, but treated as standing"
+    ),
 }
 
 

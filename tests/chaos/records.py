@@ -3,6 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+# After an effect's ref, this names its undo in every ledger.
+UNDO = "-undo"
+
 
 @dataclass(slots=True)
 class Call:
@@ -28,7 +31,10 @@ class Call:
 
 @dataclass(slots=True)
 class Intent:
-    """One key of one caller. `ref` travels in the payload, and names it in every ledger."""
+    """One key of one caller or user. `ref` travels in the payload, and names it in every ledger.
+
+    An undo is one too. Its calls are the requests for it.
+    """
 
     ref: str
     caller: str
@@ -38,13 +44,14 @@ class Intent:
     calls: list[Call] = field(default_factory=list)
     stuck: bool = False  # its caller kept asking, and has no final answer
     must_land: bool = False  # it has every right to succeed, as after healing or a correction
-    approval_sent: float | None = None
+    approvals_sent: dict[str, float] = field(default_factory=dict)  # each person's first
     approved: bool = False
     rejected: bool = False
     cancel_sent: bool = False
     cancelled: bool = False
     operation: str | None = None  # with `order`, for one of orders.py
     order: str | None = None
+    looks: list[tuple[float, float, str | None]] = field(default_factory=list)  # see `Staff.look`
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +74,16 @@ class DroppedJob:
 
 
 @dataclass(frozen=True, slots=True)
+class Reload:
+    """Every replica had said by then that it uses this secret for its tools."""
+
+    secret: int  # each is greater than the last
+    returned: float
+
+
+@dataclass(frozen=True, slots=True)
 class Revocation:
-    caller: str
+    caller: str  # or user
     returned: float
     sql_landings: frozenset[int]  # the caller's, read from the ledger as soon as it returned
 
@@ -99,6 +114,7 @@ class Receipt:
     effect_id: str | None = None
     revision: int | None = None
     state: str | None = None
+    lacks_approvals: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +156,10 @@ class Evidence:
     signed: list[Signed] = field(default_factory=list)
     revocations: list[Revocation] = field(default_factory=list)
     approve_over: dict[str, int] = field(default_factory=dict)  # by caller
+    approvals_needed: dict[str, int] = field(default_factory=dict)  # by caller, if more than one
+    users: set[str] = field(default_factory=set)
+    reloads: list[Reload] = field(default_factory=list)
+    secrets: dict[str, int] = field(default_factory=dict)  # by ref, the oldest that a tool got
     budgets: dict[str, int] = field(default_factory=dict)  # by caller, for each month in UTC
     faults_planned: Counter = field(default_factory=Counter)
     faults_struck: Counter = field(default_factory=Counter)

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from tests.chaos import checker
+from tests.chaos.records import UNDO
 
 _LINES_PER_RULE = 5
 
@@ -16,6 +17,8 @@ def figures(evidence):
     doubted = {receipt.effect_id for receipt in evidence.receipts if receipt.state == "in_doubt"}
     corrected = {receipt.effect_id for receipt in evidence.receipts if receipt.type == "corrected"}
     landed = {landing.ref for landing in evidence.landings}
+    undos = {each.id for each in evidence.effects if each.ref.endswith(UNDO)}
+    landed_for = Counter(intent.caller for intent in evidence.intents if intent.ref in landed)
     return {
         "keys": len(evidence.intents),
         "calls": len(calls),
@@ -42,10 +45,26 @@ def figures(evidence):
         "calls that met another caller's effect": problems["result_unavailable"],
         "keys cancelled by their caller": receipts["cancelled"],
         "revocations": len(evidence.revocations),
+        "revocations of users": receipts["user_revoked"],
+        "effects for users": sum(landed_for[user] for user in evidence.users),
         "calls denied": problems["denied"] + problems["unauthenticated"],
         "approvals": receipts["approved"],
+        "effects that landed with two approvals": sum(
+            len(intent.approvals_sent) == 2 and intent.ref in landed for intent in evidence.intents
+        ),
+        "effects left with one of two approvals": sum(
+            len(intent.approvals_sent) == 1 and intent.caller in evidence.approvals_needed
+            for intent in evidence.intents
+        ),
         "rejections": receipts["rejected"],
         "calls over budget": problems["budget_exhausted"],
+        "effects undone": sum(ref.endswith(UNDO) for ref in landed),
+        "requests for those undos": sum(
+            len(intent.calls) for intent in evidence.intents if intent.ref.endswith(UNDO)
+        ),
+        "undos once in doubt": len(undos & doubted),
+        "retries of an undone key": problems["undone"],
+        "reloads": len(evidence.reloads),
         "owners declared dead": receipts["owner_dead"],
         "receipts": len(evidence.receipts),
         "faults": evidence.faults_struck.total(),

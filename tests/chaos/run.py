@@ -26,8 +26,9 @@ SELECT id::text, CASE WHEN subject LIKE 'ref-%' OR subject LIKE 'aim-%' THEN sub
 ) END, state, caller, key FROM effect_gateway.effects
 """
 _RECEIPTS = """
-SELECT id, type, extract(epoch FROM time)::float8, authority_version, caller, effect_id::text,
-       revision, facts->>'state'
+SELECT id, type, extract(epoch FROM time)::float8, authority_version, coalesce(caller, (
+           SELECT name FROM effect_gateway.revoked_users u WHERE u.id = facts->>'user_id'
+       )), effect_id::text, revision, facts->>'state', coalesce(facts->'missing', '[]') <> '[]'
 FROM effect_gateway.receipts ORDER BY id
 """
 _SUCCESSES = "SELECT count(*) FROM effect_gateway.effects WHERE state = 'succeeded'"
@@ -35,7 +36,10 @@ _UNFINISHED = """
 SELECT 1 FROM effect_gateway.effects
 WHERE state = 'running'
    OR state = 'pending' AND approval IS NOT NULL
-   OR state = 'in_doubt' AND tool <> 'none' AND (tool = 'receiver' OR caller <> ALL(%s))
+   OR state = 'in_doubt' AND tool <> 'none' AND (
+       tool = 'receiver' OR terms ? 'undo' OR caller <> ALL(%s)
+       AND NOT EXISTS (SELECT FROM effect_gateway.revoked_users u WHERE u.id = user_id)
+   )
    OR state = 'succeeded' AND subject = ANY(%s)
 LIMIT 1
 """
@@ -97,6 +101,10 @@ async def conduct(plan, folder, say):
                 receipts=[Receipt(*row) for row in await deployment.sql(_RECEIPTS)],
                 revocations=staff.revocations,
                 approve_over=callers.approve_over,
+                approvals_needed=callers.approvals_needed,
+                users={user.name for user in (*callers.users, *callers.temp_users)},
+                reloads=deployment.reloads,
+                secrets=tools.secrets,
                 budgets=callers.budgets,
                 faults_planned=Counter(plan.schedule()),
                 faults_struck=faults.struck,

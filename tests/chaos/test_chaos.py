@@ -14,6 +14,14 @@ from tests.chaos.run import run
 # The faults that expose the plants, by whether they need a lease or a deadline to pass.
 TIMED = ("freeze_before_send", "time_out_tool")
 UNTIMED = ("delay_claim", "revoke", "fail_under_2xx", "contest_key")
+UNTIMED += ("reload", "revoke_user", "share_key", "approve_alone", "repeat_undo")
+# To save time, the plants of each group share a run. Each breaks a rule of its own there.
+GROUPS = [
+    ("old-settings", "user-not-checked", "users-share-keys", "one-approval", "undo-key-per-asker"),
+    ("status-alone", "undone-key-replays"),
+    ("never-superseded", "undone-too-soon"),
+]
+GROUPS += [(name,) for name in plants.PLANTS if not any(name in group for group in GROUPS)]
 
 
 @pytest.mark.alone
@@ -48,11 +56,13 @@ def aimed_only(*kinds):
     return Plan(1, kinds, len(kinds), tools=("none",), replicas=2, rough=False, timing=timing)
 
 
-@pytest.mark.parametrize("name", plants.PLANTS)
-def test_a_planted_fault_is_caught(name, tmp_path):
-    plant = plants.PLANTS[name]
-    result = run(replace(aimed_only(plant.exposed_by), plant=name), tmp_path)
-    assert plant.breaks in result.broken, report(result)
+@pytest.mark.parametrize("names", GROUPS, ids=" ".join)
+def test_a_planted_fault_is_caught(names, tmp_path):
+    planted = [plants.PLANTS[name] for name in names]
+    kinds = dict.fromkeys(plant.exposed_by for plant in planted)
+    result = run(replace(aimed_only(*kinds), plants=names), tmp_path)
+    caught = result.broken.keys() & {plant.breaks for plant in planted}
+    assert len(caught) == len(planted), report(result)
 
 
 @pytest.mark.parametrize("kinds", [TIMED, UNTIMED], ids=" ".join)

@@ -17,6 +17,7 @@ from tests.chaos.records import (
     Landing,
     Outage,
     Receipt,
+    Reload,
     Revocation,
     Signed,
     Silence,
@@ -56,8 +57,8 @@ def history(*types, calls=None, landed=(10.5,), tool="none", final=None, **evide
     )
 
 
-def revoked(evidence, receipt_id=20, version=2, returned=20, sql_landings=(1,)):
-    receipt = Receipt(receipt_id, "grant_revoked", returned, version, "agent")
+def revoked(evidence, receipt_id=20, version=2, returned=20, sql_landings=(1,), of="grant"):
+    receipt = Receipt(receipt_id, f"{of}_revoked", returned, version, "agent")
     return replace(
         evidence,
         receipts=sorted([*evidence.receipts, receipt], key=lambda each: each.id),
@@ -86,6 +87,33 @@ def shared(*calls):
     return history(calls=[SUCCESS, *calls], marks={"operation": "pay_out", "order": "o"})
 
 
+def undone(first, undo=None):
+    """An effect, and an undo of it that is asked for at time 20, lands, and is answered at 21."""
+    undo = undo or history()
+    later = {"effect_id": "u"}
+    calls = [
+        replace(c, sent=c.sent + 10, ended=c.ended + 10, **later) for c in undo.intents[0].calls
+    ]
+    first.intents.append(replace(undo.intents[0], ref="r-undo", caller="operator", calls=calls))
+    first.landings += [replace(e, ref="r-undo", time=e.time + 10) for e in undo.landings]
+    first.effects.append(Effect("u", "r-undo", undo.effects[0].state))
+    first.receipts += [replace(e, time=e.time + 10, **later) for e in undo.receipts]
+    return first
+
+
+def looked_at(*looks):
+    return history(marks={"looks": list(looks)})
+
+
+def retried_when_undone(sent):
+    return history(calls=[SUCCESS, told(sent, "succeeded", 410, "undone")])
+
+
+def with_one_of_two(evidence):
+    receipts = [replace(each, lacks_approvals=True) for each in evidence.receipts]
+    return replace(evidence, receipts=receipts)
+
+
 SUCCESS = told(10, "succeeded", landing_id=1)
 RELEASE = told(10, "released", 503, "tool_unreachable")
 SILENCE = Call(5, 9)
@@ -93,6 +121,7 @@ TWICE = ("admitted", "in_doubt", "admitted", "succeeded")
 RETRIED = ("admitted", "released", "admitted", "succeeded")
 APPROVED = ("pending", "approved", "admitted", "succeeded")
 CLERK = {"approve_over": {"agent": 4}, "landed": [12.5]}
+TREASURER = {"approvals_needed": {"agent": 2}, **CLERK}
 ACCEPTED = told(10, "succeeded", 202)
 CORRECTED = ("admitted", "succeeded", "corrected")
 RUN_AGAIN = (*CORRECTED, "admitted", "succeeded")
@@ -131,7 +160,18 @@ SOUND = {
     "doubt of a revoked caller": revoked(history("admitted", "in_doubt", calls=[], tool="resend")),
     "a late settlement of an earlier admission": revoked(history(), receipt_id=10.5),
     "a SQL effect before the revocation": revoked(history(tool="sql")),
-    "an approval": history(*APPROVED, marks={"approval_sent": 11, "approved": True}, **CLERK),
+    "an approval": history(
+        *APPROVED, marks={"approvals_sent": {"anna": 11}, "approved": True}, **CLERK
+    ),
+    "two approvals": history(
+        *APPROVED, marks={"approvals_sent": {"anna": 11, "ben": 12}}, **TREASURER
+    ),
+    "one of two approvals": with_one_of_two(history("pending", "approved", calls=[], landed=[])),
+    "a user's effect before the revocation": revoked(history(), of="user"),
+    "an undo, and a retry": undone(retried_when_undone(22)),
+    "looks around an undo": undone(looked_at((19, 20, None), (20, 22, None), (20, 21, "u"))),
+    "a call from before a reload": history(reloads=[Reload(1, 10.2)], secrets={"r": 0}),
+    "a call after a reload": history(reloads=[Reload(1, 9)], secrets={"r": 1}),
     "a prompt takeover": history(silences=[Silence("r", 10.2)]),
     "a death well after an outage": with_death(history(outages=[Outage(20, 22)]), 23.5),
     "a budget spent exactly": history(budgets={"agent": 5}),
@@ -142,6 +182,7 @@ BROKEN = {
     "answers shown to another caller": [shared(replace(SUCCESS, caller="other"))],
     "duplicates": [
         refunds(REFUSED, history(), history()),
+        undone(history(), history(*TWICE, landed=[10.5, 12.5])),
         history(*TWICE, landed=[10.5, 12.5]),
         history(*RUN_AGAIN, "conflict", landed=[13.5, 13.6], **DROPPED),
         history(
@@ -180,6 +221,7 @@ BROKEN = {
     "admitted after a revocation": [
         revoked(history(), receipt_id=9),
         revoked(history(), version=1),
+        revoked(history(), receipt_id=9, of="user"),
         revoked(history("admitted", "permitted", "succeeded", tool="receiver"), receipt_id=10.5),
         revoked(history(tool="sql"), receipt_id=10.5),
         revoked(history(tool="sql"), sql_landings=()),
@@ -194,9 +236,26 @@ BROKEN = {
     ],
     "landed without approval": [
         history(*APPROVED, **CLERK),
-        history(*APPROVED, marks={"approval_sent": 13}, **CLERK),
-        history(*APPROVED, marks={"approval_sent": 11, "rejected": True}, **CLERK),
+        history(*APPROVED, marks={"approvals_sent": {"anna": 13}}, **CLERK),
+        history(*APPROVED, marks={"approvals_sent": {"anna": 11}, "rejected": True}, **CLERK),
+        history(*APPROVED, marks={"approvals_sent": {"anna": 11}}, **TREASURER),
+        history(*APPROVED, marks={"approvals_sent": {"anna": 11, "ben": 13}}, **TREASURER),
     ],
+    "called undone, but not undone": [
+        looked_at((12, 13, "u")),
+        undone(looked_at((19, 20, "u"))),
+        undone(looked_at((22, 23, "another"))),
+        undone(retried_when_undone(19)),
+        undone(retried_when_undone(22), REFUSED),
+        undone(history(), history(landed=[11.5])),
+        replace(history(), landings=undone(history()).landings),
+    ],
+    "undone, but treated as standing": [
+        undone(looked_at((22, 23, None))),
+        undone(history(calls=[SUCCESS, told(22, "succeeded", landing_id=1)])),
+        undone(history(*TWICE[:2] * 6, *TWICE[2:], tool="repeat")),
+    ],
+    "old settings after a reload": [history(reloads=[Reload(1, 9)], secrets={"r": 0})],
     "budgets exceeded": [history(budgets={"agent": 4})],
     "receipts wrong or missing": [
         history(arrivals=Counter(r=2)),

@@ -5,15 +5,16 @@ import random
 import socket
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from aiohttp import web
 
 from tests.chaos import mcp
-from tests.chaos.plan import RULED, declined
+from tests.chaos.plan import RULED, SECRET, declined
 from tests.chaos.receiver import ReceiverTool
-from tests.chaos.records import DroppedJob, Landing
+from tests.chaos.records import UNDO, DroppedJob, Landing
 
 
 class Conduct(Enum):
@@ -23,7 +24,7 @@ class Conduct(Enum):
     CUT_AFTER = auto()
     ERROR_BEFORE = auto()
     ERROR_AFTER = auto()
-    LANDS_LATE = auto()  # after the gateway's timeout, within `settle_seconds`
+    LANDS_LATE = auto()  # after the gateway's timeout and within `settle_seconds`, or at `proceed`
     ANSWERS_LATE = auto()
     HOLDS_ANSWER = auto()  # until the script says `proceed`
     REFUSES_UNDER_2XX = auto()
@@ -54,6 +55,7 @@ class Tools:
         self.landings = []
         self.landed = set()  # their refs
         self.arrivals = Counter()
+        self.secrets = {}  # by ref, the oldest
         self.dropped = []
         self.failures_under_2xx = 0
         self.yet_to_land = 0
@@ -67,7 +69,7 @@ class Tools:
     async def __aenter__(self):
         app = web.Application()
         app.router.add_post("/{tool}/payments", self._serve)
-        app.router.add_post("/{tool}/{operation:refund|pay_out|cancel|resume}", self._serve)
+        app.router.add_post("/{tool}/{operation:refund|pay_out|cancel|resume|note}", self._serve)
         app.router.add_post("/{tool}/customers/{customer}/callbacks", self._serve)
         app.router.add_get("/{tool}/payments/{key}", self._look_up)
         app.router.add_post("/receiver/_effects/probe", self.receiver.probe)
@@ -114,11 +116,13 @@ class Tools:
     async def _act(self, request, payload):
         ref = payload["ref"]
         self.arrivals[ref] += 1
+        secret = int(request.headers["x-secret"].removeprefix(SECRET))
+        self.secrets[ref] = min(secret, self.secrets.get(ref, secret))
         script = self._script_for(ref)
         conduct = script.conduct
         script.reached.set()
-        if conduct is Conduct.DROPS_JOB and "order" in payload:
-            conduct = Conduct.NORMAL  # the later calls for its order would rest on a false record
+        if conduct is Conduct.DROPS_JOB and ("order" in payload or ref.endswith(UNDO)):
+            conduct = Conduct.NORMAL  # later calls, under other keys, would rest on a false record
         if request.match_info["tool"] == "receiver":
             conduct = Conduct.NORMAL if conduct in _MISLEADING else conduct
             if conduct not in (Conduct.BUSY, Conduct.ERROR_BEFORE):
@@ -134,7 +138,8 @@ class Tools:
         elif conduct not in _NEVER_ACTS:
             if conduct is Conduct.LANDS_LATE:
                 self.yet_to_land += 1
-                await asyncio.sleep(self._plan.timing.slow_tool)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(script.proceed.wait(), self._plan.timing.slow_tool)
                 self.yet_to_land -= 1
             answer = self._commit(request, ref, payload["amount"], conduct is Conduct.DROPS_JOB)
         match conduct:
