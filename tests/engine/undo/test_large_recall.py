@@ -93,8 +93,8 @@ class Recall:
                 with suppress(psutil.NoSuchProcess):
                     size = psutil.Process(each.process.pid).memory_info().rss / 2**20
                     self.mebibytes[name] = max(self.mebibytes[name], round(size))
-            has_ended = self.process.poll() is not None
-            assert (is_met := condition()) or not has_ended, self.said
+            has_ended, is_met = self.process.poll() is not None, condition()
+            assert is_met or not has_ended, self.said
             return is_met
 
         until(measured, PATIENCE_SECONDS)
@@ -150,6 +150,8 @@ def test_each_effect_is_undone_once_and_newest_first(
         recall.wait_for(lambda: len(crm.deleted) >= SIZE // 3 and progress.search(recall.said))
         for each in calling:
             each.result()
+        # Its hour is the one that its plan showed, however long the operator took to agree.
+        assert site.sql("select since + '1h' < started_at from effect_gateway.recalls") == [(True,)]
         recall.process.send_signal(signal.SIGINT)
         assert (recall.status(), "The same command resumes it" in recall.said) == (130, True)
         assert not site.operator.post("/v1/recalls/plan", caller=agent.name, since="1h")["active"]

@@ -190,11 +190,19 @@ def _summarize(invariants: Invariants, report: Report) -> None:
             f"{invariants.in_state('succeeded'):,} succeeded, "
             f"{invariants.in_state('in_doubt'):,} in doubt."
         )
-    if undone := invariants.undos.undone:
+    if undone := invariants.undos.undone_once:
         report.notes.append(f"Effects that were undone, each once: {undone:,}.")
-    for recall, count in invariants.undos.whole_lists.items():
+    # After a fault, such as a missing line, the receipts show nothing about a list.
+    for recall, count in invariants.undos.whole_lists.items() if report.ok else ():
         report.notes.append(
             f"The recall {recall} left nothing out of its list of {count:,} effects."
+        )
+    for recall in invariants.undos.unfinished_lists:
+        report.notes.append(f"The recall {recall} has begun, and its list is not finished.")
+    for effect_id in invariants.undos.undone_twice:
+        report.notes.append(
+            f"Effect {effect_id} was undone twice: an undo that was on record as not done had "
+            "happened after all."
         )
     if invariants.observed:
         report.notes.append(

@@ -1,5 +1,6 @@
 """The invariants of undo and recall, checked from receipts alone."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from sys import intern
@@ -8,19 +9,29 @@ from typing import Any, NamedTuple
 Receipt = Mapping[str, Any]
 
 _RUN_TOOL = "_run"
-_UNFINISHED = ("running", "in_doubt", "released", "pending")
+_NOT_DONE = ("pending", "released", "failed", "cancelled")
+
+
+class _Success(NamedTuple):
+    """What an undo takes back. A key that is reopened or corrected can succeed again."""
+
+    effect_id: str
+    number: int
 
 
 class _Effect(NamedTuple):
     caller: str
     state: str
     created_at: float
+    is_run: bool
+    was_sent: bool = False
     sent_at: float | None = None
     grants: tuple[str, ...] = ()  # of the attempts that may have landed
     run: str | None = None
     in_doubt: bool = False
-    is_recalled: bool = False  # a recall of its source must list it
-    undoes: str | None = None
+    is_read: bool = False
+    successes: int = 0
+    undoes: _Success | None = None
 
 
 class Undos:
@@ -29,116 +40,149 @@ class Undos:
     def __init__(self) -> None:
         self.whole_lists: dict[str, int] = {}  # by recall, how many effects it listed
         self._effects: dict[str, _Effect] = {}
-        self._undone: dict[str, str] = {}  # by effect, the undo that has or may have succeeded
-        self._ended_runs: set[str] = set()
-        self._revoked: set[str] = set()
+        self._undos: dict[_Success, tuple[str, ...]] = {}  # those that have or may have succeeded
+        self._stopped: set[tuple[str, str]] = set()  # callers, grants and runs
+        self._started: dict[str, Receipt] = {}
         self._listed: dict[str, set[str]] = {}
-        self._expected: dict[str, tuple[Receipt, list[str]]] = {}
+        self._expected: dict[str, list[str]] = {}  # until the list is finished
 
     @property
-    def undone(self) -> int:
-        return sum(self._effects[each].state == "succeeded" for each in self._undone.values())
+    def undone_once(self) -> int:
+        return Counter(map(self._times_undone, self._undos))[1]
+
+    @property
+    def undone_twice(self) -> list[str]:
+        """By a late answer or a correction, which breaks no promise."""
+        return [each.effect_id for each in self._undos if self._times_undone(each) > 1]
+
+    @property
+    def unfinished_lists(self) -> list[str]:
+        return list(self._expected)
 
     def is_undone(self, effect_id: str) -> bool:
-        undo = self._effects.get(self._undone.get(effect_id, ""))
-        return undo is not None and undo.state == "succeeded"
+        return self._times_undone(self._latest_success(effect_id)) > 0
 
     def broken_by(self, receipt: Receipt) -> list[str]:
         if "revision" in receipt:
             return list(self._change(receipt))
         match receipt["type"]:
             case "caller_revoked":
-                self._revoked.add(f"caller {receipt['caller']}")
+                self._stopped.add(("caller", receipt["caller"]))
             case "grant_revoked":
-                self._revoked.add(f"grant {receipt['grant_id']}")
+                self._stopped.add(("grant", receipt["grant_id"]))
             case "recall_started" if receipt["of"] != "effect":
-                return list(self._started(receipt))
+                return list(self._start(receipt))
             case "recall_listed":
                 return list(self._list(receipt))
         return []
 
+    def _latest_success(self, effect_id: str) -> _Success:
+        effect = self._effects.get(effect_id)
+        return _Success(effect_id, effect.successes if effect else 0)
+
+    def _times_undone(self, success: _Success) -> int:
+        undos = self._undos.get(success, ())
+        return sum(self._effects[each].state == "succeeded" for each in undos)
+
     def _change(self, receipt: Receipt) -> Iterator[str]:
         effect_id, kind = receipt["effect_id"], receipt["type"]
         before = self._effects.get(effect_id)
-        after = self._effects[effect_id] = _after(before, receipt)
-        if kind == "undo_requested":
-            self._ended_runs.add(effect_id)
-        elif kind in ("admitted", "reopened") and effect_id in self._ended_runs:
+        after = _after(before, receipt)
+        if kind in ("admitted", "pending"):
+            first, undoes = receipt.get("undoes"), after.undoes
+            if undoes is None or undoes.effect_id != first:
+                after = after._replace(undoes=self._latest_success(first) if first else None)
+        self._effects[effect_id] = after
+        if kind in ("admitted", "reopened") and ("run", effect_id) in self._stopped:
             yield f"The run {effect_id} goes on after its undoing began."
-        if before is not None and before.state == "succeeded" and after.state != "succeeded":
-            self._undone.pop(effect_id, None)
-        if (first := after.undoes) is None:
+        # A run that has only failed can be reopened.
+        is_over = after.is_run and after.state in ("succeeded", "cancelled")
+        if kind == "undo_requested" or is_over:
+            self._stopped.add(("run", effect_id))
+        if (success := after.undoes) is None:
             return
-        if after.state in ("released", "failed", "cancelled"):
-            if self._undone.get(first) == effect_id:
-                del self._undone[first]
-        elif kind == "admitted" or (after.state == "succeeded" and kind != "erased"):
-            other = self._undone.setdefault(first, effect_id)
-            known = self._effects.get(first)
-            if kind == "admitted" and other != effect_id:
-                yield f"Effect {first} is undone twice, by {other} and by {effect_id}."
-            elif (
-                kind == "admitted"
-                and not after.in_doubt
-                and (not known or known.state != "succeeded")
-            ):
-                yield f"Effect {effect_id} undoes {first}, which has not succeeded."
+        others = tuple(each for each in self._undos.pop(success, ()) if each != effect_id)
+        if standing := others if after.state in _NOT_DONE else (*others, effect_id):
+            self._undos[success] = standing
+        # A re-send is of an attempt that may have landed already.
+        if kind == "admitted" and not after.in_doubt:
+            yield from self._undo(receipt, success, others)
 
-    def _started(self, started: Receipt) -> Iterator[str]:
+    def _undo(self, admitted: Receipt, success: _Success, others: tuple[str, ...]) -> Iterator[str]:
+        undo, first, recall = admitted["effect_id"], success.effect_id, admitted.get("recall", "")
+        if others:
+            yield f"Effect {first} is undone twice, by {others[0]} and by {undo}."
+        if not success.number:
+            yield f"Effect {undo} undoes {first}, which has not succeeded."
+        elif (started := self._started.get(recall)) is None:
+            return
+        elif first not in self._listed.get(recall, ()):
+            yield f"The recall {recall} undoes effect {first}, which is not on its list."
+        elif self._effects[first].caller != started["caller"]:
+            yield f"The recall {recall} undoes effect {first}, which is another caller's."
+
+    def _start(self, started: Receipt) -> Iterator[str]:
         recall, of, name = started["recall"], started["of"], started["name"]
-        run = self._effects.get(name) if of == "run" else None
-        if f"{of} {name}" not in self._revoked and (run is None or run.state in _UNFINISHED):
+        if (of, name) not in self._stopped:
             yield f"The recall {recall} begins before its {of} {name} is stopped."
-        meant = [each for each, effect in self._effects.items() if _is_meant(effect, started)]
-        self._expected[recall] = started, meant
+        self._started[recall] = started
+        self._expected[recall] = [
+            each for each, effect in self._effects.items() if _is_meant(effect, started)
+        ]
 
     def _list(self, receipt: Receipt) -> Iterator[str]:
         recall = receipt["recall"]
+        if (started := self._started.get(recall)) is None:
+            yield f"The recall {recall} has a list, and has not begun."
+            return
         listed = self._listed.setdefault(recall, set())
         listed.update(receipt.get("effects", ()))
         if not receipt.get("whole"):
             return
-        if recall not in self._expected:
-            yield f"The recall {recall} has a list, and has not begun."
-            return
-        started, meant = self._expected[recall]
-        missing = [e for e in meant if e not in listed and _is_meant(self._effects[e], started)]
-        for effect_id in missing:
-            yield f"The recall {recall} leaves effect {effect_id} out."
-        if not missing:
-            self.whole_lists[recall] = len(listed)
+        # While the list was made, another source may have used the key of one that was released.
+        for effect_id in self._expected.pop(recall, ()):
+            if effect_id not in listed and _is_meant(self._effects[effect_id], started):
+                yield f"The recall {recall} leaves effect {effect_id} out."
+        self.whole_lists[recall] = len(listed)
 
 
 def _after(before: _Effect | None, receipt: Receipt) -> _Effect:
     kind, state = receipt["type"], intern(receipt["state"])
-    caller = intern(receipt.get("caller", ""))
-    effect = before or _Effect(caller, state, _seconds(receipt["time"]))
-    in_doubt = state == "in_doubt" or (state == "running" and effect.in_doubt)
-    effect = effect._replace(caller=caller or effect.caller, state=state, in_doubt=in_doubt)
-    if kind in ("admitted", "pending"):
-        run = receipt.get("run")
-        effect = effect._replace(run=run and intern(run), undoes=receipt.get("undoes"))
+    caller, is_run = intern(receipt.get("caller", "")), receipt.get("tool") == _RUN_TOOL
+    effect = before or _Effect(caller, "unused", _seconds(receipt["time"]), is_run)
+    effect = effect._replace(
+        caller=caller or effect.caller,
+        state=state,
+        in_doubt=state == "in_doubt" or (state == "running" and effect.in_doubt),
+        successes=effect.successes + (state == "succeeded" != effect.state),
+    )
+    if kind not in ("admitted", "pending"):
+        return effect
+    run = receipt.get("run")
+    effect = effect._replace(run=run and intern(run))
     if kind == "pending":
-        is_recalled = effect.is_recalled and effect.undoes is None
-        return effect._replace(sent_at=None, is_recalled=is_recalled)
-    if kind == "admitted":
-        if not in_doubt:
-            effect = effect._replace(sent_at=_seconds(receipt["time"]), grants=())
-        is_plain = not ("read" in receipt or effect.undoes or receipt.get("tool") == _RUN_TOOL)
-        grants = {*effect.grants, intern(receipt.get("grant_id", ""))}
-        return effect._replace(grants=tuple(grants), is_recalled=is_plain)
-    if kind == "corrected" and not receipt.get("attempt") and effect.undoes is None:
-        return effect._replace(is_recalled=state == "succeeded")
-    return effect
+        return effect._replace(sent_at=None)
+    if not effect.in_doubt:
+        effect = effect._replace(sent_at=_seconds(receipt["time"]), grants=(), is_read=False)
+    grants = tuple({*effect.grants, intern(receipt.get("grant_id", ""))})
+    is_read = effect.is_read or "read" in receipt
+    return effect._replace(was_sent=True, grants=grants, is_read=is_read)
 
 
 def _is_meant(effect: _Effect, started: Receipt) -> bool:
-    name, since = started["name"], started.get("since")
-    if not effect.is_recalled or effect.caller != started["caller"]:
+    """Whether the recall must list it. The gateway's store/recalls.py has the same rule."""
+    of, name, since = started["of"], started["name"], started.get("since")
+    if effect.is_run or effect.is_read or effect.undoes:
         return False
-    is_of = {"caller": True, "grant": name in effect.grants, "run": name == effect.run}
-    sent_at = effect.sent_at or effect.created_at
-    return is_of[started["of"]] and (since is None or sent_at >= _seconds(since))
+    if of == "run":
+        is_its = effect.run == name
+    elif of == "grant":
+        is_its = effect.caller == started["caller"] and name in effect.grants
+    else:
+        is_its = effect.caller == name
+    if not (is_its and (effect.was_sent or effect.state == "succeeded")):
+        return False
+    return since is None or (effect.sent_at or effect.created_at) >= _seconds(since)
 
 
 def _seconds(time: str) -> float:
