@@ -289,7 +289,11 @@ class Faults:
             return False
         undoing, script = begun
         await self._staff.look(undoing.first, undoing.effect_id)
-        await undos.ask(undoing, undoing.tokens[-1], self._others[0])
+
+        async def names_an_undo():
+            return (await undos.ask(undoing, undoing.tokens[-1], self._others[0])).effect_id
+
+        await until(names_an_undo, self._timing.slow_tool)
         script.proceed.set()
         self._callers.start(undos.see_through(undoing))
         return script.reached.is_set()
@@ -330,6 +334,8 @@ class Faults:
         script = self._tools.script(undoing.undo.ref, conduct)
         asking = callers.start(callers.undos.ask(undoing, self._staff.token, self._victim))
         await self._reaches(script.reached.is_set, asking)
+        # The gateway goes on after it has answered that the undo is under way.
+        await until(script.reached.is_set, self._timing.slow_tool)
         return undoing, script
 
     async def _revoke_in_a_call(self, temp):

@@ -18,6 +18,7 @@ UNTIMED += ("reload", "revoke_user", "share_key", "approve_alone", "repeat_undo"
 # To save time, the plants of each group share a run. Each breaks a rule of its own there.
 GROUPS = [
     ("old-settings", "user-not-checked", "users-share-keys", "one-approval", "undo-key-per-asker"),
+    ("no-write-fence", "no-authority-lock"),
     ("status-alone", "undone-key-replays"),
     ("never-superseded", "undone-too-soon"),
 ]
@@ -52,7 +53,7 @@ def aimed_only(*kinds):
     # With no other calls about, a fault may last as long as its aim needs on a busy machine.
     timing = Timing(longest_freeze=30, slow_tool=4, settle=35, hang_up=40)
     if set(kinds) <= set(UNTIMED):
-        timing = replace(timing, lease=30, timeout=30)
+        timing = replace(timing, lease=30, timeout=30, slow_tool=30, attach=0.2)
     return Plan(1, kinds, len(kinds), tools=("none",), replicas=2, rough=False, timing=timing)
 
 
