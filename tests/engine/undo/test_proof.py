@@ -215,7 +215,7 @@ def test_a_key_that_another_caller_takes_after_the_scan_is_not_listed(site, ledg
 def restored(site, cluster, tool, issuer):
     """What is named old is in the backup. Its undoing, and all else, is only in the export."""
     ledger, (replica,) = tool.ledger(), site.replicas
-    agent = Agent(site, ledger)
+    agent, mover = Agent(site, ledger), Agent(site, ledger)
     site.grant(agent.client, "crm.task.undo")
     site.operator.post(f"/v1/callers/{agent.name}/link", issuer="corp", subject=agent.name)
     users = {
@@ -223,6 +223,7 @@ def restored(site, cluster, tool, issuer):
         for name in ("ann", "bob")
     }
     agent.call("old")
+    mover.call("undone")
     agent.call("old step", run=agent.begin_run("old run"))
     replica.stop()
     name = site.database_url.rpartition("/")[2].partition("?")[0]
@@ -232,9 +233,10 @@ def restored(site, cluster, tool, issuer):
     replica.start()
     agent.call("new")
     agent.call("new step", run=agent.begin_run("new run"))
-    agent.call("moved", Say(429))
-    narrow = site.grant(agent.client, "crm.task", max={"body.amount": 100})
-    agent.call("moved")
+    mover.operate("undo", "undone")
+    mover.call("moved", Say(429))
+    narrow = site.grant(mover.client, "crm.task", max={"body.amount": 100})
+    mover.call("moved")
     undos = {name: agent.operate("undo", name)["id"] for name in ("old", "new")}
     for run in ("old run", "new run"):
         agent.client.post("/v1/runs/undo", id=run, worker=WORKER, wait_seconds=30)
@@ -248,8 +250,8 @@ def restored(site, cluster, tool, issuer):
     site.cli("receipts", "restore", export)
     replica.start()
     site.operator.post("/v1/tools/crm/resume")
-    assert len(sent(ledger)) == 4
-    return SimpleNamespace(agent=agent, undos=undos, narrow=narrow, **users)
+    assert len(sent(ledger)) == 5
+    return SimpleNamespace(agent=agent, mover=mover, undos=undos, narrow=narrow, **users)
 
 
 @pytest.mark.parametrize("name", ["old", "new"])
@@ -278,10 +280,10 @@ def test_after_a_restore_a_revoked_user_stays_revoked(restored):
 
 
 def test_after_a_restore_recalls_still_verify_and_undo_nothing_twice(site, restored):
-    agent, before = restored.agent, sent(restored.agent.ledger)
+    agent, before = restored.mover, sent(restored.mover.ledger)
     begun = [recall(site, grant=each) for each in (restored.narrow, agent.grant)]
     receipts = exported(site)
     for recall_id in begun:
         assert demanded_of(receipts, recall_id) == list_of(receipts, recall_id)
     assert [agent.ids["moved"] in list_of(receipts, each) for each in begun] == [True, False]
-    assert [each for each in sent(agent.ledger)[len(before) :] if each in before] == []
+    assert sent(agent.ledger) == before
