@@ -162,6 +162,7 @@ class _Restorer:
         self.result, self._tools, self._tx = Restored(), access.config.tools, tx
         self._spending, self._secret = spending, secret
         self._unfinished: dict[bytes, Effect] = {}
+        self._ended_grants: dict[str, str] = {}  # with their callers, where no receipt says so
 
     async def put_back(self, head: Head, tail: Iterator[tuple[bytes, Fields]]) -> None:
         # A backup taken under load holds receipts that were numbered only afterwards.
@@ -214,6 +215,8 @@ class _Restorer:
             previous_checkpoint=signed,
             receipts_put_back=result.receipts,
         )
+        for grant_id, caller in self._ended_grants.items():
+            await record(tx, Type.GRANT_REVOKED, actor, caller=caller, grant_id=grant_id)
         # The backup may lack a permit that was given, so its absence proves nothing here.
         for effect in await search.unsettled(tx, search.Filter()):
             receiving = effect.state is State.RUNNING and effect.terms.recovery is Recovery.RECEIVER
@@ -284,6 +287,7 @@ class _Restorer:
             case Type.GRANT_REVOKED:
                 await store.revoke_grant(tx, fields["grant_id"], time)
                 self._forget("grant_id", fields["grant_id"])
+                self._ended_grants.pop(fields["grant_id"], None)
             case Type.TOOL_PAUSED:
                 await self._pause(fields["tool"])
             case Type.TICKET_KEY_ADDED | Type.TICKET_KEY_RETIRED:
@@ -302,6 +306,7 @@ class _Restorer:
         is_lost = not await authority.find_grants(tx, grant_id=grant.id)
         if grant.is_limited and is_lost and await authority.find_callers(tx, grant.caller):
             queue_write(tx, Rows(grants=[grant]))
+            self._ended_grants[grant.id] = grant.caller
 
     async def _leave_groups(self, changed: Fields) -> None:
         """As with all authority, what was withdrawn stays so, and what was given is only listed."""

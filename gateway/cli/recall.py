@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -56,7 +57,8 @@ def recall(
         return
     if not yes and (as_json or not _agrees()):
         raise GatewayError("Nothing was changed. To go ahead without the question, add --yes.")
-    done = common.run(lambda access: _carry_out(access, by, named, as_json))
+    agreed = replace(named, planned_since=planned.since)
+    done = common.run(lambda access: _carry_out(access, by, agreed, as_json))
     if done.active or any(done.counts[each] for each in (*BLOCKING, Verdict.TO_UNDO)):
         raise GatewayError("The recall is not finished. Run the same command again to go on.")
 

@@ -55,7 +55,7 @@ def after(effect: Effect | None, receipt: dict[str, Any], secret: KeySecret | No
         terms = replace(effect.terms, supersedes=True)
         effect = replace(effect, subject_key=subject_key, terms=terms)
     if kind == Type.ADMITTED and not effect.doubt:
-        effect = replace(effect, first_sent_at=time)
+        effect = replace(effect, first_sent_at=time, first_attempt=receipt["attempt"])
     if moved and state == State.RELEASED and kind in BY_OPERATOR:
         # Release 0.1.0 did not state it.
         generation = receipt.get("generation", next_generation(effect).generation)

@@ -19,27 +19,29 @@ _SCAN_SIZE = 1000
 _ALONG = {Of.RUN: "run = $1::uuid", Of.EFFECT: "id = $1::uuid"}
 
 # Every effect that was ever sent is listed, whatever its state: a late answer may yet change that.
-# The verifier in effect_client/audit/undos.py has the same rule.
-_SCAN = f"""
-SELECT id::text, (
-    (attempt > 0 OR state = 'succeeded') AND tool <> '{RUN_TOOL}'
-    AND NOT terms ? 'read' AND NOT terms ? 'undo'
+# The verifier in effect_client/audit/undos.py has the same rule, and has only receipts to go by.
+_IS_MEANT = f"""(
+    (attempt > 0 OR state = 'succeeded') AND tool <> '{RUN_TOOL}' AND NOT terms ? 'undo'
     AND ($3::timestamptz IS NULL OR coalesce(first_sent_at, created_at) >= $3)
-    -- A re-send may run under another grant than the attempt that landed.
-    AND ($4::text IS NULL OR EXISTS (
-        SELECT FROM effect_gateway.receipts
-        WHERE effect_id = e.id AND type = 'admitted' AND facts->>'grant_id' = $4
-          AND facts->'attempt' >= to_jsonb(e.first_attempt) OFFSET 0
-    ))
-)
-FROM effect_gateway.effects e WHERE {{along}} AND id < $2::uuid
+    AND (
+        SELECT NOT coalesce(bool_or(facts ? 'read'), false)
+           -- A re-send may run under another grant than the attempt that landed.
+           AND ($4::text IS NULL OR bool_or(facts->>'grant_id' = $4)) IS TRUE
+        FROM effect_gateway.receipts WHERE effect_id = e.id AND type = 'admitted'
+         AND facts->'attempt' >= to_jsonb(e.first_attempt)
+    )
+)"""
+
+_SCAN = f"""
+SELECT id::text, {_IS_MEANT} FROM effect_gateway.effects e WHERE {{along}} AND id < $2::uuid
 ORDER BY e.id DESC LIMIT {_SCAN_SIZE}
 """
 
+# Since the scan, another caller, grant or run may have used the key of one that was released.
 _LIST = f"""
 INSERT INTO effect_gateway.recalled (recall, effect_id, sent_at, first_attempt, verdict)
-SELECT $1::uuid, id, coalesce(first_sent_at, created_at), first_attempt, '{Verdict.TO_UNDO}'
-FROM effect_gateway.effects WHERE id = ANY($2::uuid[])
+SELECT $5::uuid, id, coalesce(first_sent_at, created_at), first_attempt, '{Verdict.TO_UNDO}'
+FROM effect_gateway.effects e WHERE {{along}} AND id = ANY($2::uuid[]) AND {_IS_MEANT}
 ON CONFLICT DO NOTHING RETURNING effect_id::text
 """
 
@@ -125,17 +127,15 @@ async def keep(tx: Transaction, recall: Recall) -> Recall:
 
 async def scan(tx: Transaction, source: Source, before: str | None) -> tuple[list[str], str | None]:
     """Some of the source's effects, with the cursor of the next if there may be more."""
-    query = _SCAN.format(along=_ALONG.get(source.of, "caller = $1"))
-    whose = source.name if source.of in _ALONG else source.caller
-    grant = source.name if source.of is Of.GRANT else None
-    rows = await tx.rows(query, whose, before or _LAST_ID, source.since, grant)
+    rows = await _of_source(tx, _SCAN, source, before or _LAST_ID)
     found = [effect_id for effect_id, is_meant in rows if is_meant]
     return found, rows[-1][0] if len(rows) == _SCAN_SIZE else None
 
 
-async def add(tx: Transaction, recall_id: str, effect_ids: Sequence[str]) -> list[str]:
+async def add(tx: Transaction, recall: Recall, effect_ids: Sequence[str]) -> list[str]:
     """Those that were not on its list yet."""
-    return [each for (each,) in await tx.rows(_LIST, recall_id, list(effect_ids))]
+    added = await _of_source(tx, _LIST, recall.source, list(effect_ids), recall.id)
+    return [each for (each,) in added]
 
 
 async def start(tx: Transaction, recall_id: str) -> None:
@@ -208,6 +208,15 @@ async def steps_of_runs(
     """Each kind of effect that a run may have caused: its tool, action and recovery, and whether
     it is undone."""
     return await tx.rows(_OF_RUNS, list(run_ids))
+
+
+async def _of_source(
+    tx: Transaction, query: str, source: Source, ids: str | list[str], *more: str
+) -> list[Any]:
+    query = query.format(along=_ALONG.get(source.of, "caller = $1"))
+    whose = source.name if source.of in _ALONG else source.caller
+    grant = source.name if source.of is Of.GRANT else None
+    return await tx.rows(query, whose, ids, source.since, grant, *more)
 
 
 def _first(rows: list[dict[str, Any]]) -> Recall | None:

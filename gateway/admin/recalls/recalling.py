@@ -35,7 +35,7 @@ async def start(access: Access, actor: Actor, named: Named) -> RecallView:
     while True:
         async with access.acting(actor, OPERATORS) as (tx, _):
             ids, before = await recalls.scan(tx, recall.source, before)
-            new = await recalls.add(tx, recall.id, ids)
+            new = await recalls.add(tx, recall, ids)
             listed = [
                 _receipt(Type.RECALL_LISTED, tx, recall, effects=new[at : at + _IDS_IN_A_RECEIPT])
                 for at in range(0, len(new), _IDS_IN_A_RECEIPT)

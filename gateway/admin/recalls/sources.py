@@ -1,6 +1,7 @@
 """What an operator names for a recall, and how it is stopped."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 from gateway.admin import callers, grants, runs
 from gateway.authority.access import OPERATORS, Access
@@ -22,6 +23,7 @@ class Named:
     run: str | None = None
     since: str | None = None
     user: str | None = None
+    planned_since: datetime | None = None  # what `since` came to in the plan that was agreed to
 
     @property
     def since_text(self) -> str:
@@ -45,7 +47,7 @@ async def find(access: Access, tx: Transaction, named: Named) -> tuple[Source, R
     if earlier := await recalls.find(tx, of, name, named.since_text, ""):
         return earlier.source, earlier
     since = None if named.since is None else receipt_filter.start(named.since, tx.now)
-    return Source(of, name, caller, since), None
+    return Source(of, name, caller, named.planned_since or since), None
 
 
 def in_words(source: Source) -> str:

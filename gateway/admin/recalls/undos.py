@@ -46,6 +46,7 @@ async def of_effect(
             await effects.write(tx, [], [asked])
     await _wait(access, recall.id, wait_seconds, wake)
     async with access.reading(actor.identity, ANYONE) as (tx, _):
+        tx.wait_for_standby_on_exit()  # a failover would take a SQL tool's undo back
         (entry,) = await recalls.entries(tx, recall.id, list(Verdict), None, 1)
         undo = await effects.by_id(tx, entry.undo_id) if entry.undo_id else None
     if entry.verdict == Verdict.UNDONE and undo is not None:

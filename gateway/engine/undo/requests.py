@@ -29,6 +29,8 @@ def standing(config: Config, effect: Effect) -> Standing | None:
         return Standing(Verdict.UNDONE, undo_id=effect.undone_by)
     if effect.unreadable:
         return Standing(Verdict.IN_DOUBT, "Its record is damaged.")
+    if effect.terms.read:  # the receipts of release 0.1.0 do not say so, so a recall lists it
+        return Standing(Verdict.NOTHING_TO_UNDO, "It only read.")
     if effect.conflict:
         return Standing(Verdict.IN_DOUBT, "It may have happened twice. Resolve its conflict first.")
     if is_harmless(config, effect.tool, effect.operation, effect.terms.recovery):

@@ -39,10 +39,10 @@ async def at_once(
     recall = await keep(tx, source, actor, as_agent=as_agent, edition=edition)
     if recall.holder is None:
         ids, before = await recalls.scan(tx, source, None)
-        await recalls.add(tx, recall.id, ids)
+        await recalls.add(tx, recall, ids)
         while before is not None:
             ids, before = await recalls.scan(tx, source, before)
-            await recalls.add(tx, recall.id, ids)
+            await recalls.add(tx, recall, ids)
         await recalls.start(tx, recall.id)
     return recall
 
