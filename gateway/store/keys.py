@@ -79,10 +79,11 @@ WHERE subject_key = ANY($1::bytea[]) AND coalesce(first_sent_at, created_at) > $
 
 _REVIVED = f"""
 WITH RECURSIVE earlier AS (
-    SELECT * FROM effect_gateway.effects WHERE id = $1::uuid AND replaced
+    SELECT * FROM effect_gateway.effects WHERE id = $1::uuid AND (replaced OR $2)
     UNION ALL
     SELECT e.* FROM earlier, LATERAL (
-        SELECT * FROM effect_gateway.effects WHERE id = earlier.follows AND replaced OFFSET 0
+        SELECT * FROM effect_gateway.effects WHERE id = earlier.follows AND (replaced OR $2)
+        OFFSET 0
     ) e WHERE earlier.state <> 'succeeded'
 )
 SELECT {effects.AS_JSON}::text FROM earlier e WHERE state = 'succeeded' OR conflict
@@ -160,14 +161,17 @@ async def superseding(
     return found
 
 
-async def revived(tx: Transaction, effect: Effect, is_over: bool = False) -> list[Effect]:
+async def revived(
+    tx: Transaction, effect: Effect, is_over: bool = False, or_superseded: bool = False
+) -> list[Effect]:
     """Of the effects that it has replaced, any that a correction or a late answer says happened.
 
-    They make no difference beside a success, until that `is_over`.
+    They make no difference beside a success, until that `is_over`. `or_superseded` adds the last
+    success before it, since a correction may have taken back what superseded that.
     """
     if effect.follows is None or (effect.state is State.SUCCEEDED and not is_over):
         return []
-    return effects.decode(await tx.value(_REVIVED, effect.follows))
+    return effects.decode(await tx.value(_REVIVED, effect.follows, or_superseded))
 
 
 async def holder_at(tx: Transaction, digest: bytes, turn: int) -> Effect | None:

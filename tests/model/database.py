@@ -106,11 +106,11 @@ class Database:
         ]
         return any(found) if found else None
 
-    async def _revived(self, effect, is_over=False):
+    async def _revived(self, effect, is_over=False, or_superseded=False):
         found, last = [], effect if is_over else None
         while effect.follows and (effect.state != "succeeded" or effect is last):
             (effect,) = await self._by_ids([effect.follows])
-            if not effect.replaced:
+            if not (effect.replaced or or_superseded):
                 break
             found += [effect] * (effect.state == "succeeded" or effect.conflict)
         return found

@@ -52,9 +52,10 @@ async def matched(tx: Transaction, records: KeyRecords, call: Call, of_step: byt
             for each in await search.by_ids(tx, rejections):
                 records.effects.setdefault(each.key_digest, each)
         ends = await _ends(tx, holders, call)
-        revived = [
-            one for each in holders for one in await keys.revived(tx, each, bool(ends[each.id]))
-        ]
+        revived = []
+        for each in holders:
+            or_superseded = bool(business.rules.superseded_by) and each.state is not State.SUCCEEDED
+            revived += await keys.revived(tx, each, bool(ends[each.id]), or_superseded)
         ends |= await _ends(tx, revived, call)
         found = match(
             call, records, [each for each in ends if ends[each]], pinned, holders + revived

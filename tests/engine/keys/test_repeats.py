@@ -54,6 +54,24 @@ def test_cancel_resume_cancel_is_three_effects(site, agent, ledger, ref):
     assert [seen.target.endswith("/cancel") for seen in ledger.effects].count(True) == 2
 
 
+@pytest.mark.parametrize("was_resumed", [True, False])
+def test_an_effect_binds_again_if_what_superseded_it_did_not_happen(
+    site, agent, ledger, ref, was_resumed
+):
+    def cancel(key):
+        return told(agent.call(f"shop/plans/{ref}/cancel", key))
+
+    ledger.answers(Say(), Say(202), Say(429), Say())
+    cancel("a")
+    resumed = agent.call(f"shop/plans/{ref}/resume", "b").headers["effect-id"]
+    assert cancel("c").startswith("released")
+    if not was_resumed:
+        finding = {"as": "not-executed", "reason": "Dropped", "force": True}
+        site.operator.post(f"/v1/effects/{resumed}/correct", **finding)
+    second = "succeeded now" if was_resumed else "cancelled cancelled"
+    assert [cancel("c"), cancel("d"), len(ledger)] == [second, "succeeded again", 3 + was_resumed]
+
+
 def test_only_a_settled_effect_is_freed(site, agent, ledger, ref):
     ledger.answers(DROP, Say())
     unknown = agent.call(f"shop/plans/{ref}/cancel", "a").headers["effect-id"]
