@@ -230,8 +230,10 @@ class Runs:
             places = [run.request_revision, run.answer_revision if answered else None]
             request, answer = await effects.payloads(tx, [(run.id, each) for each in places])
             record = await store.record(tx, run.id)
-            is_finished = run.state is State.SUCCEEDED
-            recalled = await recalls.steps_of_runs(tx, [run.id]) if is_finished else []
+            # What the run has undone itself, before its end, is a part of its result.
+            is_recalled = run.state is State.SUCCEEDED and await recalls.has_step_undone(
+                tx, run.id, run.ended_at or run.updated_at
+            )
             tx.wait_for_standby_on_exit()
         return Claim(
             id=run_id,
@@ -239,7 +241,7 @@ class Runs:
             state=run.state,
             attempt=run.attempt,
             lease_seconds=run.terms.timeout_seconds,
-            undone=run.grounds is Grounds.UNDONE or any(is_undone for *_, is_undone in recalled),
+            undone=run.grounds is Grounds.UNDONE or is_recalled,
             trace_id=run.trace_id,
             function=runs.function_of(run),
             input=Request.unpack(request).body.decode() if request else None,

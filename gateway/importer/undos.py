@@ -13,7 +13,7 @@ _LAST_PARAMETER = re.compile(r"(.*)/\{[\w-]+\}(\.\w+)?", re.ASCII)
 _PLAIN_FIELD = re.compile(r"[\w-]{1,100}", re.ASCII)
 # To delete the record of a message, a call or a payment takes nothing back.
 _REACHES_OUT = {
-    *("send", "sends", "outgoing", "email", "mail", "sms", "notification", "invite", "invitation"),
+    *("send", "outgoing", "email", "mail", "sms", "notification", "invite", "invitation"),
     *("pay", "payment", "payout", "charge", "refund", "transfer"),
 }
 _SCALARS = ("string", "integer", "number")
@@ -33,8 +33,9 @@ class Deletes:
         """Its `request`."""
         found = self._by_collection.get(_blank(_path(create)))
         first_sentence = re.split(r"\.[\s<]", create.write.summary)[0]
-        said = words(f"{create.write.operation_id} {first_sentence}")
-        if found is None or not _REACHES_OUT.isdisjoint(said):
+        last_segment = _path(create).rpartition("/")[2]
+        said = words(f"{create.write.operation_id} {first_sentence} {last_segment}")
+        if found is None or _REACHES_OUT & {*said, *(each.removesuffix("s") for each in said)}:
             return None
         delete, suffix = found
         collection = _path(create).removesuffix(suffix)

@@ -88,11 +88,24 @@ SELECT * FROM (
 """
 
 _OF_RUNS = f"""
-SELECT run::text, tool, action, terms->>'recovery', {UNDONE_BY} IS NOT NULL
+SELECT run::text, tool, action, CASE WHEN terms ? 'rules' THEN terms->>'recovery' END,
+       {UNDONE_BY} IS NOT NULL
 FROM effect_gateway.effects e
 WHERE run = ANY($1::uuid[]) AND NOT terms ? 'read'
   AND (state NOT IN ('released', 'failed', 'cancelled') OR conflict)
 GROUP BY 1, 2, 3, 4, 5
+"""
+
+# By the run's record, since another run may have begun a step's effect, or it may be reopened.
+_UNDONE_SINCE = """
+SELECT EXISTS (
+    SELECT FROM effect_gateway.steps s JOIN effect_gateway.effects e USING (key_digest)
+    WHERE s.run = $1::uuid AND s.note IS NULL AND (
+        SELECT bool_or(state = 'succeeded' AND coalesce(first_sent_at, created_at) > $2)
+        FROM effect_gateway.effects u
+        WHERE u.terms ? 'undo' AND u.terms->'undo'->>'effect' = e.id::text
+    )
+)
 """
 
 
@@ -208,6 +221,10 @@ async def steps_of_runs(
     """Each kind of effect that a run may have caused: its tool, action and recovery, and whether
     it is undone."""
     return await tx.rows(_OF_RUNS, list(run_ids))
+
+
+async def has_step_undone(tx: Transaction, run_id: str, since: datetime) -> bool:
+    return bool(await tx.value(_UNDONE_SINCE, run_id, since))
 
 
 async def _of_source(

@@ -167,7 +167,8 @@ def test_a_recall_is_planned_started_and_followed(gateway, connect, plain, agent
     failure(NotFound, operator.follow_recall, "none")
 
     gate = ledger.holds()
-    started = operator.start_recall(**source, reason="It misbehaves")
+    started = operator.start_recall(caller=agent.name, since=plan.since, reason="It misbehaves")
+    assert datetime.fromisoformat(started.since) == source["since"]
     late = failure(UndoIncomplete, operator.follow_recall, started, deadline_seconds=0)
     assert (late.recall.active, late.retryable, late.happened) == (True, True, None)
     gate.open()

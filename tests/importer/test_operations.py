@@ -239,6 +239,8 @@ def test_suggestions_are_off_until_they_are_turned_on(folder, monkeypatch):
         ("/user_roles/{role_id}", ["id"], None),
         ("/tokens/{token}", ["id", "token"], None),
         ("/tasks/{id}", [], None),
+        ("/payments/{id}", ["id"], None),
+        ("/emails/{id}", ["id"], None),
     ],
 )
 def test_an_undo_is_suggested_only_with_the_member_that_names_the_record(

@@ -95,6 +95,12 @@ class Recall:
         return cls(fields["id"], fields["active"], fields["counts"], left, fields)
 
     @property
+    def since(self) -> str | None:
+        """Its start as a time. Start a plan with this, since an age such as "1h" moves on."""
+        found: str | None = self.fields["since"]
+        return found
+
+    @property
     def finished(self) -> bool:
         """Whether all is undone that can be. What cannot be is in `left`."""
         verdicts = {verdict for verdict, count in self.counts.items() if count}

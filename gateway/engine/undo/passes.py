@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 INTERVAL_SECONDS = 1
 _AT_ONCE, _PAGE_SIZE = 16, 200
 _MAX_PAUSE_SECONDS = 300
+_UNFINISHED = "recall %s has stopped before its %s %s was undone. Mend the cause, and ask again"
 _HELD_BACK = Standing(Verdict.HELD_BACK, "A later effect of its run or subject is not undone.")
 _USED_AGAIN = Standing(Verdict.NOTHING_TO_UNDO, "A later call has used its key since.")
 
@@ -66,7 +67,7 @@ class RecallPasses:
         """One undo at a time, since a later effect may rest on an earlier one."""
         blocked: set[object] = set()
         found: tuple[Recalled, Standing] | None = None
-        is_waiting = False
+        met: set[Verdict] = set()
         async for listed in self._not_undone(recall):
             if (effect := await self._note_and_read(recall, found, listed)) is None:
                 return
@@ -76,7 +77,7 @@ class RecallPasses:
                 found, verdict = (listed, standing), standing.verdict
             if verdict in recalls.BLOCKING:
                 blocked |= ties
-            is_waiting |= verdict is Verdict.WAITING
+            met.add(verdict)
             if verdict is Verdict.WAITING and effect.state is State.RUNNING:
                 break  # a call under way may rest on any earlier effect
         async with self._database.transaction() as tx:
@@ -84,8 +85,10 @@ class RecallPasses:
             if await store.hold(tx, recall, tx.now + timedelta(seconds=pause), keeps=False):
                 if found is not None:
                     store.queue_note(tx, recall.id, found[0].effect_id, found[1])
-                if not is_waiting:
+                if Verdict.WAITING not in met:
                     await store.stop(tx, recall.id)
+                    if met & recalls.BLOCKING:
+                        log.warning(_UNFINISHED, recall.id, recall.of, recall.name)
 
     async def _not_undone(self, recall: Recall) -> AsyncIterator[Recalled]:
         last = None

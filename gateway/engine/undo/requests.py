@@ -32,7 +32,8 @@ def standing(config: Config, effect: Effect) -> Standing | None:
         return Standing(Verdict.NOTHING_TO_UNDO, "It only read.")
     if effect.conflict:
         return Standing(Verdict.IN_DOUBT, "It may have happened twice. Resolve its conflict first.")
-    if is_harmless(config, effect.tool, effect.operation, effect.terms.recovery):
+    recovery = effect.terms.recovery if effect.terms.rules is not None else None
+    if is_harmless(config, effect.tool, effect.operation, recovery):
         return Standing(Verdict.NOTHING_TO_UNDO, "It only asked a model.")
     if effect.state is State.RUNNING or (effect.state is State.IN_DOUBT and effect.due_at):
         return Standing(Verdict.WAITING, "Its outcome is not known yet.")
@@ -48,9 +49,14 @@ def standing(config: Config, effect: Effect) -> Standing | None:
 def is_harmless(
     config: Config, tool_name: str, operation: str | None, recovery: str | None
 ) -> bool:
+    """Whether a model's profile, and no operator, chose to repeat it.
+
+    Give no `recovery` for an effect without rules: release 0.1.0 repeated all of a model's calls.
+    """
     tool = config.tools.get(tool_name)
-    is_model = tool is not None and tool.profile.events is not None and recovery == Recovery.REPEAT
-    return is_model and not (tool and tool.undo_of(operation))
+    if tool is None or tool.profile.events is None or tool.undo_of(operation):
+        return False
+    return recovery == Recovery.REPEAT != tool.terms_for(operation, None).recovery
 
 
 def made(
@@ -71,20 +77,22 @@ def made(
         raise invalid(_GONE.format("request"))
     if effect.terms.undo or (undo := tool.undo_for(name, first, content)) is None:
         raise invalid(f"{effect.action or effect.tool} has no undo.")
-    if _may_be_anothers(effect) and not is_singled_out:
-        raise invalid(
-            "A probe found its record by fields that someone else's may have too. If it is this "
-            "effect's, an operator can use `effects undo`."
-        )
+    if not is_singled_out and (why := _needs_a_look(effect)):
+        raise invalid(f"{why} An operator who has looked can use `effects undo`.")
     answer = _document(effect, stored_answer, config) if undo.reads_answer else None
     return name or first.method.lower(), _filled(undo, effect, first, content, answer)
 
 
-def _may_be_anothers(effect: Effect) -> bool:
+def _needs_a_look(effect: Effect) -> str | None:
+    """Why its answer may not name all that it did, or only that."""
+    if effect.terms.overlapped and effect.attempt > effect.first_attempt:
+        return "It was sent again while observed, so it may have happened twice."
     if (probe := effect.terms.probe) is None or effect.grounds is not Grounds.PROBE:
-        return False
+        return None
     asked = (probe.request, probe.arguments, probe.where)
-    return not any(f"{{{templates.UPSTREAM_KEY}}}" in (each or "") for each in asked)
+    if any(f"{{{templates.UPSTREAM_KEY}}}" in (each or "") for each in asked):
+        return None
+    return "A probe found its record by fields that someone else's may have too."
 
 
 def _operation(

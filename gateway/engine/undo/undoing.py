@@ -95,6 +95,9 @@ class Undoer:
                 if gives_way and await effects.write(tx, [give_up(undo, tx.now)]) == [True]:
                     continue
                 is_over = undo.state in (State.FAILED, State.CANCELLED) and not undo.conflict
+                # An agent polls by asking again, which must not get past a person's refusal.
+                if recall.agent and undo.state is State.CANCELLED and not undo.replaced:
+                    break
                 if not is_over or (undo.updated_at >= recall.started_at and not undo.replaced):
                     break
         assert call.intent is not None
@@ -153,11 +156,11 @@ def _of_undo(undo: Effect, problem: Problem | None) -> Standing:
     if undo.state in (State.IN_DOUBT, State.SUSPENDED) or undo.conflict:
         why = "Its undo may or may not have happened. Resolve that, and ask again."
         return found(Verdict.IN_DOUBT, why, Code.OUTCOME_UNKNOWN)
-    if undo.state is not State.RELEASED:
-        why = (
-            "The tool refused its undo." if undo.state is State.FAILED else "Its undo was stopped."
-        )
-        return found(Verdict.FAILED, why, None)
+    if undo.state is State.FAILED:
+        return found(Verdict.FAILED, "The tool refused its undo.", None)
+    if undo.state is State.CANCELLED:
+        why = "Its undo was rejected or cancelled. Only an operator can ask again."
+        return found(Verdict.FAILED, why, Code.CANCELLED)
     if problem is not None and problem.code not in _PASSING:
         return replace(_of_refusal(problem), undo_id=undo.id)
     is_given_up = undo.attempt % _MAX_RELEASES == 0

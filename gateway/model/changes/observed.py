@@ -15,7 +15,10 @@ from gateway.model.states import State
 
 def next_attempt(in_doubt: Effect, identity: Identity, context: ClaimContext) -> Change:
     """The same request again. Its success ends the doubt, and nothing else does."""
-    renewed = replace(in_doubt, credential_id=identity.credential_id, claims=identity.claims)
+    terms = replace(in_doubt.terms, overlapped=True)
+    renewed = replace(
+        in_doubt, credential_id=identity.credential_id, claims=identity.claims, terms=terms
+    )
     return replace(claims.again(renewed, context), before=in_doubt)
 
 

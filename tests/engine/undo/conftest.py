@@ -47,6 +47,22 @@ backoff_seconds = 0.05
 match = "POST /tasks"
 undo = {{ request = "DELETE /tasks/{{answer.id}}" }}
 
+[tools.watched]
+url = "{url}"
+mode = "observe"
+[tools.watched.operations.task]
+match = "POST /tasks"
+undo = {{ request = "DELETE /tasks/{{answer.id}}" }}
+
+[tools.model]
+url = "{url}"
+profile = "openai"
+
+[tools.again]
+url = "{url}"
+profile = "openai"
+recovery = "repeat"
+
 [tools.desk]
 kind = "mcp"
 url = "{url}"

@@ -151,6 +151,35 @@ def test_what_waits_or_was_rejected_does_not_keep_an_operator_from_undoing(site,
     assert site.operator.get("/v1/effects", caller=agent.name, state="pending")["effects"] == []
 
 
+def test_an_agent_cannot_ask_past_the_rejection_of_its_undo(site, ledger):
+    agent = site.caller(ledger, "crm.charge")
+    site.grant(agent, "crm.charge.undo", approve_over={"body.amount": 1})
+    made = agent.call("crm/charges", json={"order": "a", "amount": 5})
+    site.operator.post(f"/v1/effects/{undo(agent, made).headers['effect-id']}/reject", reason="no")
+    assert [problem(undo(agent, made))[1] for _ in range(2)] == ["cancelled"] * 2
+    assert (undo(site.operator, made).status_code, len(ledger)) == (200, 2)
+
+
+def test_an_observed_call_that_may_have_happened_twice_takes_an_operator(site, ledger):
+    agent = site.caller(ledger)
+    site.grant(agent, "watched.task.undo")
+    ledger.answers(DROP, Say())
+    made = [agent.call("watched/tasks") for _ in range(2)][1]
+    assert "happened twice" in undo(agent, made).json()["detail"]
+    assert (undo(site.operator, made).status_code, len(sent(ledger))) == (200, 1)
+
+
+def test_only_what_a_models_profile_repeats_needs_no_undo(site, ledger):
+    agent = site.caller(ledger)
+    made = [
+        agent.call(path, json={"model": "m"})
+        for path in ("model/v1/embeddings", "again/v1/batches")
+    ]
+    plan = site.operator.post("/v1/recalls/plan", caller=agent.name)
+    assert plan["counts"]["nothing_to_undo"] == 1
+    assert [each["effect_id"] for each in plan["left"]] == [made[1].headers["effect-id"]]
+
+
 def test_a_form_is_undone_by_a_form(site, ledger):
     made = site.caller(ledger).call("crm/charges", data={"order": "a+b", "amount": "5&b=c"})
     assert undo(site.operator, made).status_code == 200

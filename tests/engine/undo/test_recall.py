@@ -164,3 +164,18 @@ def test_a_recalled_run_that_had_finished_does_not_pass_for_a_success(site, ledg
     client = Client(site.replicas[0].url, agent.token)
     with client, pytest.raises(RunUndone), client.run("trip"):
         pass
+
+
+def test_a_run_that_undid_a_step_itself_keeps_its_result_until_another_is_undone(site, ledger):
+    def is_undone():
+        return agent.post("/v1/runs/claim", **run.held)["undone"]
+
+    run = Run(agent := site.caller(ledger))
+    site.grant(agent, "crm.task.undo")
+    first, second = (f"/v1/effects/{run.step(name).headers['effect-id']}" for name in "12")
+    agent.post(f"{first}/undo")
+    agent.post("/v1/runs/end", **run.held, ending="succeeded")
+    assert not is_undone()
+    site.operator.post(f"{second}/undo")
+    site.operator.post(f"{second}/reopen")
+    assert is_undone()

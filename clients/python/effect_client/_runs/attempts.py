@@ -160,7 +160,12 @@ def _claim(
         else:
             break
     if claimed["state"] == "succeeded" and claimed.get("undone"):
-        raise _undone(claimed, "It had succeeded, and an undo has taken some of it back since.")
+        recalled = RunUndone(
+            f"The run {claimed['id']!r} succeeded, and a step of it has been undone since. Other "
+            "steps may stand, so look at them before you begin another run."
+        )
+        recalled.effect_id, recalled.state = claimed["effect_id"], claimed["state"]
+        raise recalled
     if claimed["state"] not in ("running", "succeeded"):
         cause = json.loads(claimed["result"] or "{}")
         why = cause.get("message") if isinstance(cause, dict) else None
