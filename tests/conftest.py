@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import signal
 import sys
 from contextlib import ExitStack
 
@@ -27,6 +28,9 @@ settings.register_profile(
 )
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=30)
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and so would every command that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SECRET = "tool-secret-5f2a9c"
 

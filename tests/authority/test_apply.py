@@ -117,6 +117,10 @@ def test_the_manuals_file_is_planned_applied_and_then_changes_nothing(gateway, l
     found = until(lambda: gateway.operator.get("/v1/receipts", caller="anna")["receipts"])
     assert types(found) == ["caller_added", "subject_linked"]
     assert (found[0]["groups"], found[0]["reason"]) == (["finance"], "pull 7")
+    without_anna = apply(gateway, grant(name), plan=True, prune=True)
+    assert any(
+        "Pending effects that need the group finance: 1" in e for e in without_anna["warnings"]
+    )
 
 
 def test_a_lowered_limit_needs_prune_and_then_holds_with_the_budget_as_spent(gateway, ledger):

@@ -1,7 +1,7 @@
 """The warnings that `grants add` and `grants revoke` would give for a plan's steps."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gateway.admin import grant_warnings
 from gateway.admin.apply.plan import Plan, Regrouping
@@ -44,12 +44,12 @@ def warnings(config: Config, plan: Plan) -> list[str]:
         if grant.live(now) and grant.id not in revoked
     ]
     told += grant_warnings.too_few_approvers(live, callers.values())
-    members = Counter(group for each in callers.values() for group in each.groups)
+    before, members = _members(plan.state.callers.values()), _members(callers.values())
     told += [
         f"Pending effects that need the group {group}: {count:,}. It would have too few members to "
         "approve them all, so decide them first."
         for group, (most, count) in plan.state.waited_for.items()
-        if members[group] < most
+        if members[group] < min(most, before[group])
     ]
     told += [
         f"The grant on line {line} ({terms.action}) has expired, so it is left out. Do not count "
@@ -64,6 +64,10 @@ def warnings(config: Config, plan: Plan) -> list[str]:
 
 def _is_operator(caller: Caller) -> bool:
     return caller.role is Role.OPERATOR
+
+
+def _members(callers: Iterable[Caller]) -> Counter[str]:
+    return Counter(group for each in callers if each.revoked_at is None for group in each.groups)
 
 
 def _callers_after(plan: Plan) -> dict[str, Caller]:
