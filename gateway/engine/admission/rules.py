@@ -88,7 +88,7 @@ class Admission(Struct, frozen=True):
     receipt: Receipt | None = None  # of a refusal
     stored_answer: bytes | None = None  # the effect's, where it was read along with the commit
     keys: tuple[AddedKey, ...] = ()  # that the effect gains
-    key_receipt: Receipt | None = None  # of those, unless its change states them
+    key_receipt: Receipt | None = None  # of those, unless its change states them; or a read's
     call: Call | None = None  # where it was fingerprinted anew
 
 

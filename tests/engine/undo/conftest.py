@@ -23,12 +23,6 @@ key = "body.order"
 [tools.crm.operations.mail]
 match = "POST /mails"
 
-[tools.crm.operations.label]
-match = "POST /labels"
-[tools.crm.operations.label.undo]
-request = "POST /graphql"
-body.query = "mutation($id: ID!) {{ drop(id: $id) {{ ok }} }}"
-body.variables.id = "{{answer.id}}"
 [tools.crm.operations.file]
 match = "POST /files"
 undo = {{ request = "DELETE /files/{{answer.path...}}" }}
@@ -62,6 +56,14 @@ profile = "openai"
 url = "{url}"
 profile = "openai"
 recovery = "repeat"
+
+[tools.graph]
+url = "{url}/graphql"
+profile = "graphql"
+[tools.graph.operations.add.undo]
+request = "POST /"
+body.query = "mutation($id: ID!) {{ drop(id: $id) {{ ok }} }}"
+body.variables.id = "{{answer.data.add.id}}"
 
 [tools.desk]
 kind = "mcp"

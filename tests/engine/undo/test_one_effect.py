@@ -113,15 +113,9 @@ def test_a_value_from_the_answer_is_encoded(site, ledger, value):
 
 def test_a_value_spans_segments_only_where_asked_and_never_changes_a_text(site, ledger):
     agent = site.caller(ledger)
-    ledger.answers(Say(201, {"path": "docs/a b.md", "id": '1") { x }'}))
-    made = [agent.call(f"crm/{path}", path) for path in ("files", "labels")]
-    assert [undo(site.operator, each).status_code for each in made] == [200, 200]
+    ledger.answers(Say(201, {"path": "docs/a b.md"}))
+    assert undo(site.operator, agent.call("crm/files", "file")).status_code == 200
     assert sent(ledger) == ["/files/docs/a%20b.md"]
-    document = "mutation($id: ID!) { drop(id: $id) { ok } }"
-    assert json.loads(ledger.effects[-1].body) == {
-        "query": document,
-        "variables": {"id": '1") { x }'},
-    }
     charged = agent.call("crm/charges", json={"order": "1 OR 1=1", "amount": 5})
     assert "one plain word" in undo(site.operator, charged).json()["detail"]
 
@@ -178,6 +172,24 @@ def test_only_what_a_models_profile_repeats_needs_no_undo(site, ledger):
     plan = site.operator.post("/v1/recalls/plan", caller=agent.name)
     assert plan["counts"]["nothing_to_undo"] == 1
     assert [each["effect_id"] for each in plan["left"]] == [made[1].headers["effect-id"]]
+
+
+def test_a_graphql_undo_takes_fields_as_variables(site, ledger):
+    added = {"id": '1") { x }'}
+    ledger.answers(Say(200, {"data": {"add": added}}), Say(200, {"data": {"drop": {"ok": True}}}))
+    made = site.caller(ledger).call("graph", json={"query": "mutation { add { id } }"})
+    assert undo(site.operator, made).status_code == 200
+    document = "mutation($id: ID!) { drop(id: $id) { ok } }"
+    assert json.loads(ledger.effects[1].body) == {"query": document, "variables": added}
+    assert [each.target for each in ledger.effects] == ["/graphql"] * 2
+
+
+def test_an_undo_of_what_is_gone_is_corrected_to_a_success(site, ledger):
+    ledger.answers(Say(), Say(404))
+    made = site.caller(ledger).call("crm/tasks")
+    failed = undo(site.operator, made).headers["effect-id"]
+    site.cli("effects", "correct", failed, "--as", "succeeded", "--reason", "It was gone")
+    assert shown(site, made)["undone_by"] == failed
 
 
 def test_a_form_is_undone_by_a_form(site, ledger):
