@@ -25,6 +25,8 @@ from gateway.store import approvers, authority, effects, subject_links
 from gateway.store import users as store_users
 from gateway.store.postgres.database import Transaction
 
+_MOVED = "{}, so it cannot run. Reject it, or cancel its key."
+
 
 class AfterApproval(EffectView):
     outlook: str = Field(description="What follows, in words. It may need more approvals.")
@@ -75,17 +77,14 @@ async def _check_tool(access: Access, tx: Transaction, effect: Effect) -> None:
     tool = access.config.tools.get(effect.tool)
     if effect.state is not State.PENDING or UNSET in getattr(tool, "url", ""):
         return  # this command lacks the variable that holds the tool's address
-    (stored,) = await effects.payloads(tx, [(effect.id, effect.request_revision)])
     if tool is None or moved.to_another_address(tool, effect):
-        cause = "Its tool is gone, or has another address now"
-    else:
-        is_renamed = partial(moved.to_another_action, tool, effect)
-        if stored is None or not await aside(
-            len(stored), partial(is_renamed, Request.unpack(stored))
-        ):
-            return
-        cause = "Its request is another action now"
-    raise conflict(effect, f"{cause}, so it cannot run. Reject it, or cancel its key.")
+        raise conflict(effect, _MOVED.format("Its tool is gone, or has another address now"))
+    (stored,) = await effects.payloads(tx, [(effect.id, effect.request_revision)])
+    if stored is None:
+        return
+    is_renamed = partial(moved.to_another_action, tool, effect, Request.unpack(stored))
+    if await aside(len(stored), is_renamed):
+        raise conflict(effect, _MOVED.format("Its request is another action now"))
 
 
 async def _check_user(access: Access, tx: Transaction, effect: Effect, actor: Actor) -> None:

@@ -6,9 +6,9 @@ from gateway.model.messages import Request
 from gateway.model.request.stored import stored_content
 
 
-def to_another_address(tool: BaseTool | None, effect: Effect) -> bool:
+def to_another_address(tool: BaseTool, effect: Effect) -> bool:
     """That may be another system, which knows nothing of earlier attempts."""
-    return tool is None or tool.terms[None].destination != effect.terms.destination
+    return tool.terms[None].destination != effect.terms.destination
 
 
 def to_another_action(tool: BaseTool, effect: Effect, request: Request) -> bool:

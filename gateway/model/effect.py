@@ -229,6 +229,10 @@ class Effect(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return ("effect-id", self.id), ("effect-state", self.state)
 
     @property
+    def can_start_again(self) -> bool:
+        return self.state is State.RELEASED and not self.replaced
+
+    @property
     def state_in_words(self) -> str:
         """For a caller, who would take a success to stand."""
         return "undone" if self.undone_by else self.state

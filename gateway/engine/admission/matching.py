@@ -111,7 +111,7 @@ def _is_free(call: Call, holder: Effect, records: KeyRecords, is_over: bool) -> 
 
 def _would_pass_a_rejection(call: Call, effect: Effect, rejected: list[Effect]) -> bool:
     """It began before that was known to concern it, so it would start again unapproved."""
-    return _is_released(effect) and any(
+    return effect.can_start_again and any(
         each.id not in effect.rejections or (each.fingerprint and _asks_for(call, each))
         for each in rejected
     )
@@ -120,7 +120,7 @@ def _would_pass_a_rejection(call: Call, effect: Effect, rejected: list[Effect]) 
 def _cannot_take_over(call: Call, effect: Effect, records: KeyRecords) -> bool:
     """Another caller began it under a key of its own, which has been shared only since."""
     is_anothers = effect.caller != call.identity.caller and not records.tally(effect).is_shared
-    return is_anothers and _is_released(effect) and _asks_for(call, effect)
+    return is_anothers and effect.can_start_again and _asks_for(call, effect)
 
 
 def _following(
@@ -150,7 +150,7 @@ def _meeting(
         if effect.state is not State.CANCELLED:
             return found
         takes = False  # its header's key is told that nothing will happen, and that must hold
-    elif _is_released(effect):
+    elif effect.can_start_again:
         # It began under a header's key alone, and its business key may have been used since.
         if any(each in binding and each.state is not State.RELEASED for each in others):
             return replace(found, in_the_way=effect)
@@ -206,10 +206,6 @@ def _is_known(call: Call, effect: Effect, records: KeyRecords) -> bool:
 def _asks_for(call: Call, effect: Effect, *, exactly: bool = False) -> bool:
     bound = call.bound_as(effect)
     return bound is not None and bound.asks_for(effect, exactly=exactly)
-
-
-def _is_released(effect: Effect) -> bool:
-    return effect.state is State.RELEASED and not effect.replaced
 
 
 def _is_undone(effect: Effect) -> bool:

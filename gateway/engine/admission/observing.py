@@ -73,7 +73,7 @@ def write(
             )
         if change := observed.before_repeat(effect, is_its_own, now):
             return case, Admission(Verdict.AGAIN, change=change)
-        if not (is_its_own and effect.state is State.RELEASED and not effect.replaced):
+        if not (is_its_own and effect.can_start_again):
             case, facts = _apart(case, effect), facts | {"repeats": effect.id}
     return case, _with(rules.start(case, context), facts)
 

@@ -114,7 +114,7 @@ def classify(match: Match, by_recovery: bool, waited: bool) -> Case:
         kind = Kind.NEW
     elif effect.state is not State.CANCELLED and not call.asks_for(effect):
         kind = Kind.MISMATCH
-    elif effect.state is State.RELEASED and not effect.replaced:
+    elif effect.can_start_again:
         kind = Kind.NEW
     elif call.terms.undo is not None and match.by_business_key:
         kind = Kind.MISMATCH  # an equal request may have been meant for another effect
