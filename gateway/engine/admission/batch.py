@@ -97,7 +97,11 @@ class AdmissionBatch:
         if call.intent is None:
             match = Match(call)
         elif stored is not None:
-            match = await key_lookups.recovered(self._tx, self._records, call, stored)
+            tool = self._config.tools.get(call.tool)
+            # An undo may have taken its key from an effect that nothing superseded.
+            operation = tool and not call.terms.undo and tool.operations.get(call.operation or "")
+            key_rules = operation.key_rules if operation else None
+            match = await key_lookups.recovered(self._tx, self._records, call, stored, key_rules)
         else:
             of_step = self._steps.effect_key(call) if self._steps else None
             match = await key_lookups.matched(self._tx, self._records, call, of_step)

@@ -92,11 +92,18 @@ def _precedes_undo(holder: Effect, intent: Intent) -> bool:
     return holder.state is State.FAILED or sent_at < intent.after
 
 
-async def recovered(tx: Transaction, records: KeyRecords, call: Call, stored: Effect) -> Match:
+async def recovered(
+    tx: Transaction, records: KeyRecords, call: Call, stored: Effect, rules: KeyRules | None = None
+) -> Match:
     """For a call that the gateway makes by itself, such as one that was approved."""
     effect = records.effects.get(stored.key_digest)
-    is_too_late = effect is not None and not effect.is_begun and await keys.revived(tx, effect)
-    return Match(call, effect, in_the_way=effect if is_too_late else None)
+    if effect is None or effect.is_begun:
+        return Match(call, effect)
+    or_superseded = rules is not None and bool(rules.superseded_by)
+    for each in await keys.revived(tx, effect, or_superseded=or_superseded):
+        if each.replaced or not (rules and await is_over(tx, each, rules, effect.subject)):
+            return Match(call, effect, in_the_way=effect)
+    return Match(call, effect)
 
 
 async def from_before_sharing(

@@ -72,6 +72,24 @@ def test_an_effect_binds_again_if_what_superseded_it_did_not_happen(
     assert [cancel("c"), cancel("d"), len(ledger)] == [second, "succeeded again", 3 + was_resumed]
 
 
+@pytest.mark.parametrize("was_resumed", [True, False])
+def test_an_approval_does_not_repeat_an_effect_that_binds_again(site, ledger, ref, was_resumed):
+    agent = site.caller(ledger, approve_over={"body.amount": 100})
+
+    def begin(act, key, amount):
+        answer = agent.call(f"shop/plans/{ref}/{act}", key, {"amount": amount})
+        return f"/v1/effects/{answer.headers['effect-id']}"
+
+    begin("cancel", "a", 1)
+    resumed, waiting = begin("resume", "b", 1), begin("cancel", "c", 500)
+    if not was_resumed:
+        finding = {"as": "not-executed", "reason": "Dropped", "force": True}
+        site.operator.post(f"{resumed}/correct", **finding)
+    site.operator.post(f"{waiting}/approve")
+    agent.wait_for("succeeded" if was_resumed else "cancelled", "c")
+    assert len(ledger) == 2 + was_resumed
+
+
 def test_only_a_settled_effect_is_freed(site, agent, ledger, ref):
     ledger.answers(DROP, Say())
     unknown = agent.call(f"shop/plans/{ref}/cancel", "a").headers["effect-id"]
