@@ -109,9 +109,16 @@ def test_one_callers_stalled_bodies_leave_the_api_to_others(site, sockets):
     idler, agent = site.caller(), site.caller()
     body = {"tool": "api", "key": "k", "reason": None}
     padded = json.dumps(body).encode() + b" " * 200_000
+
+    def is_full():
+        # Some each time, since a whole request may hold the room that a stalled one then lacks.
+        for _ in range(10):
+            send_head(sockets, site, idler, "/v1/effects/cancel", "Content-Length: 250000")
+        return idler.request("POST", "/v1/effects/cancel", content=padded).status_code == 503
+
     for _ in range(100):
         send_head(sockets, site, idler, "/v1/effects/cancel", "Content-Length: 250000")
-    until(lambda: idler.request("POST", "/v1/effects/cancel", content=padded).status_code == 503)
+    until(is_full)
     assert agent.request("POST", "/v1/effects/cancel", content=padded).status_code == 200
 
 
